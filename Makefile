@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+STOCK := .venv-stock
+
+.PHONY: setup demo test test-all test-slow test-stock lint lock
+
+setup: $(READY)
+
+# --no-deps: the lock is complete, and goes beyond Composer's own pins on purpose.
+$(READY): requirements.lock pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(None if (3, 11) <= sys.version_info < (3, 13) else "llmft needs Python 3.11 or 3.12; name one, as in: make PYTHON=python3.12")'
+	if command -v uv >/dev/null; then \
+		uv venv --quiet --allow-existing --python $(PYTHON) .venv && install="uv pip install --python .venv --compile-bytecode"; \
+	else \
+		$(PYTHON) -m venv .venv && install="$(BIN)/python -m pip install --quiet"; \
+	fi && $$install --no-deps -r requirements.lock && $$install --no-deps --no-build-isolation --editable .
+	touch $@
+
+demo: $(READY)
+	$(BIN)/composer train.py yamls/quickstart.yaml
+
+test: $(READY)
+	$(BIN)/pytest -m "not slow"
+
+test-all: test test-slow test-stock
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow
+
+# What a plain `pip install .` resolves: --no-config leaves out the overrides in pyproject.toml.
+$(STOCK)/.ready: pyproject.toml | $(READY)
+	$(BIN)/uv venv --quiet --no-config --clear --python $(BIN)/python $(STOCK)
+	$(BIN)/uv pip install --quiet --no-config --compile-bytecode --python $(STOCK) --editable . pytest pytest-timeout
+	touch $@
+
+test-stock: $(STOCK)/.ready
+	$(STOCK)/bin/pytest -m "not slow"
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+lock: $(READY)
+	$(BIN)/uv pip compile pyproject.toml --quiet --extra dev --universal --python-version 3.11 --no-header --no-annotate --output-file requirements.lock

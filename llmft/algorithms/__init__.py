@@ -1,0 +1,6 @@
+"""Composer algorithms: what changes a step."""
+
+from llmft.algorithms.gradient_clipping import GradientClipping
+from llmft.algorithms.learning_rate import LearningRate
+
+__all__ = ["GradientClipping", "LearningRate"]

@@ -1,0 +1,46 @@
+"""Measures and clips the gradient over all shards."""
+
+import math
+
+import torch
+from composer import Algorithm, Event, Logger, State
+
+from llmft.parallel.gradients import gradient_norm, local_part
+
+
+class GradientClipping(Algorithm):
+    """Logs `grad_norm` before clipping, and stops the run before a non-finite gradient reaches the weights.
+
+    An infinite threshold only measures.
+    """
+
+    def __init__(self, clipping_threshold: float, clipping_type: str = "norm"):
+        if clipping_type not in ("norm", "value"):
+            raise ValueError(f'clipping_type "{clipping_type}" is not valid; use norm or value')
+        if type(clipping_threshold) not in (int, float) or not clipping_threshold > 0:
+            raise ValueError(f"clipping_threshold {clipping_threshold!r} is not valid; use a number above 0")
+        self.clipping_type = clipping_type
+        self.clipping_threshold = clipping_threshold
+
+    def match(self, event: Event, state: State) -> bool:
+        return event == Event.AFTER_TRAIN_BATCH
+
+    @torch.no_grad()
+    def apply(self, event: Event, state: State, logger: Logger) -> None:
+        weights = (weight for group in state.optimizers[0].param_groups for weight in group["params"])
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        if not gradients:
+            raise RuntimeError("None of the optimizer's weights has a gradient; build the optimizer after sharding the model.")
+        norm, limit = gradient_norm(gradients), self.clipping_threshold
+        if not math.isfinite(norm):
+            raise FloatingPointError(
+                f"step {state.timestamp.batch.value + 1}: the gradient norm is {norm}; lower optimizer.lr, or try precision=fp32."
+            )
+        logger.log_metrics({"grad_norm": norm})
+        if norm > limit:
+            for part in map(local_part, gradients):
+                if self.clipping_type == "norm":
+                    # The same guard against zero as in torch's clip_grad_norm_.
+                    part.mul_(limit / (norm + 1e-6))
+                else:
+                    part.clamp_(-limit, limit)

@@ -1,0 +1,7 @@
+"""Composer callbacks: what happens around a step."""
+
+from llmft.callbacks.export import Export
+from llmft.callbacks.metrics import MetricsRecorder
+from llmft.callbacks.progress import Progress
+
+__all__ = ["Export", "MetricsRecorder", "Progress"]

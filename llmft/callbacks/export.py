@@ -1,0 +1,21 @@
+"""Exports the model when training ends."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+import torch
+from composer import Callback, Logger, State
+
+from llmft.checkpoint.export import export_model
+from llmft.model.causal_lm import CausalLM
+
+
+class Export(Callback):
+    def __init__(self, folder: str | Path, dtype: torch.dtype = torch.float32, stop_token_ids: Collection[int] = ()):
+        self.folder = Path(folder)
+        self.dtype = dtype
+        self.stop_token_ids = stop_token_ids
+
+    def fit_end(self, state: State, logger: Logger) -> None:
+        assert isinstance(state.model, CausalLM)
+        export_model(state.model, self.folder, self.dtype, self.stop_token_ids)

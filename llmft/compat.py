@@ -1,0 +1,62 @@
+"""What differs between the current stack and the stock one, and every private name of torch that we use."""
+
+import shlex
+from pathlib import Path
+
+import torch
+import torch._dynamo
+import torch.distributed as dist
+
+try:
+    from torch.nn.attention.varlen import varlen_attn
+except ImportError:
+    varlen_attn = None  # type: ignore[assignment]
+
+# torch 2.10 has the function, but without windows or a scale.
+HAS_VARLEN_ATTENTION = varlen_attn is not None and torch.__version__ >= "2.11"
+
+
+def way_to_current_stack() -> str:
+    package = Path(__file__).parent
+    in_wheel = package / "requirements.lock"
+    lock = in_wheel if in_wheel.exists() else package.parent / "requirements.lock"
+    return f"`pip install --no-deps -r {shlex.quote(str(lock))}` installs the current stack"
+
+
+def varlen_flash_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    boundaries: torch.Tensor,
+    longest: int,
+    *,
+    scale: float | None,
+    window: int | None,
+    dropout: float,
+) -> torch.Tensor:
+    """Causal attention within each example of `[tokens, heads, head size]` tensors."""
+    behind = -1 if window is None else window - 1
+    inputs = (query, key, value, boundaries, boundaries, longest, longest)
+    if not dropout:
+        return varlen_attn(*inputs, scale=scale, window_size=(behind, 0))  # type: ignore[return-value]
+    return _flash_attention_with_dropout(inputs, scale, behind, dropout)
+
+
+@torch.compiler.disable
+def _flash_attention_with_dropout(inputs: tuple, scale: float | None, behind: int, dropout: float) -> torch.Tensor:
+    # The kernel under varlen_attn, which itself offers no dropout.
+    return torch.ops.aten._flash_attention_forward(
+        *inputs, dropout, True, False, scale=scale, window_size_left=behind, window_size_right=0
+    )[0]
+
+
+def configure_compiler() -> None:
+    # With dynamic shapes, floats such as a norm's epsilon would become CPU tensors with C++ kernels of their own.
+    torch._dynamo.config.specialize_float = True
+
+
+def reduce_scatter_averages(device: torch.device) -> bool:
+    """Whether the backend obeys `ReduceOp.AVG`. torch 2.7's gloo silently sums instead. All ranks must call this."""
+    result = torch.empty(1, device=device)
+    dist.reduce_scatter_tensor(result, torch.ones(dist.get_world_size(), device=device), op=dist.ReduceOp.AVG)
+    return round(result.item()) == 1

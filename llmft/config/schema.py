@@ -1,0 +1,120 @@
+"""Every key of a config, with its type and default."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from llmft.config.types import Component, Count, Interval, Natural, RunLength, Seed, SequenceLength, Text
+
+Auto = Literal["auto"]
+ShardingStrategy = Literal["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "NO_SHARD"]
+Column = Literal["text", "prompt", "response", "completion", "instruction", "input", "output", "messages", "input_ids", "labels"]
+
+
+@dataclass(kw_only=True)
+class ModelConfig:
+    name: Text = "auto"
+    pretrained_model_name_or_path: Text
+    pretrained: bool = True
+    config_overrides: dict[str, Any] = field(default_factory=dict)
+    trust_remote_code: bool = False
+    allow_unused_weights: bool = False
+    peft_config: dict[str, Any] | None = None
+    quantization: Literal["nf4"] | None = None
+
+
+@dataclass(kw_only=True)
+class TokenizerConfig:
+    name: Text | None = None
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    chat_template: Text = "auto"
+
+
+@dataclass(kw_only=True)
+class DatasetConfig:
+    path: Text | None = None
+    hf_name: Text | None = None
+    hf_kwargs: dict[str, Any] = field(default_factory=dict)
+    split: Text | None = None
+    local: Text | None = None
+    remote: Text | None = None
+    streams: dict[str, Any] | None = None
+    columns: dict[Column, Text] = field(default_factory=dict)
+    preprocessing_fn: Text | None = None
+    shuffle: bool = True
+    holdout: float = 0
+    target_responses: Literal["all", "last"] = "all"
+    overlong: Literal["truncate", "drop", "error"] = "truncate"
+
+
+@dataclass(kw_only=True)
+class LoaderConfig:
+    dataset: DatasetConfig
+    drop_last: bool = False
+    num_workers: Auto | Natural = "auto"
+
+
+@dataclass(kw_only=True)
+class FSDPConfig:
+    sharding_strategy: Auto | ShardingStrategy = "auto"
+    activation_checkpointing: Auto | bool = "auto"
+    activation_cpu_offload: bool = False
+    offload: Literal["none", "cpu", "nvme"] = "none"
+    offload_path: Text | None = None
+    wrap: Auto | list[Text] = "auto"
+
+
+@dataclass(kw_only=True)
+class ExportConfig:
+    dtype: Literal["auto", "float32", "bfloat16", "float16", "fp32", "bf16", "fp16"] = "auto"
+    merge_adapter: bool = True
+
+
+@dataclass(kw_only=True)
+class Config:
+    variables: dict[str, Any] = field(default_factory=dict)
+    run_name: Text | None = None
+    seed: Seed = 17
+    max_seq_len: SequenceLength | None = None
+    max_duration: RunLength = "1ep"
+    global_train_batch_size: Count = 64
+    device_train_microbatch_size: Auto | Count = "auto"
+    device_train_microbatch_tokens: Auto | Count = "auto"
+    max_device_memory: Text | None = None
+    precision: Literal["auto", "fp32", "amp_bf16", "amp_fp16", "amp_fp8"] = "auto"
+    compile: Auto | bool = "auto"
+    packing: Auto | bool = "auto"
+    fused_loss: Auto | bool = "auto"
+    dist_timeout: Count = 600
+
+    model: ModelConfig
+    tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
+
+    train_loader: LoaderConfig
+    eval_loader: LoaderConfig | None = None
+    eval_interval: Interval = "1ep"
+    eval_first: bool = False
+
+    optimizer: Component = field(default_factory=lambda: Component("adamw", {"lr": 2e-5, "weight_decay": 0}))
+    scheduler: Component = field(default_factory=lambda: Component("cosine_with_warmup", {"t_warmup": "0.03dur"}))
+    algorithms: dict[str, dict[str, Any] | None] = field(default_factory=dict)
+    callbacks: dict[str, dict[str, Any] | None] = field(default_factory=dict)
+    loggers: dict[str, dict[str, Any] | None] = field(default_factory=dict)
+
+    fsdp_config: FSDPConfig = field(default_factory=FSDPConfig)
+
+    save_folder: Text
+    save_interval: Text = "never"
+    save_num_checkpoints_to_keep: int = 2
+    autoresume: bool = False
+    load_path: Text | None = None
+    load_weights_only: bool = False
+    export: ExportConfig | None = field(default_factory=ExportConfig)
+
+    def __post_init__(self) -> None:
+        self.run_name = self.run_name or Path(self.save_folder).resolve().name
+
+    def loaders(self) -> dict[str, LoaderConfig]:
+        """The loaders that are set, by their keys."""
+        loaders = {"train_loader": self.train_loader, "eval_loader": self.eval_loader}
+        return {key: loader for key, loader in loaders.items() if loader is not None}

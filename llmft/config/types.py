@@ -1,0 +1,48 @@
+"""The value types that the schema is written in."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from llmft.config.duration import Duration
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A limit on a value, and the words for it in an error."""
+
+    description: str
+    holds: Callable[[Any], bool]
+
+
+@dataclass
+class Component:
+    """A short name or an import path, with the arguments for what it names. They read as attributes too."""
+
+    name: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+    def __getattr__(self, key: str) -> Any:
+        try:
+            return self.__dict__["arguments"][key]
+        except KeyError:
+            raise AttributeError(f"the config does not set {key!r} here") from None
+
+
+def _is_run_length(text: str) -> bool:
+    duration = Duration.parse(text)
+    return duration is not None and duration.amount > 0 and duration.unit != "dur"
+
+
+def _is_interval(text: str) -> bool:
+    return re.fullmatch(r"[1-9]\d*(ep|ba|tok)", text) is not None
+
+
+Text = Annotated[str, Rule("text", lambda text: bool(text.strip()))]
+Count = Annotated[int, Rule("a whole number above 0", lambda number: number > 0)]
+Natural = Annotated[int, Rule("a whole number from 0", lambda number: number >= 0)]
+Seed = Annotated[int, Rule("a whole number from 0 to 2147483647", lambda number: 0 <= number < 2**31)]
+SequenceLength = Annotated[int, Rule("a whole number above 1", lambda number: number > 1)]
+RunLength = Annotated[str, Rule("a duration such as 3ep, 500ba or 1000000tok", _is_run_length)]
+Interval = Annotated[str, Rule("an interval such as 1ep, 500ba or 1000000tok", _is_interval)]

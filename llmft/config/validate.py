@@ -1,0 +1,59 @@
+"""Rules between keys, and the refusal of settings whose feature llmft does not have yet."""
+
+import json
+from operator import attrgetter
+from typing import Any
+
+from llmft.config.schema import Config
+from llmft.errors import ConfigError
+
+# Key: the feature that it needs, and the values that work without that feature.
+_Reserved = dict[str, tuple[str, list[Any]]]
+_RESERVED: _Reserved = {
+    "max_device_memory": ("a limit on GPU memory", [None]),
+    "precision": ("this precision", ["auto", "fp32", "amp_bf16"]),
+    "model.peft_config": ("LoRA", [None]),
+    "model.quantization": ("quantization", [None]),
+    "loggers": ("logging to other tools", [{}]),
+    "fsdp_config.activation_cpu_offload": ("offload", [False]),
+    "fsdp_config.offload": ("offload", ["none"]),
+    "fsdp_config.offload_path": ("offload", [None]),
+    "save_interval": ("saving checkpoints", ["never"]),
+    "save_num_checkpoints_to_keep": ("saving checkpoints", [2]),
+    "autoresume": ("resuming", [False]),
+    "load_path": ("loading a checkpoint", [None]),
+    "load_weights_only": ("loading a checkpoint", [False]),
+}
+_RESERVED_IN_LOADER: _Reserved = {
+    "dataset.hf_name": ("reading Hugging Face datasets", [None]),
+    "dataset.hf_kwargs": ("reading Hugging Face datasets", [{}]),
+    "dataset.split": ("reading Hugging Face datasets", [None]),
+    "dataset.local": ("streaming", [None]),
+    "dataset.remote": ("streaming", [None]),
+    "dataset.streams": ("streaming", [None]),
+    "dataset.holdout": ("holding rows out", [0]),
+    "num_workers": ("loading in worker processes", ["auto", 0]),
+}
+_RESERVED_IN_EXPORT: _Reserved = {"merge_adapter": ("LoRA", [True])}
+
+
+def validate(config: Config) -> None:
+    _refuse_reserved(config, _RESERVED, "")
+    if config.export is not None:
+        _refuse_reserved(config.export, _RESERVED_IN_EXPORT, "export.")
+    for key, loader in config.loaders().items():
+        _refuse_reserved(loader, _RESERVED_IN_LOADER, f"{key}.")
+        if loader.dataset.path is None:
+            raise ConfigError(f"{key}.dataset.path: missing; name a JSONL file, a folder of them or a glob.")
+    if "://" in config.save_folder:
+        raise ConfigError("save_folder: saving to an object store is not supported yet; name a local folder.")
+    if config.eval_loader is None and (config.eval_first or config.eval_interval != Config.eval_interval):
+        key = "eval_first" if config.eval_first else "eval_interval"
+        raise ConfigError(f"{key}: there is nothing to evaluate on; set eval_loader.dataset.path, or remove {key}.")
+
+
+def _refuse_reserved(section: Any, reserved: _Reserved, prefix: str) -> None:
+    for key, (feature, working) in reserved.items():
+        if attrgetter(key)(section) not in working:
+            values = " or ".join(json.dumps(value).strip('"') for value in working)
+            raise ConfigError(f"{prefix}{key}: {feature} is not supported yet; remove the key or set it to {values}.")

@@ -1,0 +1,64 @@
+"""A microbatch's examples as the tensors that the model reads.
+
+All that depends on the values of the labels is worked out here, on the host, so that the model never waits for the GPU.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from llmft.data.example import IGNORED, Example
+from llmft.data.microbatches import Layout
+
+Microbatch = dict[str, Any]
+
+# A rank with no examples left still has to take part in each gather and reduction. Its loss is given no weight.
+_FILLER = Example(np.zeros(2, np.int32), np.zeros(2, np.int32))
+
+
+def collate(examples: Sequence[Example], layout: Layout, row_multiple: int = 1) -> Microbatch:
+    """A packed row's length is rounded up to `row_multiple`. With no examples, the microbatch is a filler."""
+    present = examples or [_FILLER]
+    batch = _packed(present, row_multiple) if layout is Layout.PACKED else _padded(present)
+    return batch | {
+        "target_positions": target_positions(batch["labels"]),
+        "num_examples": len(examples),
+        "num_tokens": sum(map(len, examples)),
+        "num_targets": sum(example.num_targets for example in examples),
+    }
+
+
+def target_positions(labels: torch.Tensor) -> torch.Tensor:
+    """The flat positions whose next token is trained."""
+    return torch.nn.functional.pad(labels[:, 1:] != IGNORED, (0, 1)).flatten().nonzero().squeeze(1)
+
+
+def _packed(examples: Sequence[Example], row_multiple: int) -> Microbatch:
+    lengths = [len(example) for example in examples]
+    spare = -sum(lengths) % row_multiple
+    labels = _row([example.labels for example in examples], spare, IGNORED)
+    # An example's last position must not predict its neighbour's first token.
+    labels[0, np.cumsum([0, *lengths[:-1]])] = IGNORED
+    segments = [*lengths, spare] if spare else lengths
+    return {
+        "input_ids": _row([example.input_ids for example in examples], spare, 0),
+        "labels": labels,
+        "position_ids": _row([np.arange(length) for length in lengths], spare, 0),
+        "boundaries": torch.tensor(np.cumsum([0, *segments]), dtype=torch.int32),
+        "example_lengths": segments,
+    }
+
+
+def _padded(examples: Sequence[Example]) -> Microbatch:
+    width = max(map(len, examples))
+    return {
+        "input_ids": torch.cat([_row([example.input_ids], width - len(example), 0) for example in examples]),
+        "labels": torch.cat([_row([example.labels], width - len(example), IGNORED) for example in examples]),
+        "attention_mask": (torch.arange(width) < torch.tensor([[len(example)] for example in examples])).long(),
+    }
+
+
+def _row(parts: list[np.ndarray], spare: int, fill: int) -> torch.Tensor:
+    return torch.from_numpy(np.concatenate([*parts, np.full(spare, fill)], dtype=np.int64)).unsqueeze(0)

@@ -1,0 +1,102 @@
+"""A dataset's examples, and the account of every row that went into them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from llmft.config.components import resolve
+from llmft.config.schema import DatasetConfig
+from llmft.data.encode import Encoder
+from llmft.data.example import Example
+from llmft.data.files import find_files, read_records
+from llmft.data.rows import Row, RowError, parse_row
+from llmft.errors import ConfigError, first_line
+
+
+@dataclass
+class Dataset:
+    examples: list[Example] = field(default_factory=list)
+    read: int = 0
+    truncated: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    stop_token_ids: set[int] = field(default_factory=set)
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, index: int) -> Example:
+        return self.examples[index]
+
+    def lengths(self) -> np.ndarray:
+        return np.array([len(example) for example in self.examples], np.int64)
+
+    def describe(self) -> str:
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.dropped.items())
+        return (
+            f"{self.read:,} rows read, {len(self):,} kept, {self.truncated:,} truncated, {self.dropped.total():,} dropped"
+            + (f" ({reasons})" if reasons else "")
+        )
+
+
+def load_dataset(
+    config: DatasetConfig, key: str, tokenizer: PreTrainedTokenizerBase | None, *, max_seq_len: int, vocab_size: int
+) -> Dataset:
+    """Read and tokenise the dataset that the config's section `key` describes."""
+    encoder = Encoder(tokenizer, config.target_responses)
+    dataset = Dataset(stop_token_ids=encoder.stop_token_ids)
+    preprocess = resolve(config.preprocessing_fn, f"{key}.preprocessing_fn") if config.preprocessing_fn else None
+    for place, record in _records(config, key):
+        try:
+            example = encoder.encode(_row(record, preprocess, config))
+            _check_vocabulary(example, vocab_size)
+            _add(example, dataset, config.overlong, max_seq_len)
+        except RowError as error:
+            raise ConfigError(f"{place}: {error}") from None
+    if not dataset.examples:
+        fix = "raise max_seq_len" if any("max_seq_len" in reason for reason in dataset.dropped) else "add rows with answers"
+        raise ConfigError(f"{key}: {config.path} has no target tokens: {dataset.describe()}; {fix}.")
+    return dataset
+
+
+def _records(config: DatasetConfig, key: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    for file in find_files(str(config.path), f"{key}.path"):
+        yield from read_records(file)
+
+
+def _row(record: dict[str, Any], preprocess: Callable[[dict[str, Any]], Any] | None, config: DatasetConfig) -> Row:
+    if preprocess is None:
+        return parse_row(record, config.columns)
+    try:
+        processed = preprocess(record)
+    except Exception as error:
+        raise RowError(f"{config.preprocessing_fn} raised {type(error).__name__}: {first_line(error)}; mend it or the row.") from error
+    if not isinstance(processed, Mapping):
+        raise RowError(f"{config.preprocessing_fn} returned {type(processed).__name__}; return a dict of the row's keys.")
+    return parse_row(processed, config.columns)
+
+
+def _check_vocabulary(example: Example, vocab_size: int) -> None:
+    highest = max(example.input_ids.max(initial=0), example.labels.max(initial=0))
+    if highest >= vocab_size:
+        raise RowError(f"token id {highest} is outside the model's vocabulary of {vocab_size}; use the model's own tokenizer.")
+
+
+def _add(example: Example, dataset: Dataset, overlong: str, max_seq_len: int) -> None:
+    dataset.read += 1
+    is_overlong = len(example) > max_seq_len
+    kept = Example(example.input_ids[:max_seq_len].copy(), example.labels[:max_seq_len].copy()) if is_overlong else example
+    if not example.num_targets:
+        dataset.dropped["with no target tokens"] += 1
+    elif is_overlong and overlong == "error":
+        raise RowError(f"{len(example)} tokens exceed max_seq_len of {max_seq_len}; raise it, or set overlong to truncate or drop.")
+    elif is_overlong and overlong == "drop":
+        dataset.dropped["longer than max_seq_len"] += 1
+    elif not kept.num_targets:
+        dataset.dropped["with no target tokens within max_seq_len"] += 1
+    else:
+        dataset.truncated += is_overlong
+        dataset.examples.append(kept)

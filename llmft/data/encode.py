@@ -1,0 +1,123 @@
+"""Rows to examples: the token ids, and which of them are trained."""
+
+import bisect
+from os.path import commonprefix
+from typing import Literal
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from llmft.data.chat import render_chat, reply_span
+from llmft.data.example import IGNORED, Example
+from llmft.data.rows import ChatRow, PromptRow, Row, RowError, TextRow, TokenRow
+
+
+class Encoder:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase | None, target_responses: Literal["all", "last"] = "all"):
+        self._tokenizer = tokenizer
+        self._target_responses = target_responses
+        self._opening = _opening_ids(tokenizer) if tokenizer else []
+        self._control_ids = _control_ids(tokenizer) if tokenizer else set()
+        self.stop_token_ids: set[int] = set()
+        """The tokens that have ended a trained reply so far."""
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        if self._tokenizer is None:
+            raise RowError("the row holds text, but the model comes without a tokenizer; set tokenizer.name.")
+        return self._tokenizer
+
+    def encode(self, row: Row) -> Example:
+        match row:
+            case TokenRow(input_ids, labels):
+                return Example(np.array(input_ids, np.int32), np.array(labels, np.int32))
+            case TextRow(text):
+                return self._plain("", text) if text else _example([], [])
+            case PromptRow(prompt, response) if self.tokenizer.chat_template:
+                return self._chat(ChatRow([{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]))
+            case PromptRow(prompt, response):
+                is_apart = not prompt or prompt[-1].isspace() or response[:1].isspace()
+                return self._plain(prompt if is_apart else f"{prompt}\n", response)
+            case ChatRow():
+                return self._chat(row)
+
+    def _plain(self, prompt: str, answer: str) -> Example:
+        eos = self.tokenizer.eos_token_id
+        if eos is None:
+            raise RowError("the tokenizer has no EOS token to end the text with; name one in tokenizer.kwargs.eos_token.")
+        tokens = _Tokens(self.tokenizer, prompt + answer)
+        opening = [] if tokens.ids[: len(self._opening)] == self._opening else self._opening
+        closing = [] if answer and tokens.ids[-1:] == [eos] else [eos]
+        ids = [*opening, *tokens.ids, *closing]
+        self.stop_token_ids.add(eos)
+        return _example(ids, [slice(len(opening) + tokens.count_before(len(prompt)) if prompt else 0, None)])
+
+    def _chat(self, row: ChatRow) -> Example:
+        if not self.tokenizer.chat_template:
+            raise RowError(
+                "the row is a chat, but the tokenizer has no chat template; "
+                "set tokenizer.chat_template to a .jinja file, or use prompt and response rows."
+            )
+        replies = [turn for turn, message in enumerate(row.messages) if message["role"] == "assistant"]
+        replies = replies[-1:] if self._target_responses == "last" else replies
+        replies = [turn for turn in replies if row.messages[turn].get("weight") != 0]
+        if not replies:
+            return _example([], [])
+        text = render_chat(self.tokenizer, row.messages)
+        tokens = _Tokens(self.tokenizer, text)
+        spans = [reply_span(self.tokenizer, row.messages, turn, text) for turn in replies]
+        return _example(tokens.ids, [slice(tokens.count_before(start), self._reply_end(tokens, end)) for start, end in spans])
+
+    def _reply_end(self, tokens: "_Tokens", end: int) -> int:
+        """The index after a reply's last trained token: its stop token, if the template writes one."""
+        after_content = tokens.count_reaching(end)
+        for index in range(after_content, len(tokens.ids)):
+            token = tokens.ids[index]
+            if self.tokenizer.decode([token]).strip():
+                if token not in self._control_ids:
+                    break
+                self.stop_token_ids.add(token)
+                return index + 1
+        return after_content
+
+
+class _Tokens:
+    """A text's token ids, and the way from a character's position to a token's."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, text: str):
+        self._tokenizer, self._text = tokenizer, text
+        has_offsets = getattr(tokenizer, "is_fast", False)
+        encoding = tokenizer(text, add_special_tokens=False, return_offsets_mapping=has_offsets, verbose=False)
+        self.ids: list[int] = encoding["input_ids"]
+        self._offsets: list[tuple[int, int]] | None = encoding["offset_mapping"] if has_offsets else None
+
+    def count_before(self, position: int) -> int:
+        """How many tokens lie wholly before `position`."""
+        if self._offsets is not None:
+            return bisect.bisect_right(self._offsets, position, key=lambda span: span[1])
+        prefix = self._tokenizer.encode(self._text[:position], add_special_tokens=False, verbose=False)
+        return len(commonprefix([self.ids, prefix]))
+
+    def count_reaching(self, position: int) -> int:
+        """How many tokens it takes to cover the text before `position`."""
+        count = self.count_before(position)
+        straddles = self._offsets is not None and count < len(self.ids) and self._offsets[count][0] < position
+        return count + straddles
+
+
+def _example(ids: list[int], trained: list[slice]) -> Example:
+    input_ids = np.array(ids, np.int32)
+    labels = np.full_like(input_ids, IGNORED)
+    for span in trained:
+        labels[span] = input_ids[span]
+    return Example(input_ids, labels)
+
+
+def _opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """What the tokenizer puts before a text: its BOS token, or nothing."""
+    bare, full = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    return full[: full.index(bare[0])] if bare and bare[0] in full else []
+
+
+def _control_ids(tokenizer: PreTrainedTokenizerBase) -> set[int]:
+    return {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}

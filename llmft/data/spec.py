@@ -1,0 +1,41 @@
+"""Tells Composer how to split and count our batches.
+
+To Composer a batch is a rank's list of examples, and the microbatch size is a number of tokens.
+"""
+
+from dataclasses import dataclass
+
+from composer import DataSpec
+
+from llmft.data.collate import Microbatch, collate
+from llmft.data.example import Example
+from llmft.data.microbatches import Layout, extend_to, split_share
+from llmft.data.steps import StepLoader
+from llmft.parallel import ranks
+
+
+@dataclass(frozen=True)
+class Splitter:
+    layout: Layout
+    max_examples: int | None = None
+    row_multiple: int = 1
+
+    def __call__(self, share: list[Example], max_tokens: float) -> list[Microbatch]:
+        """This rank's microbatches. All ranks get equally many, since each microbatch gathers the weights."""
+        groups = split_share(share, self.layout, int(max_tokens), self.max_examples)
+        return [collate(group, self.layout, self.row_multiple) for group in extend_to(groups, ranks.largest(len(groups)))]
+
+
+def build_data_spec(loader: StepLoader, splitter: Splitter) -> DataSpec:
+    """Pass `accumulate_train_batch_on_tokens=True` to the Trainer that gets this."""
+    return DataSpec(loader, split_batch=splitter, get_num_samples_in_batch=_count_examples, get_num_tokens_in_batch=_count_tokens)
+
+
+def _count_examples(batch: list[Example] | Microbatch) -> int:
+    return batch["num_examples"] if isinstance(batch, dict) else len(batch)
+
+
+def _count_tokens(batch: list[Example] | Microbatch) -> dict[str, int]:
+    if isinstance(batch, dict):
+        return {"total": batch["num_tokens"], "loss_generating": batch["num_targets"]}
+    return {"total": sum(map(len, batch)), "loss_generating": sum(example.num_targets for example in batch)}

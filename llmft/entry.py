@@ -1,0 +1,57 @@
+"""`llmft.main`: runs a recipe as a program, with the documented exit statuses."""
+
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from llmft.config import Config, load_config
+from llmft.errors import ConfigError
+
+if TYPE_CHECKING:
+    from llmft.recipe import Recipe
+
+WRONG_INPUT = 2
+
+
+def main(recipe_class: "type[Recipe] | None" = None, argv: Sequence[str] | None = None) -> None:
+    """Train as `CONFIG [key=value ...]` on the command line says."""
+    arguments = sys.argv[1:] if argv is None else argv
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print(f"usage: composer [-n N] {sys.argv[0]} CONFIG [key=value ...]", file=sys.stdout if arguments else sys.stderr)
+        sys.exit(0 if arguments else WRONG_INPUT)
+    try:
+        _run(recipe_class, load_config(arguments[0], arguments[1:]))
+    except ConfigError as error:
+        exit_for(error)
+
+
+def exit_for(error: ConfigError) -> NoReturn:
+    # The launcher ends every rank once one has exited, which must not replace this status.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    print(f"error: {error}", file=sys.stderr)
+    sys.exit(WRONG_INPUT)
+
+
+def _run(recipe_class: "type[Recipe] | None", config: Config) -> None:
+    # Imported only now, so that a wrong config fails before the seconds that these take.
+    import torch
+    import transformers
+
+    from llmft.recipe import Recipe
+
+    warnings.showwarning = _show_warning
+    transformers.logging.disable_progress_bar()
+    try:
+        (recipe_class or Recipe)(config).run()
+    except torch.OutOfMemoryError as error:
+        error.add_note("Lower device_train_microbatch_tokens, or set fsdp_config.activation_checkpointing=true. Neither changes the result.")
+        raise
+    torch.distributed.destroy_process_group()
+
+
+def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(f"warning: {message}", file=sys.stderr)

@@ -1,0 +1,29 @@
+"""The error for input that the user can mend, and helpers that word it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ConfigError(ValueError):
+    """The config or the data is wrong. Commands print the message alone and exit with status 2."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that `word` most likely misspells, if any is close."""
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.lower(), by_lowercase, n=1)
+    return by_lowercase[matches[0]] if matches else None
+
+
+def listed(words: Iterable[object], last: str = "or", limit: int = 12) -> str:
+    """`a, b or c`, cut short after `limit` words."""
+    texts = [str(word) for word in words]
+    if len(texts) > limit:
+        return f"{', '.join(texts[:limit])} and {len(texts) - limit} more"
+    return f" {last} ".join(filter(None, [", ".join(texts[:-1]), *texts[-1:]]))
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to stand inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return lines[0].strip()[:300].rstrip(".") if lines else type(error).__name__

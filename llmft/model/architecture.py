@@ -1,0 +1,90 @@
+"""A model's transformers config: loading it, overriding it, and reading its limits."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PretrainedConfig
+
+from llmft.config.schema import ModelConfig
+from llmft.console import muted
+from llmft.errors import ConfigError, first_line, nearest
+from llmft.hub import loading_errors
+
+SOURCE_KEY = "model.pretrained_model_name_or_path"
+_DEFAULT_MAX_SEQ_LEN = 2048
+_LENGTH_LIMIT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+
+
+def load_architecture(config: ModelConfig) -> PretrainedConfig:
+    name = config.pretrained_model_name_or_path
+    if Path(name).is_dir() and not Path(name, "config.json").exists():
+        raise ConfigError(f"{SOURCE_KEY}: {name} holds no config.json; name the folder that `save_pretrained` wrote.")
+    with loading_errors(SOURCE_KEY, name), muted("transformers"):
+        architecture = AutoConfig.from_pretrained(name, trust_remote_code=config.trust_remote_code)
+        if config.config_overrides:
+            architecture = _overridden(architecture, config)
+    _refuse_unsupported(architecture, config)
+    return architecture
+
+
+def resolve_max_seq_len(architecture: PretrainedConfig, setting: int | None) -> int:
+    text = architecture.get_text_config()
+    limits = [(getattr(text, key, None), key) for key in _LENGTH_LIMIT_KEYS]
+    limit, key = next(((limit, key) for limit, key in limits if isinstance(limit, int) and limit > 0), (None, ""))
+    if setting is None:
+        return min(_DEFAULT_MAX_SEQ_LEN, limit or _DEFAULT_MAX_SEQ_LEN)
+    if limit is not None and setting > limit:
+        raise ConfigError(
+            f"max_seq_len: {setting} is beyond the model's limit of {limit}; lower it, "
+            f"or raise model.config_overrides.{key} if the model's positions are not learned."
+        )
+    return setting
+
+
+def _overridden(architecture: PretrainedConfig, config: ModelConfig) -> PretrainedConfig:
+    # Built anew from the file's values: setting attributes would leave derived ones, such as head_dim, stale.
+    stored, _ = type(architecture).get_config_dict(config.pretrained_model_name_or_path)
+    merged = _merge(stored, config.config_overrides, architecture, "model.config_overrides.")
+    try:
+        rebuilt = type(architecture).from_dict(merged)
+    except Exception as error:
+        cause = first_line(error.__cause__ or error)
+        raise ConfigError(f"model.config_overrides: {cause}; mend or remove the override.") from error
+    rebuilt.name_or_path = architecture.name_or_path
+    return rebuilt
+
+
+def _merge(stored: dict[str, Any], overrides: dict[str, Any], architecture: PretrainedConfig, prefix: str) -> dict[str, Any]:
+    merged = dict(stored)
+    for name, value in overrides.items():
+        if not hasattr(architecture, name) and name not in stored and name != "is_decoder":
+            close = nearest(name, [*architecture.to_dict(), *architecture.attribute_map])
+            advice = f"did you mean {prefix}{close}?" if close else "remove it."
+            raise ConfigError(f"{prefix}{name}: {type(architecture).__name__} has no such key; {advice}")
+        name = architecture.attribute_map.get(name, name)
+        current = getattr(architecture, name, None)
+        if isinstance(value, dict) and isinstance(current, PretrainedConfig):
+            value = _merge(stored.get(name) or {}, value, current, f"{prefix}{name}.")
+        elif isinstance(value, dict) and isinstance(current, dict):
+            value = current | value
+        elif type(value) is int and type(current) is float:
+            value = float(value)
+        merged[name] = value
+    return merged
+
+
+def _refuse_unsupported(architecture: PretrainedConfig, config: ModelConfig) -> None:
+    name = config.pretrained_model_name_or_path
+    is_masked = any(class_name.endswith("ForMaskedLM") for class_name in architecture.architectures or [])
+    if config.name == "auto" and (architecture.is_encoder_decoder or is_masked):
+        kind = "a masked" if is_masked else "an encoder-decoder"
+        raise ConfigError(f"{SOURCE_KEY}: {name} is {kind} model, which is not supported yet; name a causal one.")
+    if type(architecture) not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in getattr(architecture, "auto_map", {}):
+        raise ConfigError(f"{SOURCE_KEY}: {name} is of type {architecture.model_type}, no causal language model; name one that is.")
+    if getattr(architecture, "quantization_config", None):
+        raise ConfigError(f"{SOURCE_KEY}: {name} is quantized, so its weights cannot be trained; name the unquantized model.")
+    if getattr(architecture.get_text_config(), "output_router_logits", False):
+        raise ConfigError(
+            f"{SOURCE_KEY}: the config of {name} turns on the experts' balancing loss, which is not supported yet; "
+            "set model.config_overrides.output_router_logits=false."
+        )

@@ -1,0 +1,120 @@
+"""`CausalLM`: any transformers causal language model, as Composer trains it."""
+
+from typing import Any
+
+import torch
+from composer.models import HuggingFaceModel
+from torch import nn
+from torchmetrics import Metric
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from llmft.console import muted
+from llmft.data.collate import Microbatch, target_positions
+from llmft.model import loss
+from llmft.model.attention import PACKED_ATTENTION, packing_arguments
+from llmft.model.head import LogitTransform, bypassed
+from llmft.model.metrics import CrossEntropy, TargetTokens
+
+
+class CausalLM(HuggingFaceModel):
+    """Override `token_losses` for another objective. Masking and weighting stay here, so it holds on any hardware.
+
+    A new instance takes the plain path. `choose_fast_paths` turns on what it finds to be right for the model.
+    """
+
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None = None):
+        # Composer would refuse a tokenizer with more tokens than the embedding, though the data may use none of them.
+        with muted("composer"), muted("transformers"):
+            super().__init__(model, eval_metrics=[CrossEntropy(), TargetTokens()], shift_labels=True, should_save_peft_only=False)
+        self.tokenizer = tokenizer
+        self.compute_dtype = torch.float32
+        self.padded_attention: str = model.config._attn_implementation
+        self.packed_attention = PACKED_ATTENTION
+        self.logit_transform: LogitTransform | None = None
+        """Set where the head is known to be all that stands between the hidden states and the logits, but for this."""
+        self.cross_entropy_kernel: loss.CrossEntropyKernel = loss.cross_entropy_and_gradient
+        self._attention = self.padded_attention
+
+    def token_losses(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """One loss for each of a chunk of target positions, from fp32 `[targets, vocabulary]` logits."""
+        return nn.functional.cross_entropy(logits, labels, reduction="none")
+
+    @property
+    def has_own_objective(self) -> bool:
+        return type(self).token_losses is not CausalLM.token_losses or type(self).loss is not CausalLM.loss
+
+    def forward(self, batch: Microbatch) -> dict[str, Any]:
+        """The mean objective as `loss`, with `cross_entropy_sum` and `num_targets`.
+
+        Without labels it returns `logits` instead, at the batch's `target_positions` if it has them.
+        The loss is computed here, not in `loss()`, because FSDP has gathered the head's weights only in here.
+        """
+        input_ids, positions = batch["input_ids"], batch.get("target_positions")
+        mixed = self.compute_dtype != torch.float32
+        with torch.autocast(input_ids.device.type, self.compute_dtype, enabled=mixed, cache_enabled=False):
+            states = self._final_states(batch)
+            if "labels" not in batch:
+                return {"logits": self._to_logits(states if positions is None else states.flatten(0, 1)[positions])}
+            if positions is None:
+                positions = target_positions(batch["labels"])
+            targets = states.flatten(0, 1).index_select(0, positions)
+            objective, cross_entropy = self._summed_losses(targets, batch["labels"].flatten()[positions + 1])
+        num_targets = batch.get("num_targets", len(positions))
+        # A filler's loss is zero, but stays attached to the graph so that its rank joins the reductions.
+        counts = float(num_targets > 0)
+        return {
+            "loss": objective * (counts / max(num_targets, 1)),
+            "cross_entropy_sum": cross_entropy * counts,
+            "num_targets": num_targets,
+        }
+
+    def loss(self, outputs: dict[str, Any], batch: Microbatch) -> torch.Tensor:
+        return outputs["loss"]
+
+    def eval_forward(self, batch: Microbatch, outputs: Any = None) -> dict[str, Any]:
+        # Through __call__, or FSDP would not gather the weights.
+        return self(batch) if outputs is None else outputs
+
+    def update_metric(self, batch: Microbatch, outputs: dict[str, Any], metric: Metric) -> dict:
+        metric.update(outputs["cross_entropy_sum"], outputs["num_targets"])
+        return {}
+
+    def generate(self, input_ids: torch.Tensor, **kwargs: Any) -> Any:
+        self._use_attention(self.padded_attention)
+        return super().generate(input_ids, **kwargs)
+
+    def _final_states(self, batch: Microbatch) -> torch.Tensor:
+        """For every position, the head's input on the fused path, or else the model's own logits."""
+        is_packed = "boundaries" in batch
+        self._use_attention(self.packed_attention if is_packed else self.padded_attention)
+        inputs = packing_arguments(batch) if is_packed else {"attention_mask": batch.get("attention_mask")}
+        inputs |= {"input_ids": batch["input_ids"], "use_cache": False, "return_dict": True}
+        if self.logit_transform is None:
+            return self.model(**inputs).logits
+        with bypassed(self.model.get_output_embeddings()) as head_inputs:
+            self.model(**inputs)
+        return head_inputs[0]
+
+    def _use_attention(self, name: str) -> None:
+        # It stays set after the forward pass, because activation checkpointing runs the blocks again in backward.
+        if name != self._attention:
+            with muted("transformers"):
+                self.model.set_attn_implementation(name)
+            self._attention = name
+
+    def _to_logits(self, states: torch.Tensor) -> torch.Tensor:
+        if self.logit_transform is None:
+            return states.float()
+        head = self.model.get_output_embeddings()
+        return self.logit_transform(nn.functional.linear(states, head.weight, head.bias))
+
+    def _summed_losses(self, states: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        head = self.model.get_output_embeddings()
+        rows = loss.chunk_size(states.shape[-1] if self.logit_transform is None else head.out_features, states.device)
+        objective = self.token_losses if self.has_own_objective else None
+        if self.logit_transform is None or objective is not None or not torch.is_grad_enabled():
+            # A quarter of the rows, since this way holds several fp32 copies of the logits.
+            return loss.summed_losses(states, labels, self._to_logits, objective, rows // 4)
+        inputs = (None if tensor is None else tensor.to(self.compute_dtype) for tensor in (states, head.weight, head.bias))
+        total = loss.FusedCrossEntropy.apply(*inputs, labels, self.logit_transform, self.cross_entropy_kernel, rows)
+        return total, total.detach()

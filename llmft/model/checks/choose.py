@@ -1,0 +1,125 @@
+"""Runs the checks in order, turns on the fast paths that pass, and says which did."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import nn
+
+from llmft import compat
+from llmft.console import muted
+from llmft.data.collate import collate
+from llmft.data.microbatches import Layout, split_share
+from llmft.errors import ConfigError
+from llmft.model.causal_lm import CausalLM
+from llmft.model.checks.attention_audit import AttentionAudit
+from llmft.model.checks.compiler import check_compiler, compile_model
+from llmft.model.checks.fused_loss import check_fused_loss
+from llmft.model.checks.layout import SHORT, check_layout, check_same_as_eager, is_causal, probe_length
+from llmft.model.checks.probe import Probe, problem_of
+from llmft.parallel import ranks
+from llmft.parallel.shard import reshard
+
+Switch = Literal["auto"] | bool
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    layout: Layout
+    fused_loss: bool
+    compiled: bool
+    description: str
+
+
+def choose_fast_paths(
+    model: CausalLM,
+    blocks: Sequence[nn.Module],
+    device: torch.device,
+    *,
+    longest: int,
+    usual_lengths: Sequence[int],
+    max_tokens: int,
+    packing: Switch = "auto",
+    fused_loss: Switch = "auto",
+    compile: Switch = "auto",
+) -> FastPaths:
+    """Every rank must call this, with the same arguments, after sharding and before building the optimizer.
+
+    `longest` is the longest example's length, and `usual_lengths` are those in a rank's share of a step.
+    A switch that is true is an error if its check fails.
+    """
+    probe = Probe(model, device)
+    was_training = model.training
+    model.eval()
+    with torch.no_grad(), muted("transformers"), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        # The fused loss comes first, as it spares the later checks a long example's logits.
+        is_fused, loss_words = _choose_loss(probe, fused_loss, min(longest, SHORT))
+        layout, layout_words = _choose_layout(probe, packing, probe_length(model.config, longest))
+        is_compiled, compile_words = _choose_compile(probe, compile, blocks, layout, usual_lengths, max_tokens)
+    reshard(model)
+    model.train(was_training)
+    return FastPaths(layout, is_fused, is_compiled, "; ".join([layout_words, loss_words, compile_words]))
+
+
+def _refuse_if_required(key: str, switch: Switch, problem: str) -> None:
+    if switch is True:
+        raise ConfigError(f"{key}: true cannot be used with this model, because {problem}; set it to auto.")
+
+
+def _choose_loss(probe: Probe, switch: Switch, length: int) -> tuple[bool, str]:
+    problem = "turned off" if switch is False else problem_of(lambda: check_fused_loss(probe, length))
+    if problem is None:
+        return True, "fused loss"
+    _refuse_if_required("fused_loss", switch, problem)
+    probe.model.logit_transform = None
+    return False, f"plain loss ({problem})"
+
+
+def _choose_layout(probe: Probe, switch: Switch, length: int) -> tuple[Layout, str]:
+    audit = AttentionAudit()
+    audit_problem = problem_of(lambda: audit.run(probe, length))
+    _choose_padded_attention(probe, audit, min(length, SHORT))
+
+    problem = "turned off" if switch is False else next(iter(audit.obstacles), audit_problem)
+    if switch is not False and not audit.layers:
+        problem = "it does not use transformers' attention interface"
+    problem = problem or problem_of(lambda: check_layout(probe, Layout.PACKED, length))
+    if problem is None:
+        return Layout.PACKED, _packed_words(audit.flash_obstacle)
+    _refuse_if_required("packing", switch, problem)
+    if padding_problem := problem_of(lambda: check_layout(probe, Layout.PADDED, length)):
+        return Layout.SINGLE, f"one example at a time ({padding_problem})"
+    return Layout.PADDED, f"padded (no packing: {problem})"
+
+
+def _choose_padded_attention(probe: Probe, audit: AttentionAudit, length: int) -> None:
+    """Eager attention defines the model. transformers' default, SDPA, drops soft caps without a word."""
+    model = probe.model
+    if model.padded_attention != "eager" and (audit.has_softcap or problem_of(lambda: check_same_as_eager(probe, length))):
+        model.padded_attention = "eager"
+    if not all(ranks.gather(is_causal(probe, length))):
+        raise ConfigError(
+            f"model: in {type(model.model).__name__} a token sees the ones after it, so it would copy its targets; "
+            "name a causal model, or for a BERT-like one set model.config_overrides.is_decoder=true."
+        )
+
+
+def _packed_words(flash_obstacle: str | None) -> str:
+    if flash_obstacle is None:
+        return "packed, with flash attention"
+    upgrade = f": {compat.way_to_current_stack()}" if flash_obstacle == "on this torch" else ""
+    return f"packed (no variable-length flash attention {flash_obstacle}{upgrade})"
+
+
+def _choose_compile(
+    probe: Probe, switch: Switch, blocks: Sequence[nn.Module], layout: Layout, lengths: Sequence[int], max_tokens: int
+) -> tuple[bool, str]:
+    if switch is False or (switch == "auto" and probe.device.type == "cpu"):
+        return False, "not compiled"
+    batch = collate(max(split_share([probe.example(length) for length in lengths], layout, max_tokens), key=len), layout)
+    if problem := problem_of(lambda: check_compiler(probe, blocks, batch)):
+        _refuse_if_required("compile", switch, problem)
+        return False, f"not compiled ({problem})"
+    compile_model(probe.model, blocks)
+    return True, "compiled"

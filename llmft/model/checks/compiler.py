@@ -1,0 +1,88 @@
+"""Compiles the blocks and the loss, after comparing a compiled block's output and gradients with its own."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from llmft import compat
+from llmft.data.collate import Microbatch
+from llmft.errors import first_line
+from llmft.model import loss
+from llmft.model.causal_lm import CausalLM
+from llmft.model.checks.probe import Probe, difference, require, setting
+from llmft.parallel.recompute import forward_owner
+
+Forward = Callable[..., Any]
+
+
+def compile_model(model: CausalLM, blocks: Sequence[nn.Module]) -> None:
+    for owner in map(forward_owner, blocks):
+        # The method alone, so that FSDP's hooks stay outside the graph and all blocks of a class share it.
+        owner.forward = _compiled(owner.forward)
+    model.cross_entropy_kernel = _compiled(model.cross_entropy_kernel)
+
+
+def check_compiler(probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch) -> None:
+    """`batch` should be of the usual size: the compiler tunes its kernels to the first shapes that it sees."""
+    compat.configure_compiler()
+    problems: list[str] = []
+    with contextlib.ExitStack() as stack:
+        for block in {type(block): block for block in blocks}.values():
+            owner = forward_owner(block)
+            trial = functools.partial(_try_block, block, owner.forward, probe.rounding, problems)
+            stack.enter_context(setting(owner, "forward", trial))
+        stack.callback(probe.model.eval)
+        probe.model.train()
+        probe.run(batch)
+    require(not problems, next(iter(problems), ""))
+    if probe.model.logit_transform is not None and not probe.model.has_own_objective:
+        _check_loss_kernel(probe, len(batch["target_positions"]))
+
+
+def _compiled(function: Forward) -> Forward:
+    return torch.compile(function, dynamic=True)
+
+
+def _try_block(block: nn.Module, forward: Forward, rounding: float, problems: list[str], *args: Any, **kwargs: Any) -> Any:
+    """Stands in for a block's forward, where FSDP has gathered its weights.
+
+    It must not raise: the compiler may fail on one node alone, and the others would wait for it at the next block.
+    """
+    try:
+        expected, again, actual = (_results(block, version, args, kwargs) for version in (forward, forward, _compiled(forward)))
+        # With dropout on, two uncompiled runs differ too.
+        allowed = max(rounding, 2 * max(map(difference, again, expected)))
+        if max(map(difference, actual, expected)) > allowed:
+            problems.append(f"a compiled {type(block).__name__.removeprefix('FSDP')} gives other results")
+    except Exception as error:
+        problems.append(f"compiling raised {type(error).__name__}: {first_line(error)}")
+    return forward(*args, **kwargs)
+
+
+@torch.enable_grad()
+def _results(block: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The block's output, its gradient by the input, and its gradient by all weights."""
+    hidden = (args[0] if args else kwargs["hidden_states"]).detach().requires_grad_()
+    output = forward(hidden, *args[1:], **kwargs) if args else forward(**kwargs | {"hidden_states": hidden})
+    output = output if torch.is_tensor(output) else output[0]
+    direction = torch.randn(output.shape, device=output.device, generator=torch.Generator(output.device).manual_seed(0))
+    weights = [weight for weight in block.parameters() if weight.requires_grad]
+    # Training's backward pass runs outside autocast too.
+    with torch.autocast(output.device.type, enabled=False):
+        gradients = torch.autograd.grad(output, [hidden, *weights], direction.to(output.dtype), materialize_grads=True)
+    return [output.detach(), gradients[0], torch.stack([gradient.float().norm() for gradient in gradients])]
+
+
+def _check_loss_kernel(probe: Probe, num_targets: int) -> None:
+    model = probe.model
+    vocab_size = model.model.get_output_embeddings().out_features
+    rows = min(num_targets, loss.chunk_size(vocab_size, probe.device))
+    raw = torch.randn(rows, vocab_size, device=probe.device, dtype=model.compute_dtype).mul_(4)
+    labels = torch.randint(vocab_size, (rows,), device=probe.device)
+    actual = _compiled(model.cross_entropy_kernel)(raw, labels, model.logit_transform)
+    expected = model.cross_entropy_kernel(raw[:16], labels[:16], model.logit_transform)  # type: ignore[arg-type]
+    require(probe.agree([result[:16] for result in actual], expected), "the compiled loss gives other results")

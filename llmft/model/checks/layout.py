@@ -1,0 +1,60 @@
+"""Checks that an example's logits do not depend on what shares its microbatch, nor on its own later tokens."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from transformers import PretrainedConfig
+
+from llmft.data.example import Example
+from llmft.data.microbatches import Layout
+from llmft.model.checks.probe import Probe, difference, require, setting
+
+SHORT = 24
+# Changing a neighbour changes no shape, so even in bf16 the logits stay put, but for the order of experts' fp32 sums.
+_UNMOVED = 2e-6
+_REACH_KEY = re.compile(r"window|attention_chunk|index_topk")
+
+
+def probe_length(architecture: PretrainedConfig, longest: int) -> int:
+    """A length past every window, chunk or change of rotary scale that the longest example reaches."""
+    reaches = [reach for reach in _reaches(architecture.get_text_config().to_dict()) if reach < longest]
+    return min(longest, max([0, *reaches]) + SHORT)
+
+
+def _reaches(settings: dict[str, Any]) -> Iterator[int]:
+    yield from (value for key, value in settings.items() if _REACH_KEY.search(key) and type(value) is int)
+    rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
+    # These kinds pick their frequencies by the longest example of a microbatch.
+    if rope.get("rope_type", rope.get("type")) in ("longrope", "dynamic"):
+        yield (settings | rope).get("original_max_position_embeddings") or settings["max_position_embeddings"]
+
+
+def check_same_as_eager(probe: Probe, length: int) -> None:
+    example = probe.example(length)
+    with setting(probe.model, "padded_attention", "eager"):
+        expected = probe.logits([example])
+    require(probe.agree(probe.logits([example]), expected), "it differs from eager attention")
+
+
+def is_causal(probe: Probe, length: int) -> bool:
+    example, half = probe.example(length), length // 2
+    ids = np.concatenate([example.input_ids[:half], probe.example(length - half).input_ids])
+    [before], [after] = probe.logits([example]), probe.logits([Example(ids, ids)])
+    return probe.agree([after[:half]], [before[:half]])
+
+
+def check_layout(probe: Probe, layout: Layout, length: int) -> None:
+    short = min(length, SHORT)
+    lengths = [max(1, short // 2 - 1), length, max(1, short - 7)]
+    examples = [probe.example(length) for length in lengths]
+    together = probe.logits(examples, layout)
+
+    # The middle example changes: one neighbour shows a leak forwards, the other backwards.
+    changed = probe.logits([examples[0], probe.example(length), examples[2]], layout, pad_id=int(examples[1].input_ids[0]))
+    moved = max(difference(changed[index], together[index]) for index in (0, 2))
+    require(moved <= _UNMOVED, f"{layout.value} examples leak into each other")
+
+    alone = [probe.logits([example])[0] for example in examples]
+    require(probe.agree(together, alone), f"a {layout.value} example's logits differ from its own")

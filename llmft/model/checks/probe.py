@@ -1,0 +1,96 @@
+"""What the checks share: made-up examples, the model's logits on them, and a verdict that all ranks agree on."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from llmft.data.collate import Microbatch, collate
+from llmft.data.example import Example
+from llmft.data.microbatches import Layout
+from llmft.errors import first_line
+from llmft.model.causal_lm import CausalLM
+from llmft.parallel import ranks
+
+# Relative RMS differences. In bf16 two right kernels differ by a few percent after many layers, so comparisons
+# can only catch gross faults there. The checks that need no tolerance catch the subtle ones.
+ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 0.1}
+# Of a long example, only this many positions at each end are compared.
+_ENDS = 16
+
+
+class CheckFailed(Exception):
+    """A fast path would change the result. The message says why."""
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise CheckFailed(problem)
+
+
+def problem_of(check: Callable[[], object]) -> str | None:
+    """Run a check on every rank, and return what the first rank to fail it found."""
+    problem = None
+    try:
+        check()
+    except CheckFailed as failure:
+        problem = str(failure)
+    except torch.OutOfMemoryError:
+        raise
+    # A model that does not expect the fast path's arguments may raise anything.
+    except Exception as error:
+        problem = f"trying it raised {type(error).__name__}: {first_line(error)}"
+    return ranks.first_reported(problem)
+
+
+def difference(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """The RMS difference, relative to the RMS of `expected`. Infinite if it is not a number."""
+    gap = torch.linalg.vector_norm(actual.float() - expected.float())
+    return (gap / torch.linalg.vector_norm(expected.float()).clamp(min=1e-30)).nan_to_num(torch.inf).item()
+
+
+@contextlib.contextmanager
+def setting(owner: object, name: str, value: object) -> Iterator[None]:
+    previous = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, previous)
+
+
+class Probe:
+    """Runs the model on the same made-up examples on every rank."""
+
+    def __init__(self, model: CausalLM, device: torch.device):
+        self.model = model
+        self.device = device
+        self.rounding = ROUNDING[model.compute_dtype]
+        self._random = np.random.RandomState(0)
+
+    def example(self, length: int) -> Example:
+        # Special tokens, which some models treat apart, lie at the ends of a vocabulary.
+        vocab_size = self.model.config.get_text_config().vocab_size
+        ids = self._random.randint(vocab_size // 8, vocab_size - vocab_size // 8, length)
+        return Example(ids, ids)
+
+    def run(self, batch: Microbatch) -> dict[str, Any]:
+        return self.model({name: value.to(self.device) if torch.is_tensor(value) else value for name, value in batch.items()})
+
+    def logits(self, examples: Sequence[Example], layout: Layout = Layout.SINGLE, pad_id: int = 0) -> list[torch.Tensor]:
+        """Each example's logits, from one microbatch of them all."""
+        batch = collate(examples, layout)
+        del batch["labels"]
+        if layout is Layout.PACKED:
+            starts = batch["boundaries"][:-1].tolist()
+        else:
+            batch["input_ids"][batch["attention_mask"] == 0] = pad_id
+            starts = [row * batch["input_ids"].shape[1] for row in range(len(examples))]
+        kept = [[at for at in range(len(example)) if not _ENDS <= at < len(example) - _ENDS] for example in examples]
+        batch["target_positions"] = torch.tensor([start + at for start, ats in zip(starts, kept, strict=True) for at in ats])
+        return list(self.run(batch)["logits"].split([len(ats) for ats in kept]))
+
+    def agree(self, actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> bool:
+        return all(difference(ours, theirs) <= self.rounding for ours, theirs in zip(actual, expected, strict=True))

@@ -1,0 +1,111 @@
+"""Builds the transformers model: with fp32 weights on rank 0's host, and without any on the other ranks."""
+
+import contextlib
+import copy
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
+
+from llmft.config.schema import ModelConfig
+from llmft.console import muted, say
+from llmft.errors import ConfigError, listed
+from llmft.hub import loading_errors
+from llmft.model.architecture import SOURCE_KEY
+from llmft.parallel import ranks
+
+# Older checkpoints store constants that models now compute.
+_STORED_CONSTANT = re.compile(r"\.((attn|attention)\.bias|masked_bias|causal_mask|inv_freq|position_ids)$")
+
+
+def load_model(config: ModelConfig, architecture: PretrainedConfig, seed: int) -> PreTrainedModel:
+    """Every rank must call this. `apply_fsdp_plan` later sends rank 0's weights to the others."""
+    # Building a model writes to its config.
+    architecture = copy.deepcopy(architecture)
+    with ranks.together(), loading_errors(SOURCE_KEY, config.pretrained_model_name_or_path), muted("transformers"):
+        if ranks.rank() > 0:
+            with _parameters_on_meta():
+                model = _from_config(config, architecture)
+        elif config.pretrained:
+            model = _from_pretrained(config, architecture)
+        else:
+            torch.manual_seed(seed)
+            model = _from_config(config, architecture)
+    # What is tied follows from the weights, not from the config: the two can disagree.
+    _tie(model, ranks.from_rank_zero(_tied_names(model)))
+    if _head_came_untied(model):
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model
+
+
+def _from_config(config: ModelConfig, architecture: PretrainedConfig) -> PreTrainedModel:
+    return AutoModelForCausalLM.from_config(architecture, dtype=torch.float32, trust_remote_code=config.trust_remote_code)
+
+
+def _from_pretrained(config: ModelConfig, architecture: PretrainedConfig) -> PreTrainedModel:
+    model, report = AutoModelForCausalLM.from_pretrained(
+        config.pretrained_model_name_or_path,
+        config=architecture,
+        dtype=torch.float32,
+        trust_remote_code=config.trust_remote_code,
+        output_loading_info=True,
+        # Reported below, by name.
+        ignore_mismatched_sizes=True,
+    )
+    _require_exact_match(report, config)
+    return model
+
+
+def _require_exact_match(report: dict[str, Any], config: ModelConfig) -> None:
+    place = f"{SOURCE_KEY}: {config.pretrained_model_name_or_path}"
+    fix = "check model.config_overrides and the files, or set model.pretrained=false for random weights"
+    if missing := sorted(report["missing_keys"]):
+        raise ConfigError(f"{place} lacks the weights {listed(missing, 'and', limit=4)}; {fix}.")
+    if resized := sorted(entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"]):
+        raise ConfigError(f"{place} has other shapes than its config for {listed(resized, 'and', limit=4)}; {fix}.")
+    if unused := sorted(name for name in report["unexpected_keys"] if not _STORED_CONSTANT.search(name)):
+        problem = f"{place} has weights that the model does not use: {listed(unused, 'and', limit=4)}"
+        if not config.allow_unused_weights:
+            raise ConfigError(f"{problem}; check its config, or set model.allow_unused_weights=true to leave them out.")
+        say(f"{problem}. They are left out.")
+
+
+@contextlib.contextmanager
+def _parameters_on_meta() -> Iterator[None]:
+    # Not `torch.device("meta")`, which would also empty the constants that a model keeps in plain attributes.
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+        if parameter is None or parameter.is_meta:
+            return parameter
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def _tied_names(model: nn.Module) -> list[list[str]]:
+    """For each distinct parameter, all its names."""
+    names = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[id(parameter)].append(name)
+    return list(names.values())
+
+
+def _tie(model: nn.Module, tied_names: list[list[str]]) -> None:
+    for names in tied_names:
+        first = model.get_parameter(names[0])
+        parameter = nn.Parameter(first.detach(), first.requires_grad)
+        for name in names:
+            owner, _, attribute = name.rpartition(".")
+            model.get_submodule(owner).register_parameter(attribute, parameter)
+
+
+def _head_came_untied(model: PreTrainedModel) -> bool:
+    head = model.get_output_embeddings()
+    if not isinstance(head, nn.Linear) or not getattr(model.config, "tie_word_embeddings", False):
+        return False
+    return sum(parameter is head.weight for _, parameter in model.named_parameters(remove_duplicate=False)) == 1

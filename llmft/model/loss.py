@@ -1,0 +1,94 @@
+"""Losses summed over target positions, a chunk at a time, so that all their logits never exist at once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from llmft.model.head import LogitTransform
+
+# Logits in a chunk. On a GPU, smaller chunks would spend their time adding up the head's gradient.
+_CHUNK_LOGITS = {"cuda": 2**29, "cpu": 2**25}
+
+Objective = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+CrossEntropyKernel = Callable[[torch.Tensor, torch.Tensor, LogitTransform], tuple[torch.Tensor, torch.Tensor]]
+
+
+def chunk_size(vocab_size: int, device: torch.device) -> int:
+    return max(128, _CHUNK_LOGITS[device.type] // vocab_size // 128 * 128)
+
+
+def summed_losses(
+    states: torch.Tensor,
+    labels: torch.Tensor,
+    to_logits: Callable[[torch.Tensor], torch.Tensor],
+    objective: Objective | None,
+    rows_per_chunk: int,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The sums of any objective and of the cross-entropy. Backward computes each chunk's logits again."""
+
+    def of_chunk(states: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        logits = to_logits(states)
+        cross_entropy = nn.functional.cross_entropy(logits, labels, reduction="sum")
+        if objective is None:
+            return torch.stack([cross_entropy, cross_entropy.detach()])
+        losses = objective(logits, labels)
+        if losses.shape != labels.shape:
+            raise ValueError(f"token_losses returned shape {list(losses.shape)} for {len(labels)} labels; return one loss a label.")
+        return torch.stack([losses.sum(), cross_entropy.detach()])
+
+    chunks = zip(states.split(rows_per_chunk), labels.split(rows_per_chunk), strict=True)
+    sums = torch.stack([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]).sum(0)
+    return sums[0], sums[1].detach()
+
+
+def cross_entropy_and_gradient(raw: torch.Tensor, labels: torch.Tensor, transform: LogitTransform) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's cross-entropy, and its gradient by the head's output `raw`."""
+    logits = transform(raw)
+    normalizer = logits.logsumexp(-1, keepdim=True)
+    is_label = torch.arange(logits.shape[-1], device=logits.device) == labels.unsqueeze(1)
+    gradient = ((logits - normalizer).exp() - is_label.float()) * transform.slope(logits)
+    return (normalizer - logits.gather(1, labels.unsqueeze(1))).squeeze(1), gradient.to(raw.dtype)
+
+
+class FusedCrossEntropy(torch.autograd.Function):
+    """The head and the summed cross-entropy in one. It takes the gradients on the way, so no logits are computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        labels: torch.Tensor,
+        transform: LogitTransform,
+        kernel: CrossEntropyKernel,
+        rows_per_chunk: int,
+    ) -> torch.Tensor:
+        _, weight_trains, bias_trains = ctx.needs_input_grad[:3]
+        total = hidden.new_zeros((), dtype=torch.float32)
+        hidden_gradient = torch.empty_like(hidden)
+        weight_gradient = torch.zeros_like(weight) if weight_trains else None
+        bias_gradient = weight.new_zeros(len(weight), dtype=torch.float32) if bias_trains else None
+        for start in range(0, len(hidden), rows_per_chunk):
+            rows = slice(start, start + rows_per_chunk)
+            losses, gradient = kernel(nn.functional.linear(hidden[rows], weight, bias), labels[rows].clone(), transform)
+            total += losses.sum()
+            torch.mm(gradient, weight, out=hidden_gradient[rows])
+            if weight_gradient is not None:
+                weight_gradient.addmm_(gradient.T, hidden[rows])
+            if bias_gradient is not None:
+                bias_gradient += gradient.sum(0, dtype=torch.float32)
+            del gradient
+        ctx.gradients = [hidden_gradient, weight_gradient, bias_gradient]
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, factor: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        # Scaled in place and handed over, so a second backward pass fails rather than scaling twice.
+        gradients = ctx.gradients
+        del ctx.gradients
+        # With a dimension of its own the factor stays fp32; as a scalar it would be rounded to bf16 first.
+        return *(None if gradient is None else gradient.mul_(factor.view(1)) for gradient in gradients), None, None, None, None

@@ -1,0 +1,119 @@
+"""The FSDP config builder: a pure function from a model and its config to a sharding plan."""
+
+import warnings
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from llmft.config.schema import FSDPConfig, ShardingStrategy
+from llmft.errors import ConfigError, listed
+from llmft.parallel.blocks import Blocks, blocks_of_classes, find_blocks, owning_their_weights
+
+# The families whose sharded gradients the tests compare with a plain transformers loop.
+COVERED_FAMILIES = frozenset(
+    "bloom codegen cohere falcon gemma2 gemma3_text gpt2 gpt_neo gpt_neox gptj granite llama mamba mistral mixtral "
+    "mpt olmo2 opt phi phi3 qwen2 qwen3 qwen3_moe".split()
+)
+
+
+class UntestedModelWarning(UserWarning):
+    """The model has the parts that sharding needs, but is of no family that llmft's tests cover."""
+
+
+@dataclass(frozen=True)
+class FSDPPlan:
+    blocks: tuple[str, ...]
+    """Module names within the transformers model. Each is a unit of FSDP; all other weights form one more."""
+    strategy: ShardingStrategy | None
+    """None where a lone rank does without FSDP."""
+    replicas: int
+    shards: int
+    compute_dtype: torch.dtype
+    activation_checkpointing: bool
+
+    def describe(self) -> str:
+        layout = f"{self.strategy}, {self.shards} shard(s) x {self.replicas} replica(s)" if self.strategy else "unsharded"
+        return f"{layout}, {len(self.blocks)} blocks" + (", activation checkpointing" if self.activation_checkpointing else "")
+
+
+def build_fsdp_plan(
+    model: PreTrainedModel,
+    config: FSDPConfig | None = None,
+    *,
+    world_size: int = 1,
+    ranks_per_node: int | None = None,
+    compute_dtype: torch.dtype = torch.float32,
+) -> FSDPPlan:
+    """Plan the sharding of `model`, which may be on the meta device and is left untouched.
+
+    Warns about an untested family, and raises a `ValueError` for a model in which no blocks are found.
+    """
+    config = config or FSDPConfig()
+    blocks = _named_blocks(model, config.wrap) if isinstance(config.wrap, list) else _found_blocks(model)
+    if config.activation_checkpointing is True and not blocks:
+        raise ConfigError("fsdp_config.activation_checkpointing: there are no blocks to recompute; name some in fsdp_config.wrap.")
+
+    strategy = config.sharding_strategy
+    shards = {"NO_SHARD": 1, "HYBRID_SHARD": ranks_per_node or world_size}.get(strategy, world_size)
+    if world_size % shards:
+        raise ConfigError("fsdp_config.sharding_strategy: HYBRID_SHARD needs as many ranks on every node; use FULL_SHARD.")
+    if world_size > 1:
+        _refuse_skipped_layers(model)
+    automatic: ShardingStrategy | None = "FULL_SHARD" if world_size > 1 else None
+    return FSDPPlan(
+        blocks=tuple(blocks),
+        strategy=automatic if strategy == "auto" else strategy,
+        replicas=world_size // shards,
+        shards=shards,
+        compute_dtype=compute_dtype,
+        activation_checkpointing=config.activation_checkpointing is True,
+    )
+
+
+def _found_blocks(model: PreTrainedModel) -> Blocks:
+    found = find_blocks(model)
+    if not found:
+        raise ConfigError(
+            f"{type(model).__name__} cannot be sharded: its blocks are missing, as it has no nn.ModuleList of layers. "
+            "Name their classes in fsdp_config.wrap, or set it to [] to treat the whole model as one block."
+        )
+    blocks = owning_their_weights(model, found)
+    if model.config.model_type not in COVERED_FAMILIES:
+        classes = Counter(type(block).__name__ for block in blocks.values())
+        rest = _weights_outside(model, blocks)
+        warnings.warn(
+            f"llmft's tests do not cover {type(model).__name__}. Its blocks are taken to be "
+            f"{listed((f'{count} x {name}' for name, count in classes.items()), 'and') or 'none'}; "
+            f"{listed(rest, 'and')} stay together outside them. If that is wrong, set fsdp_config.wrap.",
+            UntestedModelWarning,
+            stacklevel=3,
+        )
+    return blocks
+
+
+def _named_blocks(model: PreTrainedModel, class_names: list[str]) -> Blocks:
+    blocks = blocks_of_classes(model, class_names)
+    if tied := sorted(blocks.keys() - owning_their_weights(model, blocks).keys()):
+        raise ConfigError(
+            f"fsdp_config.wrap: {tied[0]} shares weights with another part of the model, and would come untied; "
+            f"take {type(blocks[tied[0]]).__name__} off the list."
+        )
+    return blocks
+
+
+def _weights_outside(model: nn.Module, blocks: Blocks) -> list[str]:
+    inside = tuple(f"{name}." for name in blocks)
+    names = (name for name, _ in model.named_parameters(remove_duplicate=False) if not name.startswith(inside))
+    return list(dict.fromkeys(name.rpartition(".")[0] or name for name in names))
+
+
+def _refuse_skipped_layers(model: PreTrainedModel) -> None:
+    for key in ("layerdrop", "decoder_layerdrop"):
+        if getattr(model.config, key, 0):
+            raise ConfigError(
+                f"model: with {key} each rank skips other layers, so they would wait for each other for ever; "
+                f"set model.config_overrides.{key}=0.0."
+            )

@@ -1,0 +1,100 @@
+"""Starts a rank, and lets the ranks agree on small things without touching the GPU."""
+
+import contextlib
+import datetime
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from composer.devices import Device, DeviceCPU, DeviceGPU
+from composer.utils import dist as composer_dist
+
+from llmft.errors import ConfigError
+
+Value = TypeVar("Value")
+
+# Ranks wait this long while rank 0 downloads or exports a model. A dead rank is noticed at once all the same.
+_PATIENCE = datetime.timedelta(hours=12)
+
+
+def start_rank(timeout: float) -> Device:
+    """Pick this rank's device and join the job's process group."""
+    ranks_here = composer_dist.get_local_world_size()
+    device: Device
+    if torch.cuda.is_available():
+        if ranks_here > (gpus := torch.cuda.device_count()):
+            raise ConfigError(
+                f"-n {ranks_here}: this node has {gpus} GPU(s) and each rank needs its own; "
+                f"use -n {gpus}, or set CUDA_VISIBLE_DEVICES to nothing to train on the CPU."
+            )
+        # TF32 would make fp32 results depend on the card.
+        device = DeviceGPU(allow_tf32=False)
+    else:
+        device = DeviceCPU()
+        if ranks_here > 1 and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, torch.get_num_threads() // ranks_here))
+    composer_dist.initialize_dist(device, timeout)
+    if world_size() > 1:
+        _host_group(dist.group.WORLD)
+    return device
+
+
+def torch_device(device: Device) -> torch.device:
+    return device.tensor_to_device(torch.empty(0)).device
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+@functools.cache
+def _host_group(world: object) -> Any:
+    """A gloo group beside `world`: its messages wait for no GPU work."""
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+
+def gather(value: Value) -> list[Value]:
+    """Every rank's value, on every rank."""
+    values = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value, group=_host_group(dist.group.WORLD))
+    return values
+
+
+def largest(number: int) -> int:
+    """The largest of the ranks' numbers."""
+    numbers = torch.tensor(number)
+    if world_size() > 1:
+        dist.all_reduce(numbers, dist.ReduceOp.MAX, group=_host_group(dist.group.WORLD))
+    return int(numbers)
+
+
+def from_rank_zero(value: Value) -> Value:
+    return gather(value if rank() == 0 else None)[0]  # type: ignore[return-value]
+
+
+def first_reported(problem: str | None) -> str | None:
+    """The lowest rank's problem, or None if no rank has one."""
+    return next(filter(None, gather(problem)), None)
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Wait for all ranks at the end of the block, and raise one rank's `ConfigError` on all of them.
+
+    The block must hold no collective, since a rank may leave it early.
+    """
+    try:
+        yield
+    except ConfigError as error:
+        gather(str(error))
+        raise
+    if problem := first_reported(None):
+        raise ConfigError(problem)

@@ -1,0 +1,88 @@
+"""Applies a plan: moves rank 0's weights to the devices one block at a time, and shards them there."""
+
+import functools
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from composer.models import HuggingFaceModel
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from llmft import compat
+from llmft.errors import ConfigError
+from llmft.parallel import ranks
+from llmft.parallel.experts import give_idle_experts_gradients
+from llmft.parallel.plan import FSDPPlan
+from llmft.parallel.recompute import recompute_in_backward
+
+
+def apply_fsdp_plan(model: HuggingFaceModel, plan: FSDPPlan, device: torch.device) -> None:
+    """Shard `model` in place. Only rank 0's values count: other ranks may hold it on the meta device.
+
+    Build the optimizer afterwards. One built before would hold weights that no longer train.
+    """
+    blocks = [model.model.get_submodule(name) for name in plan.blocks]
+    for block in blocks:
+        give_idle_experts_gradients(block)
+        if plan.activation_checkpointing:
+            recompute_in_backward(block)
+    _receive(model.buffers(), device)
+    if plan.strategy is None:
+        _receive(model.parameters(), device)
+    else:
+        _shard(model, blocks, plan, device)
+
+
+def reshard(model: nn.Module) -> None:
+    """Put the shards back in place of the gathered weights that a forward pass with no backward leaves behind."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def _shard(model: nn.Module, blocks: list[nn.Module], plan: FSDPPlan, device: torch.device) -> None:
+    backend_averages = compat.reduce_scatter_averages(device)
+    mesh = _mesh(plan, device, backend_averages)
+    # Inputs are left as they are: autocast converts what needs it.
+    precision = MixedPrecisionPolicy(plan.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for unit in [*blocks, model]:
+        _receive([parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)], device)
+        # The root holds the head, which backward needs first.
+        frees_weights = unit is not model and plan.strategy in ("FULL_SHARD", "HYBRID_SHARD")
+        fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=frees_weights)
+        if not backend_averages and isinstance(unit, FSDPModule):
+            unit.set_all_reduce_hook(functools.partial(_finish_average, replicated=plan.replicas > 1))
+
+
+def _mesh(plan: FSDPPlan, device: torch.device, backend_averages: bool) -> DeviceMesh:
+    if plan.strategy == "HYBRID_SHARD" and not backend_averages:
+        raise ConfigError(
+            f"fsdp_config.sharding_strategy: HYBRID_SHARD does not work on a CPU with torch {torch.__version__}; "
+            f"use FULL_SHARD, or upgrade: {compat.way_to_current_stack()}."
+        )
+    if plan.replicas == 1:
+        return init_device_mesh(device.type, (plan.shards,), mesh_dim_names=("shard",))
+    mesh = init_device_mesh(device.type, (plan.replicas, plan.shards), mesh_dim_names=("replicate", "shard"))
+    return mesh if backend_averages else mesh["shard"]
+
+
+def _finish_average(gradients: torch.Tensor, replicated: bool) -> None:
+    if replicated:
+        dist.all_reduce(gradients)
+    gradients.div_(ranks.world_size())
+
+
+def _receive(tensors: Iterable[torch.Tensor], device: torch.device) -> None:
+    """Give each tensor rank 0's value on `device`. It stays the same object, so that tied weights stay tied."""
+    for tensor in tensors:
+        received = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        if ranks.rank() == 0:
+            received.copy_(tensor.detach())
+        if ranks.world_size() > 1:
+            dist.broadcast(received, src=0)
+        if isinstance(tensor, nn.Parameter):
+            received = nn.Parameter(received, tensor.requires_grad)
+        torch.utils.swap_tensors(tensor, received)

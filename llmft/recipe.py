@@ -1,0 +1,211 @@
+"""`Recipe`: the whole job, as short `build_*` methods that research code overrides."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import composer
+import torch
+from composer.utils import ParallelismConfig, dist
+from transformers import PreTrainedTokenizerBase
+
+from llmft.algorithms import GradientClipping, LearningRate
+from llmft.callbacks import Export, MetricsRecorder, Progress
+from llmft.checkpoint.run_folder import RunFolder
+from llmft.config import Config
+from llmft.config.components import instantiate, resolve
+from llmft.config.duration import Duration
+from llmft.config.schema import LoaderConfig
+from llmft.console import say
+from llmft.data.dataset import Dataset, load_dataset
+from llmft.data.spec import Splitter, build_data_spec
+from llmft.data.steps import StepLoader, Steps
+from llmft.data.tokenizer import load_tokenizer
+from llmft.errors import ConfigError
+from llmft.model.architecture import load_architecture, resolve_max_seq_len
+from llmft.model.causal_lm import CausalLM
+from llmft.model.checks import FastPaths, choose_fast_paths
+from llmft.model.loading import load_model
+from llmft.model.source_dtype import export_dtype
+from llmft.optim.optimizers import build_optimizer, check_optimizer
+from llmft.optim.schedules import build_schedule
+from llmft.parallel import ranks
+from llmft.parallel.hardware import Hardware
+from llmft.parallel.plan import FSDPPlan, build_fsdp_plan
+from llmft.parallel.shard import apply_fsdp_plan
+
+
+class Recipe:
+    """Every rank makes one and calls `run`."""
+
+    def __init__(self, config: Config):
+        self.config = config
+        self.folder = RunFolder(config.save_folder)
+        self.device = ranks.start_rank(config.dist_timeout)
+        with ranks.together():
+            self._check_components()
+            self.hardware = Hardware.resolve(config, ranks.torch_device(self.device))
+            self.architecture = load_architecture(config.model)
+            self.config = dataclasses.replace(config, max_seq_len=resolve_max_seq_len(self.architecture, config.max_seq_len))
+
+    def run(self) -> None:
+        with ranks.together():
+            is_finished = ranks.rank() == 0 and self.folder.is_finished(self.config)
+        if ranks.from_rank_zero(is_finished):
+            say(f"This run has finished already: its model is in {self.folder.export_folder}. Use another save_folder to train again.")
+            return
+        trainer = self.build_trainer()
+        if self.config.eval_first:
+            trainer.eval()
+        trainer.fit()
+        trainer.close()
+        say(f"Done. The model is in {self.folder.export_folder}" if self.config.export else f"Done. See {self.folder.metrics_file}")
+
+    def build_trainer(self) -> composer.Trainer:
+        # All that can be wrong without the weights fails before they load.
+        with ranks.together():
+            algorithms, callbacks = self.build_algorithms(), self.build_callbacks()
+            self._prepare_data()
+            schedule = self.build_schedule()
+            if ranks.rank() == 0:
+                self.folder.start(self.config)
+
+        model = self.build_model()
+        plan = self.build_fsdp_plan(model)
+        model.compute_dtype = plan.compute_dtype
+        size = sum(parameter.numel() for parameter in model.parameters())
+        say(f"Model: {type(model.model).__name__}, {size:,} parameters, {plan.describe()}")
+        say(f"Hardware: {self.hardware.describe(ranks.world_size())}")
+        apply_fsdp_plan(model, plan, self.hardware.device)
+        self.fast_paths = self.build_fast_paths(model, plan)
+        say(f"Fast paths: {self.fast_paths.description}")
+
+        progress = Progress(self.total_steps)
+        return composer.Trainer(
+            model=model,
+            optimizers=self.build_optimizer(model),
+            algorithms=[LearningRate(schedule), *algorithms],
+            callbacks=[progress, *callbacks, *self._exporters()],
+            loggers=[MetricsRecorder([self.folder.add_record, progress.show])],
+            train_dataloader=self._data_spec(self.train_steps),
+            eval_dataloader=self._evaluator(),
+            max_duration=f"{self.total_steps}ba",
+            device_train_microbatch_size=self.hardware.microbatch_tokens,
+            accumulate_train_batch_on_tokens=True,
+            spin_dataloaders=False,
+            device=self.device,
+            # The model does its own autocast, which Composer refuses on a CPU.
+            precision="fp32",
+            # Empty, but not None: Composer then leaves the sharded model where it is.
+            parallelism_config=ParallelismConfig(),
+            run_name=self.config.run_name,
+            seed=self.config.seed,
+            progress_bar=False,
+        )
+
+    def build_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        return load_tokenizer(self.config)
+
+    def build_dataset(self, loader: LoaderConfig, key: str) -> Dataset:
+        """`key` is `train_loader` or `eval_loader`. Every rank must return the same examples."""
+        assert self.config.max_seq_len is not None
+        vocab_size = self.architecture.get_text_config().vocab_size
+        return load_dataset(loader.dataset, f"{key}.dataset", self.tokenizer, max_seq_len=self.config.max_seq_len, vocab_size=vocab_size)
+
+    def build_model(self) -> CausalLM:
+        """Not yet sharded, and with real weights on rank 0 alone."""
+        return self._model_class()(load_model(self.config.model, self.architecture, self.config.seed), self.tokenizer)
+
+    def build_fsdp_plan(self, model: CausalLM) -> FSDPPlan:
+        return build_fsdp_plan(
+            model.model,
+            self.config.fsdp_config,
+            world_size=ranks.world_size(),
+            ranks_per_node=dist.get_local_world_size(),
+            compute_dtype=self.hardware.compute_dtype,
+        )
+
+    def build_fast_paths(self, model: CausalLM, plan: FSDPPlan) -> FastPaths:
+        first_share = StepLoader(self.train_steps, 0, ranks.world_size()).share(0)
+        return choose_fast_paths(
+            model,
+            [model.model.get_submodule(name) for name in plan.blocks],
+            self.hardware.device,
+            longest=max(int(steps.lengths.max()) for steps in (self.train_steps, self.eval_steps) if steps),
+            usual_lengths=[len(example) for example in first_share],
+            max_tokens=self.hardware.microbatch_tokens,
+            packing=self.config.packing,
+            fused_loss=self.config.fused_loss,
+            compile=self.config.compile,
+        )
+
+    def build_optimizer(self, model: CausalLM) -> torch.optim.Optimizer:
+        """The model is already sharded."""
+        return build_optimizer(self.config.optimizer, (weight for weight in model.parameters() if weight.requires_grad))
+
+    def build_schedule(self) -> composer.optim.ComposerScheduler:
+        return build_schedule(self.config.scheduler, self.total_steps, self.train_steps.count)
+
+    def build_algorithms(self) -> list[composer.Algorithm]:
+        algorithms = _build_each(self.config.algorithms, "algorithms", {"gradient_clipping": GradientClipping}, composer.Algorithm)
+        if any(isinstance(algorithm, GradientClipping) for algorithm in algorithms):
+            return algorithms
+        return [*algorithms, GradientClipping(math.inf)]
+
+    def build_callbacks(self) -> list[composer.Callback]:
+        """The config's own. Metrics, progress and export come on top."""
+        return _build_each(self.config.callbacks, "callbacks", {}, composer.Callback)
+
+    def _model_class(self) -> type[CausalLM]:
+        return resolve(self.config.model.name, "model.name", {"auto": CausalLM, "hf_causal_lm": CausalLM}, CausalLM)
+
+    def _check_components(self) -> None:
+        self._model_class()
+        # A subclass's own optimizer or schedule may take other arguments from the config.
+        if type(self).build_optimizer is Recipe.build_optimizer:
+            check_optimizer(self.config.optimizer)
+        if type(self).build_schedule is Recipe.build_schedule:
+            build_schedule(self.config.scheduler, total_steps=0, count_steps=lambda duration: 0)
+
+    def _prepare_data(self) -> None:
+        self.tokenizer = self.build_tokenizer()
+        steps = {key: self._steps(loader, key) for key, loader in self.config.loaders().items()}
+        self.train_steps, self.eval_steps = steps["train_loader"], steps.get("eval_loader")
+        duration = Duration.parse(self.config.max_duration)
+        assert duration is not None
+        self.total_steps = self.train_steps.count(duration)
+
+    def _steps(self, loader: LoaderConfig, key: str) -> Steps:
+        dataset, batch_size = self.build_dataset(loader, key), self.config.global_train_batch_size
+        say(f"{'Training' if key == 'train_loader' else 'Evaluation'} data: {dataset.describe()}")
+        if loader.drop_last and len(dataset) < batch_size:
+            raise ConfigError(f"{key}.drop_last: {len(dataset)} examples do not fill one batch of {batch_size}; set it to false.")
+        # Every evaluation must see the same examples.
+        shuffles = loader.dataset.shuffle and key == "train_loader"
+        return Steps(dataset, batch_size, shuffle_seed=self.config.seed if shuffles else None, drop_last=loader.drop_last)
+
+    def _data_spec(self, steps: Steps) -> composer.DataSpec:
+        size = self.config.device_train_microbatch_size
+        splitter = Splitter(self.fast_paths.layout, None if size == "auto" else size, self.hardware.row_multiple)
+        return build_data_spec(StepLoader(steps, ranks.rank(), ranks.world_size()), splitter)
+
+    def _evaluator(self) -> composer.Evaluator | None:
+        if self.eval_steps is None:
+            return None
+        return composer.Evaluator(
+            label="eval",
+            dataloader=self._data_spec(self.eval_steps),
+            eval_interval=self.config.eval_interval,
+            device_eval_microbatch_size=self.hardware.microbatch_tokens,
+        )
+
+    def _exporters(self) -> list[composer.Callback]:
+        if self.config.export is None:
+            return []
+        dtype = export_dtype(self.config.export, self.config.model, self.architecture)
+        return [Export(self.folder.export_folder, dtype, self.train_steps.dataset.stop_token_ids)]
+
+
+def _build_each(section: Mapping[str, dict[str, Any] | None], key: str, built_ins: Mapping[str, type], base: type) -> list[Any]:
+    return [instantiate(resolve(name, key, built_ins, base), f"{key}.{name}", arguments or {}) for name, arguments in section.items()]

@@ -1,0 +1,111 @@
+"""Runs the real `Recipe` on ranks, and compares it with the reference."""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+import composer
+import pytest
+import torch
+from torch.distributed.tensor import DTensor
+
+import llmft
+from tests.support.models import VOCAB_SIZE
+from tests.support.ranks import run_ranks
+from tests.support.reference import load_plain, plain_steps, relative_distance
+
+LR = 0.05
+# Neither 2 nor 3 divides a batch of 7, and the last batch, of one row, leaves ranks with nothing.
+BATCH_SIZE, ROW_COUNT = 7, 15
+
+
+def token_rows(count=ROW_COUNT, seed=0, longest=40):
+    """Rows of unequal length with unequal shares of targets."""
+    rng, rows = random.Random(seed), []
+    for _ in range(count):
+        ids = [rng.randrange(3, VOCAB_SIZE) for _ in range(rng.randint(2, longest))]
+        prompt = rng.randrange(len(ids))
+        rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
+    return rows
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def job_config(folder, model_folder, rows=None):
+    """Plain SGD in file order: unlike Adam, it shows a gradient of the wrong scale."""
+    return {
+        "model": {"pretrained_model_name_or_path": str(model_folder)},
+        "train_loader": {"dataset": {"path": write_rows(folder / "train.jsonl", rows or token_rows()), "shuffle": False}},
+        "global_train_batch_size": BATCH_SIZE,
+        "optimizer": {"name": "sgd", "lr": LR},
+        "scheduler": {"name": "constant"},
+        "save_folder": str(folder / "run"),
+    }
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu().clone()
+
+
+class GradientRecorder(composer.Callback):
+    def __init__(self):
+        self.steps = []
+
+    def after_train_batch(self, state, logger):
+        weights = state.model.model.named_parameters()
+        self.steps.append({name: whole(torch.zeros_like(w) if w.grad is None else w.grad) for name, w in weights})
+
+
+class RecordingRecipe(llmft.Recipe):
+    def build_callbacks(self):
+        self.recorder = GradientRecorder()
+        return [*super().build_callbacks(), self.recorder]
+
+
+@dataclass
+class Job:
+    folder: Path
+    fast_paths: object
+    gradients: list
+
+    @property
+    def records(self):
+        return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
+
+    @property
+    def steps(self):
+        return [record for record in self.records if "loss" in record]
+
+    @property
+    def evaluations(self):
+        return [record for record in self.records if "eval_loss" in record]
+
+
+def _train(recipe_class, config, overrides):
+    recipe = recipe_class(llmft.load_config(config, overrides))
+    recipe.run()
+    recorded = recipe.recorder.steps if hasattr(recipe, "recorder") else None
+    return Job(recipe.folder.path, getattr(recipe, "fast_paths", None), recorded)
+
+
+def train(config, *overrides, ranks=1, recipe=RecordingRecipe, **placement):
+    return run_ranks(ranks, _train, recipe, config, overrides, **placement)[0]
+
+
+def batches_of(rows):
+    return [rows[start : start + BATCH_SIZE] for start in range(0, len(rows), BATCH_SIZE)]
+
+
+def assert_equals_plain_loop(job, model_folder, rows=None):
+    model = load_plain(model_folder)
+    expected = plain_steps(model, batches_of(rows or token_rows()), torch.optim.SGD(model.parameters(), LR))
+    for record, gradients, plain in zip(job.steps, job.gradients, expected, strict=True):
+        assert record["loss"] == pytest.approx(plain["loss"], rel=0, abs=1e-5)
+        assert record["grad_norm"] == pytest.approx(plain["grad_norm"], rel=1e-5)
+        assert record["target_tokens"] == plain["target_tokens"]
+        assert relative_distance(gradients, plain["gradients"]) < 1e-5
+    assert relative_distance(load_plain(job.folder / "hf").state_dict(), model.state_dict()) < 1e-5

@@ -1,0 +1,95 @@
+"""Tiny random models and tokenizers."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+# No dimension divides by 3, so shards are uneven.
+VOCAB_SIZE = 131
+_COMMON = {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+_SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 256}
+_LLAMA = _SIZES | {"intermediate_size": 40, "num_key_value_heads": 2}
+_NO_PDROP = {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
+_GEMMA = _LLAMA | {"head_dim": 8, "sliding_window": 8, "query_pre_attn_scalar": 8}
+
+CORE_FAMILIES = {
+    "opt": _SIZES | {"ffn_dim": 40, "word_embed_proj_dim": 16, "dropout": 0.0},
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "codegen": _SIZES | _NO_PDROP | {"rotary_dim": 4},
+    "gpt2": _SIZES | _NO_PDROP,
+    "gpt_neox": _SIZES | {"intermediate_size": 40},
+    "llama": _LLAMA | {"tie_word_embeddings": True},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 1.0},
+}
+OTHER_FAMILIES = {
+    "cohere": _LLAMA | {"logit_scale": 0.3},
+    "falcon": _SIZES | {"alibi": True},
+    "gemma3_text": _GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
+    "gpt_neo": _SIZES | {"attention_types": [[["global", "local"], 1]], "window_size": 8},
+    "gptj": _SIZES | _NO_PDROP | {"rotary_dim": 4},
+    "granite": _LLAMA | {"logits_scaling": 8.0, "attention_multiplier": 0.5},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "mistral": _LLAMA | {"sliding_window": 8},
+    "mixtral": _LLAMA | {"num_local_experts": 8, "num_experts_per_tok": 1},
+    "mpt": {"d_model": 32, "n_layers": 2, "n_heads": 4, "max_seq_len": 256},
+    "olmo2": _LLAMA,
+    "phi": _LLAMA,
+    "phi3": _LLAMA,
+    "qwen2": _LLAMA,
+    "qwen3": _LLAMA | {"head_dim": 16},
+    "qwen3_moe": _LLAMA | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+}
+UNTESTED_FAMILIES = {
+    "bert": _SIZES | {"intermediate_size": 40, "is_decoder": True, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
+    "gpt_oss": _LLAMA | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8},
+    "llama4_text": _LLAMA | {"head_dim": 8, "intermediate_size_mlp": 40, "num_local_experts": 2, "attention_chunk_size": 32},
+    "xglm": {"d_model": 32, "num_layers": 2, "attention_heads": 4, "ffn_dim": 40, "dropout": 0.0, "attention_dropout": 0.0},
+}
+_FAMILIES = CORE_FAMILIES | OTHER_FAMILIES | UNTESTED_FAMILIES
+
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def tiny_config(family, **overrides):
+    return transformers.AutoConfig.for_model(family, **_COMMON | _FAMILIES[family] | overrides)
+
+
+def tiny_model(family, **overrides):
+    """With weights large enough for attention, soft caps and biases to matter."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **overrides))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    return model
+
+
+def tiny_tokenizer(style="byte_level", adds_bos=True, chat_template=None):
+    """`byte_level` as in GPT-2, or `prefix_space` as in Llama 2. Pad and EOS are one token."""
+    tokenizer = Tokenizer(models.BPE())
+    if style == "byte_level":
+        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+    else:
+        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+        alphabet = [*map(chr, range(33, 127)), "\n", "é"]
+    special = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
+    trainer = trainers.BpeTrainer(vocab_size=len(alphabet) + 50, special_tokens=special, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator(["ab ab ab the user and the assistant say hello, please answer"] * 3, trainer)
+    steps = [processors.ByteLevel(trim_offsets=True)] if style == "byte_level" else []
+    if adds_bos:
+        steps.append(processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)]))
+    tokenizer.post_processor = processors.Sequence(steps)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=chat_template
+    )
+
+
+def save_with_tokenizer(family, folder, chat_template=None):
+    tokenizer = tiny_tokenizer(chat_template=chat_template)
+    tiny_model(family, vocab_size=len(tokenizer)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

@@ -1,0 +1,49 @@
+"""The independent reference: plain transformers, one example at a time. It uses nothing of llmft."""
+
+import torch
+import transformers
+
+
+def load_plain(folder):
+    # Eager, because transformers' SDPA leaves out attention soft caps.
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def cross_entropy(logits, labels):
+    return torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+
+
+def plain_loss(model, rows, token_losses=cross_entropy):
+    """The mean over all the rows' targets, and how many there are."""
+    losses = []
+    for row in rows:
+        logits = model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False).logits[0, :-1]
+        labels = torch.tensor(row["labels"][1:])
+        losses.append(token_losses(logits[labels != -100], labels[labels != -100]))
+    losses = torch.cat(losses)
+    return losses.mean(), len(losses)
+
+
+def plain_steps(model, batches, optimizer, clip=None, token_losses=cross_entropy):
+    """For each step, the loss and the gradients before clipping."""
+    steps = []
+    for rows in batches:
+        optimizer.zero_grad()
+        loss, targets = plain_loss(model, rows, token_losses)
+        loss.backward()
+        gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad.clone() for name, p in model.named_parameters()}
+        steps.append({"loss": loss.item(), "target_tokens": targets, "gradients": gradients, "grad_norm": norm(gradients.values())})
+        if clip:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+        optimizer.step()
+    return steps
+
+
+def norm(tensors):
+    return torch.cat([tensor.flatten().double() for tensor in tensors]).norm().item()
+
+
+def relative_distance(actual, expected):
+    """Between two dicts of tensors, as a share of the expected ones' global norm."""
+    assert actual.keys() == expected.keys()
+    return norm(actual[name] - expected[name] for name in expected) / norm(expected.values())

@@ -1,0 +1,26 @@
+# OPT. It has no chat template, so a row becomes: BOS, prompt, newline, response, EOS.
+model:
+  pretrained_model_name_or_path: facebook/opt-125m  # a hub name or a local folder
+
+train_loader:
+  dataset:
+    path: llmft/starter/data/train.jsonl  # generated cafe orders; put your own JSONL here
+eval_loader:
+  dataset:
+    path: llmft/starter/data/eval.jsonl
+eval_first: true
+
+max_duration: 2ep
+global_train_batch_size: 8  # examples a step, on any number of ranks
+optimizer:
+  lr: 1.0e-4
+algorithms:
+  gradient_clipping: {clipping_type: norm, clipping_threshold: 1.0}
+
+# These change speed and memory, never the result.
+device_train_microbatch_tokens: auto  # lower uses less memory
+fsdp_config:
+  sharding_strategy: auto  # FULL_SHARD on several ranks; SHARD_GRAD_OP is faster and holds more
+  activation_checkpointing: auto  # true saves most activation memory for about a third more compute
+
+save_folder: runs/opt

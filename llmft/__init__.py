@@ -14,7 +14,17 @@ if TYPE_CHECKING:
     from llmft.recipe import Recipe
 
 __version__ = "0.1.0"
-__all__ = ["CausalLM", "Config", "ConfigError", "FSDPPlan", "Recipe", "apply_fsdp_plan", "build_fsdp_plan", "load_config", "main"]
+__all__ = [
+    "CausalLM",
+    "Config",
+    "ConfigError",
+    "FSDPPlan",
+    "Recipe",
+    "apply_fsdp_plan",
+    "build_fsdp_plan",
+    "load_config",
+    "main",
+]
 
 # These import torch, which takes seconds that `llmft --help` should not spend.
 _LAZY = {

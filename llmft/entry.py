@@ -20,7 +20,9 @@ def main(recipe_class: "type[Recipe] | None" = None, argv: Sequence[str] | None 
     """Train as `CONFIG [key=value ...]` on the command line says."""
     arguments = sys.argv[1:] if argv is None else argv
     if not arguments or arguments[0] in ("-h", "--help"):
-        print(f"usage: composer [-n N] {sys.argv[0]} CONFIG [key=value ...]", file=sys.stdout if arguments else sys.stderr)
+        print(
+            f"usage: composer [-n N] {sys.argv[0]} CONFIG [key=value ...]", file=sys.stdout if arguments else sys.stderr
+        )
         sys.exit(0 if arguments else WRONG_INPUT)
     try:
         _run(recipe_class, load_config(arguments[0], arguments[1:]))
@@ -47,7 +49,9 @@ def _run(recipe_class: "type[Recipe] | None", config: Config) -> None:
     try:
         (recipe_class or Recipe)(config).run()
     except torch.OutOfMemoryError as error:
-        error.add_note("Lower device_train_microbatch_tokens, or set fsdp_config.activation_checkpointing=true. Neither changes the result.")
+        error.add_note(
+            "Lower device_train_microbatch_tokens, or set fsdp_config.activation_checkpointing=true. Neither changes the result."
+        )
         raise
     torch.distributed.destroy_process_group()
 

@@ -47,20 +47,28 @@ class Recipe:
             self._check_components()
             self.hardware = Hardware.resolve(config, ranks.torch_device(self.device))
             self.architecture = load_architecture(config.model)
-            self.config = dataclasses.replace(config, max_seq_len=resolve_max_seq_len(self.architecture, config.max_seq_len))
+            self.config = dataclasses.replace(
+                config, max_seq_len=resolve_max_seq_len(self.architecture, config.max_seq_len)
+            )
 
     def run(self) -> None:
         with ranks.together():
             is_finished = ranks.rank() == 0 and self.folder.is_finished(self.config)
         if ranks.from_rank_zero(is_finished):
-            say(f"This run has finished already: its model is in {self.folder.export_folder}. Use another save_folder to train again.")
+            say(
+                f"This run has finished already: its model is in {self.folder.export_folder}. Use another save_folder to train again."
+            )
             return
         trainer = self.build_trainer()
         if self.config.eval_first:
             trainer.eval()
         trainer.fit()
         trainer.close()
-        say(f"Done. The model is in {self.folder.export_folder}" if self.config.export else f"Done. See {self.folder.metrics_file}")
+        say(
+            f"Done. The model is in {self.folder.export_folder}"
+            if self.config.export
+            else f"Done. See {self.folder.metrics_file}"
+        )
 
     def build_trainer(self) -> composer.Trainer:
         # All that can be wrong without the weights fails before they load.
@@ -111,7 +119,9 @@ class Recipe:
         """`key` is `train_loader` or `eval_loader`. Every rank must return the same examples."""
         assert self.config.max_seq_len is not None
         vocab_size = self.architecture.get_text_config().vocab_size
-        return load_dataset(loader.dataset, f"{key}.dataset", self.tokenizer, max_seq_len=self.config.max_seq_len, vocab_size=vocab_size)
+        return load_dataset(
+            loader.dataset, f"{key}.dataset", self.tokenizer, max_seq_len=self.config.max_seq_len, vocab_size=vocab_size
+        )
 
     def build_model(self) -> CausalLM:
         """Not yet sharded, and with real weights on rank 0 alone."""
@@ -148,7 +158,9 @@ class Recipe:
         return build_schedule(self.config.scheduler, self.total_steps, self.train_steps.count)
 
     def build_algorithms(self) -> list[composer.Algorithm]:
-        algorithms = _build_each(self.config.algorithms, "algorithms", {"gradient_clipping": GradientClipping}, composer.Algorithm)
+        algorithms = _build_each(
+            self.config.algorithms, "algorithms", {"gradient_clipping": GradientClipping}, composer.Algorithm
+        )
         if any(isinstance(algorithm, GradientClipping) for algorithm in algorithms):
             return algorithms
         return [*algorithms, GradientClipping(math.inf)]
@@ -180,10 +192,14 @@ class Recipe:
         dataset, batch_size = self.build_dataset(loader, key), self.config.global_train_batch_size
         say(f"{'Training' if key == 'train_loader' else 'Evaluation'} data: {dataset.describe()}")
         if loader.drop_last and len(dataset) < batch_size:
-            raise ConfigError(f"{key}.drop_last: {len(dataset)} examples do not fill one batch of {batch_size}; set it to false.")
+            raise ConfigError(
+                f"{key}.drop_last: {len(dataset)} examples do not fill one batch of {batch_size}; set it to false."
+            )
         # Every evaluation must see the same examples.
         shuffles = loader.dataset.shuffle and key == "train_loader"
-        return Steps(dataset, batch_size, shuffle_seed=self.config.seed if shuffles else None, drop_last=loader.drop_last)
+        return Steps(
+            dataset, batch_size, shuffle_seed=self.config.seed if shuffles else None, drop_last=loader.drop_last
+        )
 
     def _data_spec(self, steps: Steps) -> composer.DataSpec:
         size = self.config.device_train_microbatch_size
@@ -207,5 +223,10 @@ class Recipe:
         return [Export(self.folder.export_folder, dtype, self.train_steps.dataset.stop_token_ids)]
 
 
-def _build_each(section: Mapping[str, dict[str, Any] | None], key: str, built_ins: Mapping[str, type], base: type) -> list[Any]:
-    return [instantiate(resolve(name, key, built_ins, base), f"{key}.{name}", arguments or {}) for name, arguments in section.items()]
+def _build_each(
+    section: Mapping[str, dict[str, Any] | None], key: str, built_ins: Mapping[str, type], base: type
+) -> list[Any]:
+    return [
+        instantiate(resolve(name, key, built_ins, base), f"{key}.{name}", arguments or {})
+        for name, arguments in section.items()
+    ]

@@ -57,7 +57,9 @@ def test_hybrid_sharding_over_two_nodes_equals_the_plain_loop(saved_model, tmp_p
 
 @pytest.mark.skipif(not ON_STOCK_TORCH, reason="works on this stack")
 def test_hybrid_sharding_is_refused_where_gloo_cannot_average(saved_model, tmp_path):
-    with pytest.raises(ConfigError, match=r"HYBRID_SHARD does not work .* pip install --no-deps -r|HYBRID_SHARD .*`pip install"):
+    with pytest.raises(
+        ConfigError, match=r"HYBRID_SHARD does not work .* pip install --no-deps -r|HYBRID_SHARD .*`pip install"
+    ):
         train(job_config(tmp_path, saved_model("llama")), "fsdp_config.sharding_strategy=HYBRID_SHARD", ranks=2)
 
 

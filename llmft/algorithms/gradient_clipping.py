@@ -30,7 +30,9 @@ class GradientClipping(Algorithm):
         weights = (weight for group in state.optimizers[0].param_groups for weight in group["params"])
         gradients = [weight.grad for weight in weights if weight.grad is not None]
         if not gradients:
-            raise RuntimeError("None of the optimizer's weights has a gradient; build the optimizer after sharding the model.")
+            raise RuntimeError(
+                "None of the optimizer's weights has a gradient; build the optimizer after sharding the model."
+            )
         norm, limit = gradient_norm(gradients), self.clipping_threshold
         if not math.isfinite(norm):
             raise FloatingPointError(

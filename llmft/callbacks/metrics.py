@@ -57,7 +57,13 @@ class MetricsRecorder(LoggerDestination):
     def eval_end(self, state: State, logger: Logger) -> None:
         values = state.eval_metric_values
         step = state.timestamp.batch.value
-        self._publish({"step": step, "eval_loss": float(values["CrossEntropy"]), "eval_target_tokens": int(values["TargetTokens"])})
+        self._publish(
+            {
+                "step": step,
+                "eval_loss": float(values["CrossEntropy"]),
+                "eval_target_tokens": int(values["TargetTokens"]),
+            }
+        )
 
     def _publish(self, record: Record) -> None:
         for listener in self._listeners:

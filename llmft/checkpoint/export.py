@@ -45,7 +45,13 @@ def _tensors_on_rank_zero(model: nn.Module, dtype: torch.dtype) -> dict[str, tor
     return {name: on_host[id(tensor)] for name, tensor in tensors.items()} if on_host else {}
 
 
-def _save(model: PreTrainedModel, tensors: dict[str, torch.Tensor], folder: Path, dtype: torch.dtype, stop_token_ids: Collection[int]) -> None:
+def _save(
+    model: PreTrainedModel,
+    tensors: dict[str, torch.Tensor],
+    folder: Path,
+    dtype: torch.dtype,
+    stop_token_ids: Collection[int],
+) -> None:
     generation = getattr(model, "generation_config", None)
     # transformers loads generation settings that it refuses to save, such as a temperature without sampling.
     model.generation_config = GenerationConfig()

@@ -36,11 +36,15 @@ class RunFolder:
         """Whether this config's result is here already. Another's is an error, as training would overwrite it."""
         has_config = self.config_file.exists()
         if has_config and not self.metrics_file.exists():
-            raise ConfigError(f"save_folder: llmft did not write {self.config_file} and would overwrite it; name another folder.")
+            raise ConfigError(
+                f"save_folder: llmft did not write {self.config_file} and would overwrite it; name another folder."
+            )
         if not self.export_folder.exists():
             return False
         stored: Any = OmegaConf.to_container(OmegaConf.load(self.config_file)) if has_config else {}
-        changed = [key for key, value in dump_config(config).items() if key not in _HARDWARE_KEYS and stored.get(key) != value]
+        changed = [
+            key for key, value in dump_config(config).items() if key not in _HARDWARE_KEYS and stored.get(key) != value
+        ]
         if changed:
             raise ConfigError(
                 f"save_folder: {self.path} holds the result of a run that differs in {listed(changed, 'and', limit=4)}; "
@@ -54,7 +58,9 @@ class RunFolder:
             self.metrics_file.write_text("")
             self.config_file.write_text(OmegaConf.to_yaml(dump_config(config)), encoding="utf-8")
         except OSError as error:
-            raise ConfigError(f"save_folder: cannot write to {self.path} ({error.strerror}); name another folder.") from None
+            raise ConfigError(
+                f"save_folder: cannot write to {self.path} ({error.strerror}); name another folder."
+            ) from None
 
     def add_record(self, record: dict[str, Any]) -> None:
         with self.metrics_file.open("a") as file:

@@ -18,7 +18,9 @@ def resolve(name: str, key: str, built_ins: Mapping[str, Any] | None = None, bas
     if "." not in name and ":" not in name:
         close = nearest(name, built_ins)
         choices = listed([*built_ins, "an import path such as my_module.my_name"])
-        raise ConfigError(f'{key}: "{name}" is not available; use {choices}.' + (f" Did you mean {close}?" if close else ""))
+        raise ConfigError(
+            f'{key}: "{name}" is not available; use {choices}.' + (f" Did you mean {close}?" if close else "")
+        )
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
@@ -42,11 +44,17 @@ def instantiate(factory: Callable[..., Any], key: str, arguments: Mapping[str, A
         for name in arguments:
             if name not in accepted:
                 close = nearest(str(name).replace("learning_rate", "lr"), accepted)
-                advice = f"did you mean {key}.{close}?" if close else f"remove it. It takes {listed(accepted, 'and') or 'none'}."
+                advice = (
+                    f"did you mean {key}.{close}?"
+                    if close
+                    else f"remove it. It takes {listed(accepted, 'and') or 'none'}."
+                )
                 raise ConfigError(f"{key}.{name}: unknown key; {advice}")
     try:
         return factory(*leading, **arguments)
     except ConfigError:
         raise
     except (TypeError, ValueError) as error:
-        raise ConfigError(f"{key}: {first_line(error)}; check the values of {listed(arguments, 'and') or key}.") from None
+        raise ConfigError(
+            f"{key}: {first_line(error)}; check the values of {listed(arguments, 'and') or key}."
+        ) from None

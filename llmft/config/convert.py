@@ -47,7 +47,9 @@ def _alternatives(hint: Any) -> tuple[Any, ...]:
 
 
 def _section_type(hint: Any) -> Any:
-    sections = [option for option in _alternatives(hint) if dataclasses.is_dataclass(option) and option is not Component]
+    sections = [
+        option for option in _alternatives(hint) if dataclasses.is_dataclass(option) and option is not Component
+    ]
     return sections[0] if sections else None
 
 
@@ -78,7 +80,9 @@ def _section(values: dict[str, Any], schema: Any, prefix: str) -> Any:
         required = field.default is field.default_factory is dataclasses.MISSING
         value = values.get(field.name)
         # A heading with nothing under it reads as null.
-        is_blank_heading = value is None and NoneType not in _alternatives(hint) and field.default is dataclasses.MISSING
+        is_blank_heading = (
+            value is None and NoneType not in _alternatives(hint) and field.default is dataclasses.MISSING
+        )
         if field.name in values and not is_blank_heading:
             default = None if field.default_factory is dataclasses.MISSING else field.default_factory()
             converted[field.name] = _component(value, default, key) if hint is Component else _value(value, hint, key)

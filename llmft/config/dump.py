@@ -23,7 +23,9 @@ _SHORTEST_SECRET = 8
 
 def dump_config(config: Config) -> dict[str, Any]:
     values = _plain(config)
-    from_environment = [value for name, value in os.environ.items() if _SECRET_NAME.search(name) or name.endswith("_TOKEN")]
+    from_environment = [
+        value for name, value in os.environ.items() if _SECRET_NAME.search(name) or name.endswith("_TOKEN")
+    ]
     secrets = [secret for secret in [*_secrets(values), *from_environment] if len(secret) >= _SHORTEST_SECRET]
     return _redacted(values, secrets)
 

@@ -8,7 +8,9 @@ from llmft.config.types import Component, Count, Interval, Natural, RunLength, S
 
 Auto = Literal["auto"]
 ShardingStrategy = Literal["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "NO_SHARD"]
-Column = Literal["text", "prompt", "response", "completion", "instruction", "input", "output", "messages", "input_ids", "labels"]
+Column = Literal[
+    "text", "prompt", "response", "completion", "instruction", "input", "output", "messages", "input_ids", "labels"
+]
 
 
 @dataclass(kw_only=True)

@@ -22,15 +22,21 @@ def render_chat(tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, Any
         ) from None
 
 
-def reply_span(tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, Any]], turn: int, text: str) -> tuple[int, int]:
+def reply_span(
+    tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, Any]], turn: int, text: str
+) -> tuple[int, int]:
     """Where the content of `messages[turn]` stands in `text`, the whole chat's rendering.
 
     It is what changes when that content alone is replaced. Rendering the chat turn by turn would go wrong with
     templates that rewrite earlier turns.
     """
-    replaced = render_chat(tokenizer, [*messages[:turn], messages[turn] | {"content": _STAND_IN}, *messages[turn + 1 :]])
+    replaced = render_chat(
+        tokenizer, [*messages[:turn], messages[turn] | {"content": _STAND_IN}, *messages[turn + 1 :]]
+    )
     if replaced == text:
-        raise RowError(f"the chat template drops message {turn + 1}, a reply; set tokenizer.chat_template to one that keeps it.")
+        raise RowError(
+            f"the chat template drops message {turn + 1}, a reply; set tokenizer.chat_template to one that keeps it."
+        )
     start = len(commonprefix([text, replaced]))
     after = len(commonprefix([text[start:][::-1], replaced[start:][::-1]]))
     return start, len(text) - after

@@ -57,7 +57,11 @@ def load_dataset(
         except RowError as error:
             raise ConfigError(f"{place}: {error}") from None
     if not dataset.examples:
-        fix = "raise max_seq_len" if any("max_seq_len" in reason for reason in dataset.dropped) else "add rows with answers"
+        fix = (
+            "raise max_seq_len"
+            if any("max_seq_len" in reason for reason in dataset.dropped)
+            else "add rows with answers"
+        )
         raise ConfigError(f"{key}: {config.path} has no target tokens: {dataset.describe()}; {fix}.")
     return dataset
 
@@ -73,26 +77,36 @@ def _row(record: dict[str, Any], preprocess: Callable[[dict[str, Any]], Any] | N
     try:
         processed = preprocess(record)
     except Exception as error:
-        raise RowError(f"{config.preprocessing_fn} raised {type(error).__name__}: {first_line(error)}; mend it or the row.") from error
+        raise RowError(
+            f"{config.preprocessing_fn} raised {type(error).__name__}: {first_line(error)}; mend it or the row."
+        ) from error
     if not isinstance(processed, Mapping):
-        raise RowError(f"{config.preprocessing_fn} returned {type(processed).__name__}; return a dict of the row's keys.")
+        raise RowError(
+            f"{config.preprocessing_fn} returned {type(processed).__name__}; return a dict of the row's keys."
+        )
     return parse_row(processed, config.columns)
 
 
 def _check_vocabulary(example: Example, vocab_size: int) -> None:
     highest = max(example.input_ids.max(initial=0), example.labels.max(initial=0))
     if highest >= vocab_size:
-        raise RowError(f"token id {highest} is outside the model's vocabulary of {vocab_size}; use the model's own tokenizer.")
+        raise RowError(
+            f"token id {highest} is outside the model's vocabulary of {vocab_size}; use the model's own tokenizer."
+        )
 
 
 def _add(example: Example, dataset: Dataset, overlong: str, max_seq_len: int) -> None:
     dataset.read += 1
     is_overlong = len(example) > max_seq_len
-    kept = Example(example.input_ids[:max_seq_len].copy(), example.labels[:max_seq_len].copy()) if is_overlong else example
+    kept = (
+        Example(example.input_ids[:max_seq_len].copy(), example.labels[:max_seq_len].copy()) if is_overlong else example
+    )
     if not example.num_targets:
         dataset.dropped["with no target tokens"] += 1
     elif is_overlong and overlong == "error":
-        raise RowError(f"{len(example)} tokens exceed max_seq_len of {max_seq_len}; raise it, or set overlong to truncate or drop.")
+        raise RowError(
+            f"{len(example)} tokens exceed max_seq_len of {max_seq_len}; raise it, or set overlong to truncate or drop."
+        )
     elif is_overlong and overlong == "drop":
         dataset.dropped["longer than max_seq_len"] += 1
     elif not kept.num_targets:

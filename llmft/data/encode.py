@@ -34,7 +34,9 @@ class Encoder:
             case TextRow(text):
                 return self._plain("", text) if text else _example([], [])
             case PromptRow(prompt, response) if self.tokenizer.chat_template:
-                return self._chat(ChatRow([{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]))
+                return self._chat(
+                    ChatRow([{"role": "user", "content": prompt}, {"role": "assistant", "content": response}])
+                )
             case PromptRow(prompt, response):
                 is_apart = not prompt or prompt[-1].isspace() or response[:1].isspace()
                 return self._plain(prompt if is_apart else f"{prompt}\n", response)
@@ -44,7 +46,9 @@ class Encoder:
     def _plain(self, prompt: str, answer: str) -> Example:
         eos = self.tokenizer.eos_token_id
         if eos is None:
-            raise RowError("the tokenizer has no EOS token to end the text with; name one in tokenizer.kwargs.eos_token.")
+            raise RowError(
+                "the tokenizer has no EOS token to end the text with; name one in tokenizer.kwargs.eos_token."
+            )
         tokens = _Tokens(self.tokenizer, prompt + answer)
         opening = [] if tokens.ids[: len(self._opening)] == self._opening else self._opening
         closing = [] if answer and tokens.ids[-1:] == [eos] else [eos]
@@ -66,7 +70,9 @@ class Encoder:
         text = render_chat(self.tokenizer, row.messages)
         tokens = _Tokens(self.tokenizer, text)
         spans = [reply_span(self.tokenizer, row.messages, turn, text) for turn in replies]
-        return _example(tokens.ids, [slice(tokens.count_before(start), self._reply_end(tokens, end)) for start, end in spans])
+        return _example(
+            tokens.ids, [slice(tokens.count_before(start), self._reply_end(tokens, end)) for start, end in spans]
+        )
 
     def _reply_end(self, tokens: "_Tokens", end: int) -> int:
         """The index after a reply's last trained token: its stop token, if the template writes one."""

@@ -17,7 +17,9 @@ def find_files(pattern: str, key: str) -> list[Path]:
     """The files that a path, a folder or a glob stands for, in an order that is the same everywhere."""
     path = Path(pattern).expanduser()
     if path.is_dir():
-        candidates = [file for file in path.iterdir() if file.suffix.lower() in (*_JSONL_SUFFIXES, *_OTHER_SUFFIXES, ".json")]
+        candidates = [
+            file for file in path.iterdir() if file.suffix.lower() in (*_JSONL_SUFFIXES, *_OTHER_SUFFIXES, ".json")
+        ]
         candidates = [file for file in candidates if not file.name.startswith(".")]
     else:
         candidates = [path] if path.exists() else [Path(match) for match in glob.glob(str(path), recursive=True)]
@@ -29,7 +31,9 @@ def find_files(pattern: str, key: str) -> list[Path]:
         raise ConfigError(f"{key}: no data file is found at {pattern}; {advice}")
     for file in files:
         if file.suffix.lower() in _OTHER_SUFFIXES:
-            raise ConfigError(f"{key}: {file} is of a kind that is not supported yet; use JSONL, one JSON object a line.")
+            raise ConfigError(
+                f"{key}: {file} is of a kind that is not supported yet; use JSONL, one JSON object a line."
+            )
     return files
 
 
@@ -56,7 +60,9 @@ def _parse(line: bytes, place: str) -> dict[str, Any]:
             f"{place}: not valid JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1}); write one whole JSON object a line."
         ) from None
     except (RecursionError, ValueError):
-        raise ConfigError(f"{place}: the JSON is nested too deeply or holds a huge number; mend or remove the row.") from None
+        raise ConfigError(
+            f"{place}: the JSON is nested too deeply or holds a huge number; mend or remove the row."
+        ) from None
     if not isinstance(record, dict):
         raise ConfigError(f'{place}: the line is not a JSON object; write one a line, such as {{"text": "..."}}.')
     return record

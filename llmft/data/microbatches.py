@@ -19,11 +19,15 @@ class Layout(enum.Enum):
     SINGLE = "one example at a time"
 
 
-def split_share(examples: Sequence[Example], layout: Layout, max_tokens: int, max_examples: int | None = None) -> list[list[Example]]:
+def split_share(
+    examples: Sequence[Example], layout: Layout, max_tokens: int, max_examples: int | None = None
+) -> list[list[Example]]:
     """Groups within both caps. An example that alone exceeds `max_tokens` gets a group to itself."""
     if layout is Layout.PACKED:
         oversized = [[example] for example in examples if len(example) > max_tokens]
-        return oversized + _pack([example for example in examples if len(example) <= max_tokens], max_tokens, max_examples)
+        return oversized + _pack(
+            [example for example in examples if len(example) <= max_tokens], max_tokens, max_examples
+        )
     return _group_by_length(examples, max_tokens, 1 if layout is Layout.SINGLE else max_examples)
 
 

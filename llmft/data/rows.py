@@ -10,7 +10,12 @@ from llmft.errors import listed
 
 ROLES = ("system", "user", "assistant", "tool", "developer")
 # Keys that are ignored on their own would silently change what is trained on.
-_NOT_YET = {"conversations": "ShareGPT rows", "tools": "tools", "tool_calls": "tool calls", "function_call": "tool calls"}
+_NOT_YET = {
+    "conversations": "ShareGPT rows",
+    "tools": "tools",
+    "tool_calls": "tool calls",
+    "function_call": "tool calls",
+}
 
 
 class RowError(Exception):
@@ -46,7 +51,9 @@ def parse_row(record: Mapping[str, Any], columns: Mapping[Any, str]) -> Row:
     """`columns` maps our key names to the record's. A shape that it names wins over any other in the record."""
     for ours, theirs in columns.items():
         if theirs not in record:
-            raise RowError(f'columns.{ours} names "{theirs}", but the keys are {listed(record, "and")}; mend the name or the row.')
+            raise RowError(
+                f'columns.{ours} names "{theirs}", but the keys are {listed(record, "and")}; mend the name or the row.'
+            )
     unmapped = {name: value for name, value in record.items() if name not in columns.values() and value is not None}
     fields = unmapped | {ours: record[theirs] for ours, theirs in columns.items()}
     shapes = [(keys, parse) for keys, parse in _SHAPES if not keys.isdisjoint(columns)] or _SHAPES
@@ -103,10 +110,16 @@ def _chat(fields: Mapping[str, Any]) -> ChatRow:
 def _tokens(fields: Mapping[str, Any]) -> TokenRow:
     input_ids, labels = fields["input_ids"], fields.get("labels", fields["input_ids"])
     for name, values, allowed in (("input_ids", input_ids, 0), ("labels", labels, IGNORED)):
-        if not isinstance(values, list) or not all(type(id_) is int and (0 <= id_ < 2**31 or id_ == allowed) for id_ in values):
-            raise RowError(f"{name} is not a list of token ids; use whole numbers from 0, and {IGNORED} only in labels.")
+        if not isinstance(values, list) or not all(
+            type(id_) is int and (0 <= id_ < 2**31 or id_ == allowed) for id_ in values
+        ):
+            raise RowError(
+                f"{name} is not a list of token ids; use whole numbers from 0, and {IGNORED} only in labels."
+            )
     if len(labels) != len(input_ids):
-        raise RowError(f"there are {len(labels)} labels for {len(input_ids)} input_ids; give one label a token, unshifted.")
+        raise RowError(
+            f"there are {len(labels)} labels for {len(input_ids)} input_ids; give one label a token, unshifted."
+        )
     mask = fields.get("attention_mask", [])
     if not isinstance(mask, list) or not all(mask):
         raise RowError("attention_mask marks padding; leave the padding out of input_ids and labels.")

@@ -23,12 +23,16 @@ class Splitter:
     def __call__(self, share: list[Example], max_tokens: float) -> list[Microbatch]:
         """This rank's microbatches. All ranks get equally many, since each microbatch gathers the weights."""
         groups = split_share(share, self.layout, int(max_tokens), self.max_examples)
-        return [collate(group, self.layout, self.row_multiple) for group in extend_to(groups, ranks.largest(len(groups)))]
+        return [
+            collate(group, self.layout, self.row_multiple) for group in extend_to(groups, ranks.largest(len(groups)))
+        ]
 
 
 def build_data_spec(loader: StepLoader, splitter: Splitter) -> DataSpec:
     """Pass `accumulate_train_batch_on_tokens=True` to the Trainer that gets this."""
-    return DataSpec(loader, split_batch=splitter, get_num_samples_in_batch=_count_examples, get_num_tokens_in_batch=_count_tokens)
+    return DataSpec(
+        loader, split_batch=splitter, get_num_samples_in_batch=_count_examples, get_num_tokens_in_batch=_count_tokens
+    )
 
 
 def _count_examples(batch: list[Example] | Microbatch) -> int:

@@ -23,7 +23,9 @@ def load_tokenizer(config: Config) -> PreTrainedTokenizerBase | None:
     # Given only a config.json, transformers 5 makes up a tokenizer with an empty vocabulary.
     if Path(name).is_dir() and not any(any(Path(name).glob(pattern)) for pattern in _VOCABULARY_FILES):
         if settings != type(settings)():
-            raise ConfigError(f"{key}: {name} holds no tokenizer files; set tokenizer.name to a folder or model that does.")
+            raise ConfigError(
+                f"{key}: {name} holds no tokenizer files; set tokenizer.name to a folder or model that does."
+            )
         return None
 
     arguments: dict[str, Any] = {"trust_remote_code": config.model.trust_remote_code, **settings.kwargs}
@@ -45,4 +47,6 @@ def _chat_template(setting: str) -> str | None:
     try:
         return Path(setting).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
-        raise ConfigError(f"tokenizer.chat_template: cannot read {setting} ({error}); name a UTF-8 .jinja file.") from None
+        raise ConfigError(
+            f"tokenizer.chat_template: cannot read {setting} ({error}); name a UTF-8 .jinja file."
+        ) from None

@@ -54,7 +54,9 @@ def _overridden(architecture: PretrainedConfig, config: ModelConfig) -> Pretrain
     return rebuilt
 
 
-def _merge(stored: dict[str, Any], overrides: dict[str, Any], architecture: PretrainedConfig, prefix: str) -> dict[str, Any]:
+def _merge(
+    stored: dict[str, Any], overrides: dict[str, Any], architecture: PretrainedConfig, prefix: str
+) -> dict[str, Any]:
     merged = dict(stored)
     for name, value in overrides.items():
         if not hasattr(architecture, name) and name not in stored and name != "is_decoder":
@@ -79,10 +81,16 @@ def _refuse_unsupported(architecture: PretrainedConfig, config: ModelConfig) -> 
     if config.name == "auto" and (architecture.is_encoder_decoder or is_masked):
         kind = "a masked" if is_masked else "an encoder-decoder"
         raise ConfigError(f"{SOURCE_KEY}: {name} is {kind} model, which is not supported yet; name a causal one.")
-    if type(architecture) not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in getattr(architecture, "auto_map", {}):
-        raise ConfigError(f"{SOURCE_KEY}: {name} is of type {architecture.model_type}, no causal language model; name one that is.")
+    if type(architecture) not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in getattr(
+        architecture, "auto_map", {}
+    ):
+        raise ConfigError(
+            f"{SOURCE_KEY}: {name} is of type {architecture.model_type}, no causal language model; name one that is."
+        )
     if getattr(architecture, "quantization_config", None):
-        raise ConfigError(f"{SOURCE_KEY}: {name} is quantized, so its weights cannot be trained; name the unquantized model.")
+        raise ConfigError(
+            f"{SOURCE_KEY}: {name} is quantized, so its weights cannot be trained; name the unquantized model."
+        )
     if getattr(architecture.get_text_config(), "output_router_logits", False):
         raise ConfigError(
             f"{SOURCE_KEY}: the config of {name} turns on the experts' balancing loss, which is not supported yet; "

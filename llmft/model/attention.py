@@ -49,7 +49,9 @@ def packed_attention(
     dtype = _compute_dtype(query)
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     if flash_obstacle(query, value, softcap) is not None:
-        return _attend_to_each_example(query, key, value, example_lengths, dropout, scaling, sliding_window, softcap), None
+        return _attend_to_each_example(
+            query, key, value, example_lengths, dropout, scaling, sliding_window, softcap
+        ), None
     query, key, value = (states.squeeze(0).transpose(0, 1).contiguous() for states in (query, key, value))
     output = compat.varlen_flash_attention(
         query, key, value, cu_seq_lens_q, max_length_q, scale=scaling, window=sliding_window, dropout=dropout
@@ -99,18 +101,28 @@ def _attend_to_each_example(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     lengths = example_lengths.tolist()
     examples = zip(*(states.split(lengths, dim=2) for states in (query, key, value)), strict=True)
-    return torch.cat([_attend(*example, dropout, scale, window, softcap).transpose(1, 2) for example in examples], dim=1)
+    return torch.cat(
+        [_attend(*example, dropout, scale, window, softcap).transpose(1, 2) for example in examples], dim=1
+    )
 
 
 def _attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout: float, scale: float, window: int | None, softcap: float | None
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    dropout: float,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
 ) -> torch.Tensor:
     length = query.shape[2]
     if softcap is None:
         mask = visible_keys(length, window, query.device) if window is not None and length > window else None
         return nn.functional.scaled_dot_product_attention(query, key, value, mask, dropout, mask is None, scale=scale)
     scores = softcap * torch.tanh(query @ key.transpose(2, 3) * (scale / softcap))
-    weights = scores.masked_fill(~visible_keys(length, window, query.device), -torch.inf).softmax(-1, dtype=torch.float32)
+    weights = scores.masked_fill(~visible_keys(length, window, query.device), -torch.inf).softmax(
+        -1, dtype=torch.float32
+    )
     return nn.functional.dropout(weights.to(value.dtype), dropout) @ value
 
 

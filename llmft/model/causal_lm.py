@@ -25,7 +25,9 @@ class CausalLM(HuggingFaceModel):
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None = None):
         # Composer would refuse a tokenizer with more tokens than the embedding, though the data may use none of them.
         with muted("composer"), muted("transformers"):
-            super().__init__(model, eval_metrics=[CrossEntropy(), TargetTokens()], shift_labels=True, should_save_peft_only=False)
+            super().__init__(
+                model, eval_metrics=[CrossEntropy(), TargetTokens()], shift_labels=True, should_save_peft_only=False
+            )
         self.tokenizer = tokenizer
         self.compute_dtype = torch.float32
         self.padded_attention: str = model.config._attn_implementation
@@ -115,6 +117,8 @@ class CausalLM(HuggingFaceModel):
         if self.logit_transform is None or objective is not None or not torch.is_grad_enabled():
             # A quarter of the rows, since this way holds several fp32 copies of the logits.
             return loss.summed_losses(states, labels, self._to_logits, objective, rows // 4)
-        inputs = (None if tensor is None else tensor.to(self.compute_dtype) for tensor in (states, head.weight, head.bias))
+        inputs = (
+            None if tensor is None else tensor.to(self.compute_dtype) for tensor in (states, head.weight, head.bias)
+        )
         total = loss.FusedCrossEntropy.apply(*inputs, labels, self.logit_transform, self.cross_entropy_kernel, rows)
         return total, total.detach()

@@ -44,7 +44,9 @@ def load_model(config: ModelConfig, architecture: PretrainedConfig, seed: int) -
 
 
 def _from_config(config: ModelConfig, architecture: PretrainedConfig) -> PreTrainedModel:
-    return AutoModelForCausalLM.from_config(architecture, dtype=torch.float32, trust_remote_code=config.trust_remote_code)
+    return AutoModelForCausalLM.from_config(
+        architecture, dtype=torch.float32, trust_remote_code=config.trust_remote_code
+    )
 
 
 def _from_pretrained(config: ModelConfig, architecture: PretrainedConfig) -> PreTrainedModel:

@@ -36,7 +36,9 @@ def summed_losses(
             return torch.stack([cross_entropy, cross_entropy.detach()])
         losses = objective(logits, labels)
         if losses.shape != labels.shape:
-            raise ValueError(f"token_losses returned shape {list(losses.shape)} for {len(labels)} labels; return one loss a label.")
+            raise ValueError(
+                f"token_losses returned shape {list(losses.shape)} for {len(labels)} labels; return one loss a label."
+            )
         return torch.stack([losses.sum(), cross_entropy.detach()])
 
     chunks = zip(states.split(rows_per_chunk), labels.split(rows_per_chunk), strict=True)
@@ -44,7 +46,9 @@ def summed_losses(
     return sums[0], sums[1].detach()
 
 
-def cross_entropy_and_gradient(raw: torch.Tensor, labels: torch.Tensor, transform: LogitTransform) -> tuple[torch.Tensor, torch.Tensor]:
+def cross_entropy_and_gradient(
+    raw: torch.Tensor, labels: torch.Tensor, transform: LogitTransform
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Each row's cross-entropy, and its gradient by the head's output `raw`."""
     logits = transform(raw)
     normalizer = logits.logsumexp(-1, keepdim=True)
@@ -91,4 +95,10 @@ class FusedCrossEntropy(torch.autograd.Function):
         gradients = ctx.gradients
         del ctx.gradients
         # With a dimension of its own the factor stays fp32; as a scalar it would be rounded to bf16 first.
-        return *(None if gradient is None else gradient.mul_(factor.view(1)) for gradient in gradients), None, None, None, None
+        return (
+            *(None if gradient is None else gradient.mul_(factor.view(1)) for gradient in gradients),
+            None,
+            None,
+            None,
+            None,
+        )

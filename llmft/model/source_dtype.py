@@ -16,7 +16,12 @@ from llmft.parallel import ranks
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _SAFETENSORS_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 # In the order in which transformers prefers them.
-_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 def export_dtype(export: ExportConfig, model: ModelConfig, architecture: PretrainedConfig) -> torch.dtype:
@@ -25,7 +30,9 @@ def export_dtype(export: ExportConfig, model: ModelConfig, architecture: Pretrai
         return getattr(torch, _SHORT_NAMES.get(export.dtype, export.dtype))
     if not model.pretrained:
         return architecture.dtype if isinstance(architecture.dtype, torch.dtype) else torch.float32
-    return ranks.from_rank_zero(source_dtype(model.pretrained_model_name_or_path) if ranks.rank() == 0 else torch.float32)
+    return ranks.from_rank_zero(
+        source_dtype(model.pretrained_model_name_or_path) if ranks.rank() == 0 else torch.float32
+    )
 
 
 def source_dtype(name: str) -> torch.dtype:

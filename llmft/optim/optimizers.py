@@ -17,8 +17,13 @@ def build_optimizer(config: Component, parameters: Iterable[torch.Tensor]) -> to
         raise ConfigError("optimizer.name: adamw_8bit is not supported yet; use adamw.")
     for name in ("lr", "weight_decay", "eps"):
         if type(config.arguments.get(name, 0)) not in (int, float):
-            raise ConfigError(f"optimizer.{name}: {config.arguments[name]!r} is not valid; use a number such as 2.0e-5.")
-    arguments = {name: tuple(map(float, value)) if name == "betas" and _is_numbers(value) else value for name, value in config.arguments.items()}
+            raise ConfigError(
+                f"optimizer.{name}: {config.arguments[name]!r} is not valid; use a number such as 2.0e-5."
+            )
+    arguments = {
+        name: tuple(map(float, value)) if name == "betas" and _is_numbers(value) else value
+        for name, value in config.arguments.items()
+    }
     if config.name == "adamw" and not arguments.get("foreach"):
         arguments.setdefault("fused", True)
     return instantiate(resolve(config.name, "optimizer.name", _OPTIMIZERS), "optimizer", arguments, list(parameters))

@@ -25,7 +25,9 @@ def find_blocks(model: nn.Module) -> Blocks:
 
 def blocks_of_classes(model: nn.Module, class_names: list[str]) -> Blocks:
     """The modules that `fsdp_config.wrap` names."""
-    present = sorted({type(module).__name__ for name, module in model.named_modules() if name and _can_be_a_block(module)})
+    present = sorted(
+        {type(module).__name__ for name, module in model.named_modules() if name and _can_be_a_block(module)}
+    )
     for name in class_names:
         if name not in present:
             advice = f"did you mean {close}?" if (close := nearest(name, present)) else f"use {listed(present)}."
@@ -43,7 +45,9 @@ def owning_their_weights(model: nn.Module, blocks: Blocks) -> Blocks:
     }
 
 
-def _outermost(module: nn.Module, wanted: Callable[[nn.Module], bool], prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+def _outermost(
+    module: nn.Module, wanted: Callable[[nn.Module], bool], prefix: str = ""
+) -> Iterator[tuple[str, nn.Module]]:
     for name, child in module.named_children():
         if wanted(child):
             yield prefix + name, child

@@ -35,8 +35,12 @@ class FSDPPlan:
     activation_checkpointing: bool
 
     def describe(self) -> str:
-        layout = f"{self.strategy}, {self.shards} shard(s) x {self.replicas} replica(s)" if self.strategy else "unsharded"
-        return f"{layout}, {len(self.blocks)} blocks" + (", activation checkpointing" if self.activation_checkpointing else "")
+        layout = (
+            f"{self.strategy}, {self.shards} shard(s) x {self.replicas} replica(s)" if self.strategy else "unsharded"
+        )
+        return f"{layout}, {len(self.blocks)} blocks" + (
+            ", activation checkpointing" if self.activation_checkpointing else ""
+        )
 
 
 def build_fsdp_plan(
@@ -54,12 +58,16 @@ def build_fsdp_plan(
     config = config or FSDPConfig()
     blocks = _named_blocks(model, config.wrap) if isinstance(config.wrap, list) else _found_blocks(model)
     if config.activation_checkpointing is True and not blocks:
-        raise ConfigError("fsdp_config.activation_checkpointing: there are no blocks to recompute; name some in fsdp_config.wrap.")
+        raise ConfigError(
+            "fsdp_config.activation_checkpointing: there are no blocks to recompute; name some in fsdp_config.wrap."
+        )
 
     strategy = config.sharding_strategy
     shards = {"NO_SHARD": 1, "HYBRID_SHARD": ranks_per_node or world_size}.get(strategy, world_size)
     if world_size % shards:
-        raise ConfigError("fsdp_config.sharding_strategy: HYBRID_SHARD needs as many ranks on every node; use FULL_SHARD.")
+        raise ConfigError(
+            "fsdp_config.sharding_strategy: HYBRID_SHARD needs as many ranks on every node; use FULL_SHARD."
+        )
     if world_size > 1:
         _refuse_skipped_layers(model)
     automatic: ShardingStrategy | None = "FULL_SHARD" if world_size > 1 else None

@@ -82,7 +82,8 @@ def _receive(tensors: Iterable[torch.Tensor], device: torch.device) -> None:
         if ranks.rank() == 0:
             received.copy_(tensor.detach())
         if ranks.world_size() > 1:
-            dist.broadcast(received, src=0)
+            # Through an alias: the backend's thread holds its tensor a moment longer, and a held one cannot be swapped.
+            dist.broadcast(received.data, src=0)
         if isinstance(tensor, nn.Parameter):
             received = nn.Parameter(received, tensor.requires_grad)
         torch.utils.swap_tensors(tensor, received)

@@ -39,7 +39,9 @@ def job_config(folder, model_folder, rows=None):
     """Plain SGD in file order: unlike Adam, it shows a gradient of the wrong scale."""
     return {
         "model": {"pretrained_model_name_or_path": str(model_folder)},
-        "train_loader": {"dataset": {"path": write_rows(folder / "train.jsonl", rows or token_rows()), "shuffle": False}},
+        "train_loader": {
+            "dataset": {"path": write_rows(folder / "train.jsonl", rows or token_rows()), "shuffle": False}
+        },
         "global_train_batch_size": BATCH_SIZE,
         "optimizer": {"name": "sgd", "lr": LR},
         "scheduler": {"name": "constant"},

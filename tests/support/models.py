@@ -23,7 +23,7 @@ CORE_FAMILIES = {
 }
 OTHER_FAMILIES = {
     "cohere": _LLAMA | {"logit_scale": 0.3},
-    "falcon": _SIZES | {"alibi": True},
+    "falcon": _SIZES,
     "gemma3_text": _GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
     "gpt_neo": _SIZES | {"attention_types": [[["global", "local"], 1]], "window_size": 8},
     "gptj": _SIZES | _NO_PDROP | {"rotary_dim": 4},
@@ -40,10 +40,19 @@ OTHER_FAMILIES = {
     "qwen3_moe": _LLAMA | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
 }
 UNTESTED_FAMILIES = {
-    "bert": _SIZES | {"intermediate_size": 40, "is_decoder": True, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
+    "bert": _SIZES
+    | {"intermediate_size": 40, "is_decoder": True, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
     "gpt_oss": _LLAMA | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8},
-    "llama4_text": _LLAMA | {"head_dim": 8, "intermediate_size_mlp": 40, "num_local_experts": 2, "attention_chunk_size": 32},
-    "xglm": {"d_model": 32, "num_layers": 2, "attention_heads": 4, "ffn_dim": 40, "dropout": 0.0, "attention_dropout": 0.0},
+    "llama4_text": _LLAMA
+    | {"head_dim": 8, "intermediate_size_mlp": 40, "num_local_experts": 2, "attention_chunk_size": 32},
+    "xglm": {
+        "d_model": 32,
+        "num_layers": 2,
+        "attention_heads": 4,
+        "ffn_dim": 40,
+        "dropout": 0.0,
+        "attention_dropout": 0.0,
+    },
 }
 _FAMILIES = CORE_FAMILIES | OTHER_FAMILIES | UNTESTED_FAMILIES
 
@@ -71,13 +80,18 @@ def tiny_tokenizer(style="byte_level", adds_bos=True, chat_template=None):
     """`byte_level` as in GPT-2, or `prefix_space` as in Llama 2. Pad and EOS are one token."""
     tokenizer = Tokenizer(models.BPE())
     if style == "byte_level":
-        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+        tokenizer.pre_tokenizer, tokenizer.decoder = (
+            pre_tokenizers.ByteLevel(add_prefix_space=False),
+            decoders.ByteLevel(),
+        )
         alphabet = pre_tokenizers.ByteLevel.alphabet()
     else:
         tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
         alphabet = [*map(chr, range(33, 127)), "\n", "é"]
     special = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
-    trainer = trainers.BpeTrainer(vocab_size=len(alphabet) + 50, special_tokens=special, initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=len(alphabet) + 50, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
     tokenizer.train_from_iterator(["ab ab ab the user and the assistant say hello, please answer"] * 3, trainer)
     steps = [processors.ByteLevel(trim_offsets=True)] if style == "byte_level" else []
     if adds_bos:

@@ -31,8 +31,17 @@ def plain_steps(model, batches, optimizer, clip=None, token_losses=cross_entropy
         optimizer.zero_grad()
         loss, targets = plain_loss(model, rows, token_losses)
         loss.backward()
-        gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad.clone() for name, p in model.named_parameters()}
-        steps.append({"loss": loss.item(), "target_tokens": targets, "gradients": gradients, "grad_norm": norm(gradients.values())})
+        gradients = {
+            name: torch.zeros_like(p) if p.grad is None else p.grad.clone() for name, p in model.named_parameters()
+        }
+        steps.append(
+            {
+                "loss": loss.item(),
+                "target_tokens": targets,
+                "gradients": gradients,
+                "grad_norm": norm(gradients.values()),
+            }
+        )
         if clip:
             torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
         optimizer.step()

@@ -1,9 +1,11 @@
 """Imported once by the process that ranks are forked from, so that each starts in a fraction of a second."""
 
-import torch.distributed.checkpoint  # noqa: F401
 import transformers
+from composer.utils import collect_env
 
 import llmft.recipe  # noqa: F401
 
 # Composer's model class imports every architecture.
 list(transformers.MODEL_FOR_CAUSAL_LM_MAPPING.values())
+# Composer's Trainer asks for the CPU's name, which takes a second and is then remembered.
+collect_env.get_cpu_model()

@@ -17,7 +17,13 @@ from llmft.model.attention import flash_obstacle, packed_attention, visible_keys
 from llmft.model.checks.probe import Probe, setting
 
 _AUDITED_ATTENTION = "llmft_audit"
-_UNDERSTOOD = {*inspect.signature(packed_attention).parameters, "position_ids", "cache_position", "is_causal", "return_dict"}
+_UNDERSTOOD = {
+    *inspect.signature(packed_attention).parameters,
+    "position_ids",
+    "cache_position",
+    "is_causal",
+    "return_dict",
+}
 
 
 @dataclass
@@ -36,17 +42,29 @@ class AttentionAudit:
             probe.logits([probe.example(length)], Layout.PACKED)
 
     def _record(
-        self, module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any = None, **arguments: Any
+        self,
+        module: nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attention_mask: Any = None,
+        **arguments: Any,
     ) -> tuple[torch.Tensor, None]:
         self.layers += 1
         self.has_softcap |= arguments.get("softcap") is not None
         self.flash_obstacle = self.flash_obstacle or flash_obstacle(query, value, arguments.get("softcap"))
-        unknown = [name for name, given in arguments.items() if name not in _UNDERSTOOD and given is not None and given is not False]
+        unknown = [
+            name
+            for name, given in arguments.items()
+            if name not in _UNDERSTOOD and given is not None and given is not False
+        ]
         if unknown:
             self.obstacles.append(f"its attention needs {unknown[0]}")
         elif "example_lengths" not in arguments:
             self.obstacles.append("it does not pass the examples' boundaries on to its attention")
-        elif not _is_plain_mask(attention_mask, visible_keys(query.shape[2], arguments.get("sliding_window"), query.device)):
+        elif not _is_plain_mask(
+            attention_mask, visible_keys(query.shape[2], arguments.get("sliding_window"), query.device)
+        ):
             self.obstacles.append("its attention mask is neither causal nor a sliding window")
         batch, heads, length, _ = query.shape
         return value.new_zeros(batch, length, heads, value.shape[-1]), None

@@ -96,7 +96,9 @@ def _choose_layout(probe: Probe, switch: Switch, length: int) -> tuple[Layout, s
 def _choose_padded_attention(probe: Probe, audit: AttentionAudit, length: int) -> None:
     """Eager attention defines the model. transformers' default, SDPA, drops soft caps without a word."""
     model = probe.model
-    if model.padded_attention != "eager" and (audit.has_softcap or problem_of(lambda: check_same_as_eager(probe, length))):
+    if model.padded_attention != "eager" and (
+        audit.has_softcap or problem_of(lambda: check_same_as_eager(probe, length))
+    ):
         model.padded_attention = "eager"
     if not all(ranks.gather(is_causal(probe, length))):
         raise ConfigError(
@@ -117,7 +119,9 @@ def _choose_compile(
 ) -> tuple[bool, str]:
     if switch is False or (switch == "auto" and probe.device.type == "cpu"):
         return False, "not compiled"
-    batch = collate(max(split_share([probe.example(length) for length in lengths], layout, max_tokens), key=len), layout)
+    batch = collate(
+        max(split_share([probe.example(length) for length in lengths], layout, max_tokens), key=len), layout
+    )
     if problem := problem_of(lambda: check_compiler(probe, blocks, batch)):
         _refuse_if_required("compile", switch, problem)
         return False, f"not compiled ({problem})"

@@ -47,13 +47,17 @@ def _compiled(function: Forward) -> Forward:
     return torch.compile(function, dynamic=True)
 
 
-def _try_block(block: nn.Module, forward: Forward, rounding: float, problems: list[str], *args: Any, **kwargs: Any) -> Any:
+def _try_block(
+    block: nn.Module, forward: Forward, rounding: float, problems: list[str], *args: Any, **kwargs: Any
+) -> Any:
     """Stands in for a block's forward, where FSDP has gathered its weights.
 
     It must not raise: the compiler may fail on one node alone, and the others would wait for it at the next block.
     """
     try:
-        expected, again, actual = (_results(block, version, args, kwargs) for version in (forward, forward, _compiled(forward)))
+        expected, again, actual = (
+            _results(block, version, args, kwargs) for version in (forward, forward, _compiled(forward))
+        )
         # With dropout on, two uncompiled runs differ too.
         allowed = max(rounding, 2 * max(map(difference, again, expected)))
         if max(map(difference, actual, expected)) > allowed:

@@ -25,7 +25,10 @@ def check_fused_loss(probe: Probe, length: int) -> None:
         expected = probe.logits([example])
         with setting(model, "logit_transform", transform):
             actual = probe.logits([example])
-    require(actual[0].shape == expected[0].shape and probe.agree(actual, expected), "the model's logits are not its head's output")
+    require(
+        actual[0].shape == expected[0].shape and probe.agree(actual, expected),
+        "the model's logits are not its head's output",
+    )
     model.logit_transform = transform
 
 
@@ -41,8 +44,15 @@ def _measure_transform(probe: Probe, head: nn.Linear, length: int) -> LogitTrans
 
     with head.register_forward_hook(feed):
         [logits] = probe.logits([probe.example(length)])
-    require(len(fed) == 1 and fed[0].shape == (1, *logits.shape), "the model does not call its head once on every position")
+    require(
+        len(fed) == 1 and fed[0].shape == (1, *logits.shape), "the model does not call its head once on every position"
+    )
     scale, at_huge = logits[0, 0].item() / _TINY, logits[0, 1].item()
-    transform = LogitTransform(1.0 if abs(scale - 1) < 1e-6 else scale, at_huge if at_huge < scale * _HUGE / 2 else None)
-    require(difference(transform(fed[0][0, 1:]), logits[1:]) < 1e-6, "the model changes its logits by more than a scale and a soft cap")
+    transform = LogitTransform(
+        1.0 if abs(scale - 1) < 1e-6 else scale, at_huge if at_huge < scale * _HUGE / 2 else None
+    )
+    require(
+        difference(transform(fed[0][0, 1:]), logits[1:]) < 1e-6,
+        "the model changes its logits by more than a scale and a soft cap",
+    )
     return transform

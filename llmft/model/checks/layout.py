@@ -52,7 +52,9 @@ def check_layout(probe: Probe, layout: Layout, length: int) -> None:
     together = probe.logits(examples, layout)
 
     # The middle example changes: one neighbour shows a leak forwards, the other backwards.
-    changed = probe.logits([examples[0], probe.example(length), examples[2]], layout, pad_id=int(examples[1].input_ids[0]))
+    changed = probe.logits(
+        [examples[0], probe.example(length), examples[2]], layout, pad_id=int(examples[1].input_ids[0])
+    )
     moved = max(difference(changed[index], together[index]) for index in (0, 2))
     require(moved <= _UNMOVED, f"{layout.value} examples leak into each other")
 

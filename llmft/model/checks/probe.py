@@ -77,9 +77,13 @@ class Probe:
         return Example(ids, ids)
 
     def run(self, batch: Microbatch) -> dict[str, Any]:
-        return self.model({name: value.to(self.device) if torch.is_tensor(value) else value for name, value in batch.items()})
+        return self.model(
+            {name: value.to(self.device) if torch.is_tensor(value) else value for name, value in batch.items()}
+        )
 
-    def logits(self, examples: Sequence[Example], layout: Layout = Layout.SINGLE, pad_id: int = 0) -> list[torch.Tensor]:
+    def logits(
+        self, examples: Sequence[Example], layout: Layout = Layout.SINGLE, pad_id: int = 0
+    ) -> list[torch.Tensor]:
         """Each example's logits, from one microbatch of them all."""
         batch = collate(examples, layout)
         del batch["labels"]
@@ -89,7 +93,9 @@ class Probe:
             batch["input_ids"][batch["attention_mask"] == 0] = pad_id
             starts = [row * batch["input_ids"].shape[1] for row in range(len(examples))]
         kept = [[at for at in range(len(example)) if not _ENDS <= at < len(example) - _ENDS] for example in examples]
-        batch["target_positions"] = torch.tensor([start + at for start, ats in zip(starts, kept, strict=True) for at in ats])
+        batch["target_positions"] = torch.tensor(
+            [start + at for start, ats in zip(starts, kept, strict=True) for at in ats]
+        )
         return list(self.run(batch)["logits"].split([len(ats) for ats in kept]))
 
     def agree(self, actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> bool:

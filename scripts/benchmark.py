@@ -1,0 +1,80 @@
+"""Races llmft against TRL and stock Composer on one GPU, each in a process of its own. Nothing is downloaded."""
+
+import argparse
+import importlib
+import json
+import multiprocessing
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from benchmarking.work import WARM_UP_STEPS, WORKS, Stopwatch
+
+BASELINE = "trl-tuned"
+# Name: the module that trains, and its arguments.
+CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "llmft": ("with_llmft", {}),
+    "llmft-full-shard": ("with_llmft", {"sharding_strategy": "FULL_SHARD"}),
+    BASELINE: ("with_trl", {"tuned": True}),
+    "trl-default": ("with_trl", {}),
+    "composer": ("with_composer", {}),
+}
+
+
+def measure(contender: str, work: str, steps: int) -> dict[str, Any]:
+    module, arguments = CONTENDERS[contender]
+    stopwatch = Stopwatch()
+    with tempfile.TemporaryDirectory() as folder:
+        importlib.import_module(f"benchmarking.{module}").train(
+            WORKS[work], steps, Path(folder), stopwatch, **arguments
+        )
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+    on_gpu = torch.cuda.is_available()
+    return {
+        "device": torch.cuda.get_device_name() if on_gpu else "CPU",
+        "tokens_per_second": stopwatch.tokens_per_second(),
+        "peak_gib": torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None,
+        "step_rates": stopwatch.rates,
+    }
+
+
+def table(results: dict[str, dict[str, Any]]) -> str:
+    lines = ["| Contender | Device | Tokens/s | Against tuned TRL | Peak GiB |", "|---|---|---|---|---|"]
+    for name, result in results.items():
+        rate = result["tokens_per_second"]
+        ratio = f"{rate / results[BASELINE]['tokens_per_second']:.2f}" if BASELINE in results else ""
+        peak = "" if result["peak_gib"] is None else f"{result['peak_gib']:.1f}"
+        lines.append(f"| {name} | {result['device']} | {rate:,.0f} | {ratio} | {peak} |")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work", choices=WORKS, default="1b-full")
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--steps", type=int, default=12, help=f"the first {WARM_UP_STEPS} are not timed")
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    arguments = parser.parse_args()
+    if arguments.steps <= WARM_UP_STEPS:
+        parser.error(f"--steps must be above {WARM_UP_STEPS}")
+
+    results = {}
+    for contender in arguments.contenders:
+        print(f"== {contender}", flush=True)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            try:
+                results[contender] = process.submit(measure, contender, arguments.work, arguments.steps).result()
+            except Exception as error:
+                print(f"{contender} failed: {error.__cause__ or error}", file=sys.stderr)
+    print(table(results))
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, indent=2) + "\n")
+    sys.exit(len(results) < len(arguments.contenders))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""TRL's `SFTTrainer`, as it comes and tuned."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import datasets
+import pyarrow
+import tokenizers
+import torch
+import transformers
+import trl
+
+from benchmarking.work import LEARNING_RATE, MAX_SEQ_LEN, Stopwatch, Work
+
+_DEFAULT_MICROBATCH = 8
+
+
+class _TimedTrainer(trl.SFTTrainer):
+    """Counts real tokens in a tensor, so that timing adds no wait for the GPU within a step."""
+
+    tokens = 0
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        batches, items = super().get_batch_samples(*args, **kwargs)
+        self.tokens = sum((batch["input_ids"] != 0).sum() for batch in batches)
+        return batches, items
+
+
+def _varlen_attention(
+    module: torch.nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: None, **arguments: Any
+) -> tuple[torch.Tensor, None]:
+    """The flash kernel that llmft uses, for a fair race where the flash-attn package is absent."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    query, key, value = (states[0].transpose(0, 1).to(torch.bfloat16) for states in (query, key, value))
+    edges, longest = arguments["cu_seq_lens_q"], arguments["max_length_q"]
+    output: Any = varlen_attn(
+        query, key, value, edges, edges, longest, longest, scale=arguments["scaling"], window_size=(-1, 0)
+    )
+    return output.unsqueeze(0), None
+
+
+def _fastest_attention() -> str:
+    if not torch.cuda.is_available():
+        return "sdpa"
+    if transformers.utils.is_flash_attn_2_available():
+        return "flash_attention_2"
+    transformers.AttentionInterface.register("varlen", _varlen_attention)
+    return "varlen"
+
+
+def train(work: Work, steps: int, folder: Path, stopwatch: Stopwatch, tuned: bool = False) -> None:
+    on_gpu = torch.cuda.is_available()
+    # Twice the rows: packed steps hold more of them, and the last must not run short.
+    rows = work.rows(2 * steps)
+    settings: dict[str, Any] = {"gradient_accumulation_steps": work.examples_per_step // _DEFAULT_MICROBATCH}
+    if tuned:
+        tokens_per_step = sum(len(row["input_ids"]) for row in rows) / (2 * steps)
+        settings = {
+            "packing": True,
+            "padding_free": True,
+            "use_liger_kernel": on_gpu,
+            "gradient_checkpointing": False,
+            "per_device_train_batch_size": work.microbatch_tokens // MAX_SEQ_LEN,
+            # Rounded up, in TRL's favour: it spreads the optimizer's time over more tokens.
+            "gradient_accumulation_steps": math.ceil(tokens_per_step / work.microbatch_tokens),
+        }
+
+    class TimeSteps(transformers.TrainerCallback):
+        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+            stopwatch.step_ended(int(trainer.tokens))
+
+    vocabulary = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "<s>": 1, "</s>": 2}))
+    trainer = _TimedTrainer(
+        model=work.model(attn_implementation=_fastest_attention() if tuned else None),
+        processing_class=transformers.PreTrainedTokenizerFast(
+            tokenizer_object=vocabulary, pad_token="<pad>", eos_token="</s>"
+        ),
+        # With a fingerprint given, datasets does not pickle the table to make one, which fails on some pyarrow releases.
+        train_dataset=datasets.Dataset(pyarrow.Table.from_pylist(rows), fingerprint="benchmark"),
+        callbacks=[TimeSteps()],
+        args=trl.SFTConfig(
+            output_dir=str(folder),
+            max_steps=steps,
+            max_length=MAX_SEQ_LEN,
+            learning_rate=LEARNING_RATE,
+            bf16=on_gpu,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+            **settings,
+        ),
+    )
+    trainer.train()

@@ -1,0 +1,133 @@
+"""The GPU path: flash attention, bf16, the compiler and NCCL."""
+
+import composer
+import numpy as np
+import pytest
+import torch
+
+import llmft
+from llmft import compat
+from llmft.data.collate import collate
+from llmft.data.example import Example
+from llmft.data.microbatches import Layout
+from llmft.model.attention import packed_attention, packing_arguments
+from tests.support.jobs import LR, RecordingRecipe, assert_equals_plain_loop, batches_of, job_config, token_rows, train
+from tests.support.models import CORE_FAMILIES, tiny_model
+from tests.support.ranks import run_ranks
+from tests.support.reference import load_plain, plain_steps, relative_distance
+
+pytestmark = pytest.mark.gpu
+
+
+def assert_close_to_plain_loop(job, folder):
+    """bf16 keeps 8 bits, and these tiny models average over few values."""
+    model = load_plain(folder)
+    expected = plain_steps(model, batches_of(token_rows()), torch.optim.SGD(model.parameters(), LR))
+    assert [step["loss"] for step in job.steps] == pytest.approx([step["loss"] for step in expected], rel=5e-3)
+    assert relative_distance(job.gradients[0], expected[0]["gradients"]) < 5e-2
+
+
+@pytest.mark.parametrize(("family", "ranks"), [("opt", 1), ("gemma2", 2), ("bloom", 2)])
+def test_fp32_on_the_gpu_equals_the_plain_loop(family, ranks, saved_model, tmp_path):
+    settings = ["precision=fp32", "compile=false", "device_train_microbatch_tokens=48"]
+    job = train(job_config(tmp_path, saved_model(family)), *settings, ranks=ranks, gpu=True)
+
+    assert_equals_plain_loop(job, saved_model(family))
+
+
+@pytest.mark.parametrize("family", [*CORE_FAMILIES, "mistral", "mixtral"])
+def test_the_default_path_is_fast_and_tracks_the_plain_loop(family, saved_model, tmp_path):
+    job = train(job_config(tmp_path, saved_model(family)), gpu=True)
+
+    assert_close_to_plain_loop(job, saved_model(family))
+    assert job.fast_paths.fused_loss
+    assert job.fast_paths.compiled, job.fast_paths.description
+    has_flash = compat.HAS_VARLEN_ATTENTION and family not in ("bloom", "codegen", "gemma2")
+    assert ("with flash attention" in job.fast_paths.description) == has_flash
+
+
+@pytest.mark.parametrize("strategy", ["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "NO_SHARD"])
+def test_two_nccl_ranks_track_the_plain_loop(strategy, saved_model, tmp_path):
+    settings = [
+        f"fsdp_config.sharding_strategy={strategy}",
+        f"fsdp_config.activation_checkpointing={strategy == 'FULL_SHARD'}",
+    ]
+    job = train(
+        job_config(tmp_path, saved_model("llama")), "device_train_microbatch_tokens=48", *settings, ranks=2, gpu=True
+    )
+
+    assert_close_to_plain_loop(job, saved_model("llama"))
+    assert job.fast_paths.compiled
+
+
+def test_attention_dropout_trains_packed_with_flash_attention(tmp_path):
+    tiny_model("gpt2", attn_pdrop=0.1, resid_pdrop=0.1).save_pretrained(tmp_path / "model")
+    job = train(job_config(tmp_path, tmp_path / "model"), "max_duration=8ep", gpu=True)
+
+    assert job.fast_paths.layout is Layout.PACKED
+    assert job.fast_paths.compiled, job.fast_paths.description
+    assert job.steps[-3]["loss"] < job.steps[0]["loss"] - 0.1
+
+
+def _attention_errors(window, dropout):
+    torch.manual_seed(0)
+    examples = [Example(np.zeros(length), np.zeros(length)) for length in (300, 1, 77)]
+    arguments = packing_arguments(collate(examples, Layout.PACKED, row_multiple=128))
+    arguments["cu_seq_lens_q"] = arguments["cu_seq_lens_q"].cuda()
+    inputs = [torch.randn(1, heads, 384, 64, device="cuda").bfloat16().float() for heads in (8, 2, 2)]
+    results = []
+    for dtype in (torch.bfloat16, torch.float32):
+        leaves = [states.to(dtype).requires_grad_() for states in inputs]
+        rate = dropout if dtype == torch.bfloat16 else 0.0
+        output, _ = packed_attention(None, *leaves, None, **arguments, scaling=0.2, sliding_window=window, dropout=rate)
+        results.append(dict(enumerate([output, *torch.autograd.grad(output.square().sum(), leaves)])))
+    return [relative_distance({0: results[0][index].float()}, {0: results[1][index]}) for index in range(4)]
+
+
+@pytest.mark.parametrize("dropout", [0.0, 1e-9])
+@pytest.mark.parametrize("window", [None, 4])
+def test_the_flash_kernel_equals_attention_example_by_example(window, dropout):
+    [errors] = run_ranks(1, _attention_errors, window, dropout, gpu=True)
+
+    assert max(errors) < 2e-2
+
+
+class NoWaiting(RecordingRecipe):
+    """Makes any wait for the GPU between a microbatch's forward and the end of its backward an error."""
+
+    def build_callbacks(self):
+        class Forbid(composer.Callback):
+            def before_forward(self, state, logger):
+                if state.timestamp.batch > 0:
+                    torch.cuda.set_sync_debug_mode("error")
+
+            def after_backward(self, state, logger):
+                torch.cuda.set_sync_debug_mode("default")
+
+        return [*super().build_callbacks(), Forbid()]
+
+
+@pytest.mark.parametrize(("family", "strategy"), [("llama", "auto"), ("opt", "FULL_SHARD")])
+def test_a_microbatch_never_waits_for_the_gpu(family, strategy, saved_model, tmp_path):
+    settings = ["compile=false", "device_train_microbatch_tokens=48", f"fsdp_config.sharding_strategy={strategy}"]
+    job = train(job_config(tmp_path, saved_model(family)), *settings, recipe=NoWaiting, gpu=True)
+
+    assert len(job.steps) == 3
+
+
+def _peak_bytes_of_loading_and_export(config):
+    recipe = llmft.Recipe(llmft.load_config(config))
+    trainer = recipe.build_trainer()
+    trainer.engine.run_event("fit_end")
+    return torch.cuda.max_memory_allocated()
+
+
+def test_no_gpu_holds_the_whole_model_while_loading_or_exporting(tmp_path):
+    model = tiny_model("llama", hidden_size=1024, intermediate_size=2048, num_hidden_layers=24, num_attention_heads=8)
+    model.save_pretrained(tmp_path / "model")
+    config = job_config(tmp_path, tmp_path / "model") | {"compile": False}
+
+    peaks = run_ranks(2, _peak_bytes_of_loading_and_export, config, gpu=True)
+
+    assert max(peaks) < 0.75 * 4 * model.num_parameters()
+    assert relative_distance(load_plain(tmp_path / "run" / "hf").state_dict(), model.state_dict()) == 0

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from llmft.recipe import Recipe
 
 WRONG_INPUT = 2
+_HARMLESS_WARNINGS = r"barrier\(\): using the device under current context|Attempting to run cuBLAS, but there was no current"
 
 
 def main(recipe_class: "type[Recipe] | None" = None, argv: Sequence[str] | None = None) -> None:
@@ -45,6 +46,7 @@ def _run(recipe_class: "type[Recipe] | None", config: Config) -> None:
     from llmft.recipe import Recipe
 
     warnings.showwarning = _show_warning
+    warnings.filterwarnings("ignore", _HARMLESS_WARNINGS)
     transformers.logging.disable_progress_bar()
     try:
         (recipe_class or Recipe)(config).run()

@@ -1,9 +1,7 @@
 import os
 from pathlib import Path
 
-# Set before torch is imported, here and in the process that ranks are forked from: a fork cannot use CUDA once
-# its parent has, and that process finds the tests only through the environment.
-os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+# The process that ranks are forked from finds the tests only through the environment.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"

@@ -54,14 +54,19 @@ def parse_row(record: Mapping[str, Any], columns: Mapping[Any, str]) -> Row:
             raise RowError(
                 f'columns.{ours} names "{theirs}", but the keys are {listed(record, "and")}; mend the name or the row.'
             )
-    unmapped = {name: value for name, value in record.items() if name not in columns.values() and value is not None}
-    fields = unmapped | {ours: record[theirs] for ours, theirs in columns.items()}
-    shapes = [(keys, parse) for keys, parse in _SHAPES if not keys.isdisjoint(columns)] or _SHAPES
-    for keys, parse in shapes:
-        if keys - _OPTIONAL <= fields.keys():
-            return parse(fields)
-    _refuse_unsupported(record)
-    if empty := [name for keys, _ in shapes for name in keys - _OPTIONAL if name in record and record[name] is None]:
+    fields = {name: value for name, value in record.items() if name not in columns.values()}
+    fields |= {ours: record[theirs] for ours, theirs in columns.items()}
+    present = {name: value for name, value in fields.items() if value is not None}
+    if not columns and "messages" not in present:
+        _refuse_unsupported(present, "conversations")
+    for keys, parse in [shape for shape in _SHAPES if not shape[0].isdisjoint(columns)] or _SHAPES:
+        required = keys - _OPTIONAL
+        if required <= present.keys():
+            return parse(present)
+        # Files that mix shapes fill the other shapes' keys with null, but never half of one.
+        if required <= fields.keys() and not required.isdisjoint(present):
+            break
+    if empty := [name for keys, _ in _SHAPES for name in sorted(keys - _OPTIONAL) if fields.get(name, "") is None]:
         raise RowError(f"{empty[0]} is null; give it a value or remove the row.")
     first, second = [*(json.dumps(name, ensure_ascii=False) for name in record), "A", "B"][:2]
     raise RowError(
@@ -70,10 +75,10 @@ def parse_row(record: Mapping[str, Any], columns: Mapping[Any, str]) -> Row:
     )
 
 
-def _refuse_unsupported(fields: Mapping[str, Any]) -> None:
-    for name, feature in _NOT_YET.items():
+def _refuse_unsupported(fields: Mapping[str, Any], *names: str) -> None:
+    for name in names:
         if fields.get(name):
-            raise RowError(f'{feature} ("{name}") are not supported yet; use plain messages with role and content.')
+            raise RowError(f'{_NOT_YET[name]} ("{name}") are not supported yet; use plain messages with role and content.')
 
 
 def _text(fields: Mapping[str, Any], name: str) -> str:
@@ -93,12 +98,12 @@ def _instruction(fields: Mapping[str, Any]) -> PromptRow:
 
 
 def _chat(fields: Mapping[str, Any]) -> ChatRow:
-    _refuse_unsupported({"tools": fields.get("tools")})
+    _refuse_unsupported(fields, "tools")
     messages = fields["messages"]
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         raise RowError('messages is not a list of objects; write [{"role": "user", "content": "..."}, ...].')
     for message in messages:
-        _refuse_unsupported(message)
+        _refuse_unsupported(message, "tool_calls", "function_call")
         if (role := message.get("role")) not in ROLES:
             raise RowError(f"role {json.dumps(role, default=str)} is unknown; use {listed(ROLES)}.")
         if message.get("weight") not in (None, 0, 1):

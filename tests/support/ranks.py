@@ -11,14 +11,15 @@ from composer.utils import get_free_tcp_port
 
 from llmft import ConfigError
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support.warm"])
+multiprocessing.set_forkserver_preload(["tests.support.warm"])
 _SECONDS = 600
 
 
 def run_ranks(world_size, function, *args, ranks_per_node=None, gpu=False):
     """Each rank's result. With `gpu`, all ranks share GPU 0 as if each were on a node of its own."""
     port, ranks_per_node = get_free_tcp_port(), 1 if gpu else ranks_per_node or world_size
+    # A fork cannot use CUDA once its parent has, and importing transformers' models is enough for that.
+    context = multiprocessing.get_context("spawn" if gpu else "forkserver")
     pipes, processes = {}, []
     for rank in range(world_size):
         environment = {
@@ -32,9 +33,9 @@ def run_ranks(world_size, function, *args, ranks_per_node=None, gpu=False):
             "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo"),
         }
         nccl = {"NCCL_HOSTID": f"node{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
-        environment |= nccl if gpu else {"CUDA_VISIBLE_DEVICES": ""}
-        receiver, sender = _CONTEXT.Pipe(duplex=False)
-        processes.append(_CONTEXT.Process(target=_rank, args=(environment, sender, function, args)))
+        environment |= nccl if gpu else {}
+        receiver, sender = context.Pipe(duplex=False)
+        processes.append(context.Process(target=_rank, args=(environment, sender, function, args)))
         processes[-1].start()
         sender.close()
         pipes[receiver] = rank

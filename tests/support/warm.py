@@ -1,4 +1,8 @@
-"""Imported once by the process that ranks are forked from, so that each starts in a fraction of a second."""
+"""Imported once by the process that CPU ranks are forked from, so that each starts in a fraction of a second."""
+
+import os
+
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import transformers
 from composer.utils import collect_env

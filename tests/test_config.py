@@ -1,0 +1,175 @@
+import subprocess
+import sys
+
+import pytest
+from omegaconf import OmegaConf
+
+from llmft import ConfigError, load_config
+from llmft.config.dump import dump_config
+
+MINIMAL = """\
+model:
+  pretrained_model_name_or_path: some/model
+train_loader:
+  dataset:
+    path: train.jsonl
+save_folder: runs/first
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(*overrides, text=MINIMAL, encoding="utf-8"):
+        (tmp_path / "train.yaml").write_bytes(text.encode(encoding))
+        return load_config(tmp_path / "train.yaml", overrides)
+
+    return load
+
+
+def test_three_keys_are_enough(load):
+    config = load()
+
+    assert (config.run_name, config.seed, config.global_train_batch_size, config.max_duration) == ("first", 17, 64, "1ep")
+    assert (config.optimizer.name, config.optimizer.lr, config.optimizer.weight_decay) == ("adamw", 2e-5, 0)
+    assert (config.scheduler.name, config.scheduler.t_warmup) == ("cosine_with_warmup", "0.03dur")
+
+
+def test_overrides_reach_keys_that_the_file_lacks_and_come_before_interpolation(load):
+    config = load(
+        "variables.rate=1e-4",
+        "optimizer.lr=${variables.rate}",
+        "eval_loader.dataset.path=a b=c.jsonl",
+        "train_loader.dataset.columns={prompt: question, response: answer}",
+        "fsdp_config.wrap=[A,B]",
+        text=MINIMAL + "variables: {rate: 1}\nrun_name: at-${variables.rate}\neval_loader: null\n",
+    )
+
+    assert (config.optimizer.lr, config.run_name) == (1e-4, "at-0.0001")
+    assert config.eval_loader.dataset.path == "a b=c.jsonl"
+    assert config.train_loader.dataset.columns == {"prompt": "question", "response": "answer"}
+    assert config.fsdp_config.wrap == ["A", "B"]
+
+
+def test_naming_another_optimizer_or_scheduler_drops_the_defaults_arguments(load):
+    config = load("optimizer.name=sgd", "optimizer.momentum=0.9", "scheduler.name=constant")
+
+    assert (config.optimizer.arguments, config.scheduler.arguments) == ({"momentum": 0.9}, {})
+
+
+def test_an_override_can_empty_a_section_or_unset_an_argument(load):
+    text = MINIMAL + "algorithms: {gradient_clipping: {clipping_threshold: 1}}\noptimizer: {eps: 0.1}\n"
+    config = load("algorithms={}", "optimizer.eps=null", "export=null", text=text)
+
+    assert (config.algorithms, config.export) == ({}, None)
+    assert "eps" not in config.optimizer.arguments
+
+
+def test_a_heading_with_nothing_under_it_means_the_defaults(load):
+    assert load(text=MINIMAL + "fsdp_config:\nalgorithms:\noptimizer:\n") == load()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_gives_the_same_config(load, encoding):
+    assert load(text=MINIMAL.replace("\n", "\r\n"), encoding=encoding) == load()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("max_duraton=1ep", "max_duraton: unknown key; did you mean max_duration?"),
+        ("train_loader.dataset.shufle=true", "did you mean train_loader.dataset.shuffle?"),
+        ("train_loader.shuffle=true", "did you mean train_loader.dataset.shuffle?"),
+        ("learning_rate=0.1", "did you mean optimizer.lr?"),
+        ("fsdp_config.zzz=1", "the keys here are sharding_strategy, "),
+        ("precision=bf16", 'precision: "bf16" is not valid; use auto, fp32, amp_bf16, amp_fp16 or amp_fp8. Did you mean amp_bf16?'),
+        ("fsdp_config.sharding_strategy=full_shard", "Did you mean FULL_SHARD?"),
+        ("packing=1", "packing: 1 is not valid; use auto, true or false."),
+        ("global_train_batch_size=0", "use a whole number above 0"),
+        ("global_train_batch_size=true", "use a whole number above 0"),
+        ("max_duration=3", "max_duration: 3 is not valid; use a duration such as 3ep"),
+        ("max_duration=1.5ba", "use a duration such as 3ep"),
+        ("run_name=007", "Put it in quotes"),
+        ("train_loader.dataset.columns.promt=q", "Did you mean prompt?"),
+        ("optimizer=adamw", "write optimizer: {name: adamw, ...}"),
+        ("model=gpt2", 'model: "gpt2" is not valid; use a section of keys'),
+        ("seed=${variables.none}", "seed: Interpolation key 'variables.none' not found"),
+        ("seed", "seed: not an override; write key=value"),
+        ("seed=[1", "seed: the override's value is not valid YAML"),
+        ("eval_first=true", "eval_first: there is nothing to evaluate on"),
+        ("train_loader.dataset.path=null", "train_loader.dataset.path: missing"),
+    ],
+)
+def test_a_wrong_setting_is_named_with_its_fix(load, override, message):
+    with pytest.raises(ConfigError) as error:
+        load(override)
+
+    assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (MINIMAL.replace("save_folder", "save_foldr"), "save_foldr: unknown key; did you mean save_folder?"),
+        (MINIMAL.replace("save_folder: runs/first", ""), "save_folder: missing"),
+        ("save_folder: x\n", "model.pretrained_model_name_or_path: missing"),
+        (MINIMAL + "save_folder: again\n", "line 7: found duplicate key save_folder"),
+        (MINIMAL.replace("    path", "\tpath"), "train.yaml line 5: "),
+        ("", "holds no `key: value` lines"),
+        ("- a\n", "holds no `key: value` lines"),
+    ],
+)
+def test_a_wrong_file_is_named_with_its_fix(load, text, message):
+    with pytest.raises(ConfigError) as error:
+        load(text=text)
+
+    assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "max_device_memory=24GiB",
+        "precision=amp_fp8",
+        "model.peft_config={r: 8}",
+        "model.quantization=nf4",
+        "loggers={wandb: {}}",
+        "fsdp_config.offload=cpu",
+        "save_interval=500ba",
+        "save_folder=s3://bucket/run",
+        "autoresume=true",
+        "load_path=runs/other",
+        "train_loader.dataset.holdout=0.1",
+        "train_loader.dataset.remote=s3://bucket/data",
+        "export.merge_adapter=false",
+    ],
+)
+def test_a_setting_whose_feature_is_missing_is_refused_not_ignored(load, override):
+    with pytest.raises(ConfigError, match=f"^{override.partition('=')[0]}: .* not supported yet"):
+        load(override)
+
+
+def test_a_dumped_config_loads_to_the_same_config(load):
+    config = load("optimizer.name=sgd", "eval_loader.dataset.path=e.jsonl", r"run_name=costs \${5}")
+
+    assert config.run_name == "costs ${5}"
+    assert load(text=OmegaConf.to_yaml(dump_config(config))) == config
+
+
+def test_a_dumped_config_holds_no_secret(load, monkeypatch):
+    monkeypatch.setenv("MY_SERVICE_TOKEN", "from-the-environment")
+    config = load(
+        "variables={login: hf_abcdefghij, header: 'Bearer ${oc.env:MY_SERVICE_TOKEN}', url: 'https://me:hunter2@host/x'}",
+        "tokenizer.kwargs={token: '${variables.login}', pad_token: <pad>}",
+        "callbacks={my.Callback: {api_key: abc}}",
+    )
+
+    text = OmegaConf.to_yaml(dump_config(config))
+
+    assert not [secret for secret in ("hf_abcdefghij", "from-the-environment", "hunter2", "abc\n") if secret in text]
+    assert "pad_token: <pad>" in text
+
+
+def test_loading_a_config_imports_no_torch():
+    code = "import sys, llmft.cli, llmft.config.components, llmft.config.dump; sys.exit('torch' in sys.modules)"
+
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,11 +1,13 @@
 """What differs between the current stack and the stock one, and every private name of torch that we use."""
 
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 import torch._dynamo
 import torch.distributed as dist
+import torch.fx.experimental._config
 
 try:
     from torch.nn.attention.varlen import varlen_attn
@@ -50,9 +52,20 @@ def _flash_attention_with_dropout(inputs: tuple, scale: float | None, behind: in
     )[0]
 
 
-def configure_compiler() -> None:
-    # With dynamic shapes, floats such as a norm's epsilon would become CPU tensors with C++ kernels of their own.
+def keep_settings_static(blocks: Iterable[torch.nn.Module]) -> None:
+    """Have the compiler take the blocks' numeric attributes as constants, even with dynamic shapes."""
+    # Or a norm's epsilon becomes a CPU tensor, with C++ kernels of its own.
     torch._dynamo.config.specialize_float = True
+    # Or sizes that happen to be equal at first are compiled as one, and again when they differ.
+    torch.fx.experimental._config.use_duck_shape = False
+    for block in blocks:
+        for module in block.modules():
+            # Or the head size is symbolic under FSDP, and rotary embeddings take ten times as long.
+            # FSDP's hooks run outside our graphs, so the compiler need not know of it.
+            module._is_fsdp_managed_module = False  # type: ignore[assignment]
+
+
+mark_static = torch._dynamo.mark_static
 
 
 def reduce_scatter_averages(device: torch.device) -> bool:

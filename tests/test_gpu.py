@@ -35,7 +35,7 @@ def test_fp32_on_the_gpu_equals_the_plain_loop(family, ranks, saved_model, tmp_p
     assert_equals_plain_loop(job, saved_model(family))
 
 
-@pytest.mark.parametrize("family", [*CORE_FAMILIES, "mistral", "mixtral"])
+@pytest.mark.parametrize("family", [*CORE_FAMILIES, "mistral"])
 def test_the_default_path_is_fast_and_tracks_the_plain_loop(family, saved_model, tmp_path):
     job = train(job_config(tmp_path, saved_model(family)), gpu=True)
 
@@ -60,6 +60,15 @@ def test_two_nccl_ranks_track_the_plain_loop(strategy, saved_model, tmp_path):
     assert job.fast_paths.compiled
 
 
+def test_a_mixture_of_experts_tracks_the_plain_loop(tmp_path):
+    # Every token goes to every expert: rounding would flip a close choice between two, and the gradient with it.
+    tiny_model("mixtral", num_local_experts=4, num_experts_per_tok=4).save_pretrained(tmp_path / "model")
+    job = train(job_config(tmp_path, tmp_path / "model"), gpu=True)
+
+    assert_close_to_plain_loop(job, tmp_path / "model")
+    assert job.fast_paths.description == "packed, with flash attention; fused loss; compiled"
+
+
 def test_attention_dropout_trains_packed_with_flash_attention(tmp_path):
     tiny_model("gpt2", attn_pdrop=0.1, resid_pdrop=0.1).save_pretrained(tmp_path / "model")
     job = train(job_config(tmp_path, tmp_path / "model"), "max_duration=8ep", gpu=True)
@@ -71,7 +80,7 @@ def test_attention_dropout_trains_packed_with_flash_attention(tmp_path):
 
 def _attention_errors(window, dropout):
     torch.manual_seed(0)
-    examples = [Example(np.zeros(length), np.zeros(length)) for length in (300, 1, 77)]
+    examples = [Example(np.zeros(length, int), np.zeros(length, int)) for length in (300, 1, 77)]
     arguments = packing_arguments(collate(examples, Layout.PACKED, row_multiple=128))
     arguments["cu_seq_lens_q"] = arguments["cu_seq_lens_q"].cuda()
     inputs = [torch.randn(1, heads, 384, 64, device="cuda").bfloat16().float() for heads in (8, 2, 2)]

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from llmft import compat
 from llmft.model.head import LogitTransform
 
 # Logits in a chunk. On a GPU, smaller chunks would spend their time adding up the head's gradient.
@@ -50,6 +51,8 @@ def cross_entropy_and_gradient(
     raw: torch.Tensor, labels: torch.Tensor, transform: LogitTransform
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each row's cross-entropy, and its gradient by the head's output `raw`."""
+    # Compiled for a known vocabulary size, this takes a third less time.
+    compat.mark_static(raw, 1)
     logits = transform(raw)
     normalizer = logits.logsumexp(-1, keepdim=True)
     is_label = torch.arange(logits.shape[-1], device=logits.device) == labels.unsqueeze(1)

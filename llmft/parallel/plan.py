@@ -70,7 +70,9 @@ def build_fsdp_plan(
         )
     if world_size > 1:
         _refuse_skipped_layers(model)
-    automatic: ShardingStrategy | None = "FULL_SHARD" if world_size > 1 else None
+    # Autocast does not reach experts that are stacked in one tensor; FSDP's casts do.
+    needs_casts = compute_dtype != torch.float32 and any(weight.ndim == 3 for weight in model.parameters())
+    automatic: ShardingStrategy | None = "FULL_SHARD" if world_size > 1 or needs_casts else None
     return FSDPPlan(
         blocks=tuple(blocks),
         strategy=automatic if strategy == "auto" else strategy,

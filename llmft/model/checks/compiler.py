@@ -28,7 +28,7 @@ def compile_model(model: CausalLM, blocks: Sequence[nn.Module]) -> None:
 
 def check_compiler(probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch) -> None:
     """`batch` should be of the usual size: the compiler tunes its kernels to the first shapes that it sees."""
-    compat.configure_compiler()
+    compat.keep_settings_static(blocks)
     problems: list[str] = []
     with contextlib.ExitStack() as stack:
         for block in {type(block): block for block in blocks}.values():

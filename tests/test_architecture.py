@@ -1,0 +1,81 @@
+"""Rules about the source and the docs."""
+
+import ast
+import re
+from pathlib import Path
+
+import torch
+
+import llmft
+from llmft.config import Config
+from llmft.config.convert import all_keys
+from tests.support.jobs import job_config, train
+
+ROOT = Path(__file__).parents[1]
+SOURCES = sorted((ROOT / "llmft").rglob("*.py"))
+# Each may import only what stands after it.
+LAYERS = "__main__ cli __init__ entry recipe callbacks algorithms checkpoint model data parallel optim config hub compat console errors".split()
+
+
+def layer_of(name):
+    return LAYERS.index(name if name in LAYERS else "__init__")
+
+
+def imported_names(source):
+    for node in ast.walk(ast.parse(source.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_imports_run_one_way():
+    upward = [
+        (source.name, name)
+        for source in SOURCES
+        for name in imported_names(source)
+        if name.startswith("llmft.")
+        and layer_of(name.split(".")[1]) < LAYERS.index(source.relative_to(ROOT).parts[1].removesuffix(".py"))
+    ]
+
+    assert upward == []
+
+
+def test_private_names_of_torch_and_composer_are_used_in_one_file():
+    private = re.compile(r"\b(torch|composer|dist|nn|state|trainer)(\.\w+)*\._[a-z]")
+
+    assert [source.name for source in SOURCES if private.search(source.read_text())] == ["compat.py"]
+
+
+def test_the_flash_kernel_takes_the_arguments_that_compat_gives_it():
+    names = [argument.name for argument in torch.ops.aten._flash_attention_forward.default._schema.arguments]
+
+    assert names[5:13] == ["max_q", "max_k", "dropout_p", "is_causal", "return_debug_mask", "scale", "window_size_left", "window_size_right"]
+
+
+class ChecksCompilerInputs(llmft.Recipe):
+    def run(self):
+        compile_with_inductor, symbolic = torch.compile, []
+
+        def note_inputs(graph, example_inputs):
+            inputs = [node for node in graph.graph.nodes if node.op == "placeholder"]
+            symbolic.extend(node.name for node in inputs if "modules" in node.name and "parameters" not in node.name)
+            return graph.forward
+
+        torch.compile = lambda function, **options: compile_with_inductor(function, backend=note_inputs, **options)
+        super().run()
+        assert symbolic == []
+
+
+def test_a_sharded_blocks_settings_are_constants_to_the_compiler(saved_model, tmp_path):
+    config = job_config(tmp_path, saved_model("llama"))
+    job = train(config, "compile=true", "packing=false", "fsdp_config.sharding_strategy=FULL_SHARD", recipe=ChecksCompilerInputs)
+
+    assert job.fast_paths.compiled
+
+
+def test_the_config_page_names_every_key():
+    page = (ROOT / "docs" / "config.md").read_text()
+    keys = [key.removeprefix("train_loader.") for key in all_keys(Config) if not key.startswith("eval_loader.")]
+
+    assert [key for key in keys if not re.search(rf"`{re.escape(key)}[`.]", page)] == []

@@ -1,0 +1,133 @@
+"""The real commands and the shipped YAMLs."""
+
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from rich.console import Console
+
+from llmft import cli, load_config
+from llmft.callbacks import Progress
+from tests.support.jobs import train
+from tests.support.models import CHATML, save_with_tokenizer
+
+ROOT = Path(__file__).parents[1]
+LLMFT = [sys.executable, "-m", "llmft"]
+COMPOSER = [sys.executable, "-m", "composer"]
+ENVIRONMENT = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
+
+
+def run(command, cwd=ROOT):
+    return subprocess.run(command, cwd=cwd, env=ENVIRONMENT, capture_output=True, text=True)
+
+
+@pytest.fixture
+def project(tmp_path):
+    """What `llmft init` writes, and the override that puts a tiny model in it."""
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["init", str(tmp_path / "project")])
+    model = save_with_tokenizer("opt", tmp_path / "model")
+    return tmp_path / "project", f"model.pretrained_model_name_or_path={model}"
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "yamls").glob("*.yaml")), ids=lambda path: path.stem)
+def test_every_shipped_yaml_trains_a_tiny_model_of_its_family(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    family = "llama" if path.stem == "quickstart" else path.stem
+    model = save_with_tokenizer(family, tmp_path / "model", CHATML if family == "llama" else None)
+
+    job = train(path, f"model.pretrained_model_name_or_path={model}", f"save_folder={tmp_path / 'run'}")
+
+    assert job.evaluations[-1]["eval_loss"] < job.evaluations[0]["eval_loss"]
+
+
+def test_the_main_job_through_composers_launcher(project, tmp_path):
+    result = run([*COMPOSER, "-n", "2", "train.py", "yamls/opt.yaml", project[1], f"save_folder={tmp_path / 'run'}"])
+
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("Fast paths: packed") == result.stdout.count("step 24/24  loss") == 1
+    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == ["config.yaml", "hf", "metrics.jsonl"]
+
+
+def test_init_then_train_on_two_ranks_with_overrides_intact(project):
+    folder, model = project
+    result = run([*LLMFT, "train", "-n", "2", "train.yaml", model, "run_name=~ $HOME 'x'"], folder)
+
+    assert (result.returncode, result.stderr) == (0, "")
+    assert load_config(folder / "runs/first/config.yaml").run_name == "~ $HOME 'x'"
+    assert json.loads((folder / "runs/first/metrics.jsonl").read_text().splitlines()[1])["world_size"] == 2
+
+
+def test_init_overwrites_nothing(project):
+    (project[0] / "train.yaml").write_text("mine")
+    result = run([*LLMFT, "init", project[0]])
+
+    assert (result.returncode, (project[0] / "train.yaml").read_text()) == (2, "mine")
+    assert "exists already" in result.stderr
+
+
+@pytest.mark.parametrize("command", [[sys.executable, "train.py"], [*LLMFT, "train"]])
+def test_a_wrong_config_is_one_line_and_status_2(command):
+    result = run([*command, "yamls/opt.yaml", "sead=1"])
+
+    assert (result.returncode, result.stderr) == (2, "error: sead: unknown key; did you mean seed?\n")
+
+
+def test_a_model_out_of_reach_is_one_line_and_status_2_on_two_ranks(project):
+    result = run([*LLMFT, "train", "-n", "2", "train.yaml", "model.pretrained_model_name_or_path=nobody/nothing"], project[0])
+
+    assert result.returncode == 2
+    [line] = result.stderr.splitlines()
+    assert "pass model.pretrained_model_name_or_path=DIR" in line
+
+
+CRASHING_CALLBACK = """
+import composer
+
+class Crash(composer.Callback):
+    def batch_end(self, state, logger):
+        if composer.utils.dist.get_global_rank() == 1:
+            raise KeyError("the cause")
+"""
+
+
+@pytest.mark.slow
+def test_a_crash_on_another_rank_is_shown_and_is_status_1(project):
+    folder, model = project
+    (folder / "mine.py").write_text(CRASHING_CALLBACK)
+    result = run([*LLMFT, "train", "-n", "2", "train.yaml", model, "callbacks={mine.Crash: {}}"], folder)
+
+    assert result.returncode == 1
+    assert "KeyError: 'the cause'" in result.stderr
+
+
+@pytest.mark.slow
+def test_sigterm_ends_every_rank(project):
+    folder, model = project
+    metrics = folder / "runs/first/metrics.jsonl"
+    with subprocess.Popen([*LLMFT, "train", "-n", "2", "train.yaml", model, "max_duration=999ep"], cwd=folder, env=ENVIRONMENT) as job:
+        while job.poll() is None and not (metrics.exists() and metrics.read_text()):
+            time.sleep(0.2)
+        ranks = psutil.Process(job.pid).children()
+        job.send_signal(signal.SIGTERM)
+
+    assert job.returncode == 143
+    assert [rank.is_running() for rank in ranks] == [False, False]
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_progress_shows_loss_speed_and_time_left_with_escapes_only_on_a_terminal(is_terminal):
+    output = io.StringIO()
+    progress = Progress(11, Console(file=output, force_terminal=is_terminal, force_interactive=is_terminal, highlight=False, width=100))
+    progress.show({"step": 1, "loss": 2.5, "tokens": 12000, "tokens_per_second": 2000.0})
+    progress.close(None, None)
+
+    assert "step 1/11  loss 2.5000  2,000 tokens/s  0:01:00 left" in output.getvalue()
+    assert ("\x1b" in output.getvalue()) == is_terminal

@@ -1,0 +1,158 @@
+"""The start-up checks keep what is right for a model, and catch what is not, even below bf16's rounding."""
+
+import pytest
+import torch
+import transformers
+
+from llmft import CausalLM, ConfigError
+from llmft.data.microbatches import Layout
+from llmft.model import loss
+from llmft.model.checks import choose_fast_paths
+from llmft.model.head import LogitTransform
+from llmft.parallel.blocks import find_blocks
+from tests.support.models import tiny_config, tiny_model
+
+BOTH_PRECISIONS = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+
+
+def choose(hf_model, dtype=torch.float32, longest=100, **switches):
+    model = CausalLM(hf_model)
+    model.compute_dtype = dtype
+    blocks = list(find_blocks(hf_model).values())
+    return model, choose_fast_paths(model, blocks, torch.device("cpu"), longest=longest, usual_lengths=[9, 20], max_tokens=64, **switches)
+
+
+def freshly_initialised(family, **overrides):
+    """Its small weights make every fault faint."""
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(tiny_config(family, **overrides))
+
+
+@BOTH_PRECISIONS
+@pytest.mark.parametrize(
+    ("family", "layout", "reason"),
+    [
+        ("opt", Layout.PACKED, "packed"),
+        ("mistral", Layout.PACKED, "packed"),
+        ("bloom", Layout.PADDED, "does not use transformers' attention interface"),
+        ("mamba", Layout.PADDED, "does not use transformers' attention interface"),
+        ("gpt_oss", Layout.PADDED, "its attention needs s_aux"),
+        ("llama4_text", Layout.PADDED, "neither causal nor a sliding window"),
+    ],
+)
+def test_the_layout_is_the_fastest_that_is_right(family, layout, reason, dtype):
+    _, paths = choose(freshly_initialised(family), dtype)
+
+    assert paths.layout is layout
+    assert reason in paths.description
+
+
+def test_attention_chunks_that_no_example_reaches_do_not_prevent_packing():
+    assert choose(freshly_initialised("llama4_text"), longest=32)[1].layout is Layout.PACKED
+
+
+@BOTH_PRECISIONS
+def test_a_faint_leak_outside_attention_is_caught(dtype):
+    model = tiny_model("llama")
+    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output + 0.01 * _one_later(output))
+
+    _, paths = choose(model, dtype)
+
+    assert paths.description.startswith("padded (no packing: packed examples leak into each other)")
+
+
+def _one_later(states):
+    return torch.nn.functional.pad(states[:, :-1], (0, 0, 1, 0))
+
+
+@BOTH_PRECISIONS
+def test_positions_that_do_not_restart_are_caught(dtype):
+    model = tiny_model("gpt2")
+    model.transformer.wpe.register_forward_pre_hook(lambda module, inputs: torch.arange(inputs[0].shape[1])[None])
+
+    assert "a packed example's logits differ from its own" in choose(model, dtype)[1].description
+
+
+def test_a_model_that_mixes_a_batchs_rows_gets_one_example_at_a_time():
+    model = tiny_model("bloom")
+    model.transformer.ln_f.register_forward_hook(lambda module, inputs, output: output + 0.01 * output.mean(0))
+
+    assert choose(model)[1].layout is Layout.SINGLE
+
+
+def test_rotary_scales_that_follow_the_longest_neighbour_get_one_example_at_a_time():
+    rope = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    model = tiny_model("phi3", rope_scaling=rope, original_max_position_embeddings=64)
+
+    assert choose(model, longest=64)[1].layout is Layout.PACKED
+    model.set_attn_implementation("sdpa")
+    assert choose(model, longest=100)[1].layout is Layout.SINGLE
+
+
+def test_a_model_that_sees_later_tokens_is_refused():
+    with pytest.raises(ConfigError, match="a token sees the ones after it"):
+        choose(tiny_model("bert", is_decoder=False))
+
+
+@BOTH_PRECISIONS
+@pytest.mark.parametrize(
+    ("family", "overrides", "scale", "cap"),
+    [
+        ("codegen", {}, 1, None),
+        ("gemma2", {"final_logit_softcapping": 30.0}, 1, 30),
+        ("cohere", {}, 0.3, None),
+        ("granite", {}, 1 / 8, None),
+    ],
+)
+def test_scales_and_soft_caps_after_the_head_are_measured(family, overrides, scale, cap, dtype):
+    model, _ = choose(freshly_initialised(family, **overrides), dtype)
+
+    assert (model.logit_transform.scale, model.logit_transform.cap) == pytest.approx((scale, cap), rel=1e-6)
+
+
+@BOTH_PRECISIONS
+@pytest.mark.parametrize("change", [lambda logits: logits.clamp(max=50), lambda logits: logits + torch.arange(131) / 100])
+def test_any_other_change_after_the_head_keeps_the_plain_loss(change, dtype):
+    model = freshly_initialised("llama")
+    model.register_forward_hook(lambda module, inputs, output: type(output)(logits=change(output.logits)))
+
+    lm, paths = choose(model, dtype)
+
+    assert (paths.fused_loss, lm.logit_transform, paths.layout) == (False, None, Layout.PACKED)
+
+
+def test_a_path_that_is_required_but_wrong_is_an_error():
+    with pytest.raises(ConfigError, match=r"packing: true cannot be used .* attention interface; set it to auto"):
+        choose(tiny_model("bloom"), packing=True)
+
+
+def _broken(function, **options):
+    raise RuntimeError("no compiler")
+
+
+@pytest.mark.parametrize(
+    ("compiler", "message"),
+    [(_broken, "no compiler"), (lambda function, **options: lambda *a, **k: 1.01 * function(*a, **k), "gives other results")],
+)
+def test_a_compiler_that_fails_or_is_wrong_is_caught(compiler, message, monkeypatch):
+    monkeypatch.setattr(torch, "compile", compiler)
+
+    with pytest.raises(ConfigError, match=f"compile: true cannot be used .*{message}"):
+        choose(tiny_model("llama"), compile=True)
+
+
+@pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(0.5, 2.0)])
+@pytest.mark.parametrize("rows_per_chunk", [4, 100])
+def test_both_chunked_losses_equal_plain_cross_entropy(transform, rows_per_chunk):
+    torch.manual_seed(0)
+    inputs = hidden, weight, bias = [torch.randn(*shape, requires_grad=True) for shape in ((11, 8), (20, 8), (20,))]
+    labels = torch.randint(20, (11,))
+    logits = (hidden @ weight.T + bias) * transform.scale
+    expected = torch.nn.functional.cross_entropy(logits if transform.cap is None else 2 * torch.tanh(logits / 2), labels, reduction="sum")
+    fused = loss.FusedCrossEntropy.apply(*inputs, labels, transform, loss.cross_entropy_and_gradient, rows_per_chunk)
+    recomputed, _ = loss.summed_losses(hidden, labels, lambda rows: transform(rows @ weight.T + bias), None, rows_per_chunk)
+    expected_gradients = torch.autograd.grad(0.3 * expected, inputs)
+
+    for total in (fused, recomputed):
+        torch.testing.assert_close(total, expected)
+        torch.testing.assert_close(torch.autograd.grad(0.3 * total, inputs), expected_gradients)

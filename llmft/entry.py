@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from llmft.recipe import Recipe
 
 WRONG_INPUT = 2
-_HARMLESS_WARNINGS = r"barrier\(\): using the device under current context|Attempting to run cuBLAS, but there was no current"
+_HARMLESS_WARNINGS = (
+    r"barrier\(\): using the device under current context|Attempting to run cuBLAS, but there was no current"
+)
 
 
 def main(recipe_class: "type[Recipe] | None" = None, argv: Sequence[str] | None = None) -> None:

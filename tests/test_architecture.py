@@ -14,7 +14,7 @@ from tests.support.jobs import job_config, train
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "llmft").rglob("*.py"))
 # Each may import only what stands after it.
-LAYERS = "__main__ cli __init__ entry recipe callbacks algorithms checkpoint model data parallel optim config hub compat console errors".split()
+LAYERS = ["__main__", "cli", "__init__", "entry", "recipe", "callbacks", "algorithms", "checkpoint", "model", "data", "parallel", "optim", "config", "hub", "compat", "console", "errors"]
 
 
 def layer_of(name):
@@ -50,7 +50,16 @@ def test_private_names_of_torch_and_composer_are_used_in_one_file():
 def test_the_flash_kernel_takes_the_arguments_that_compat_gives_it():
     names = [argument.name for argument in torch.ops.aten._flash_attention_forward.default._schema.arguments]
 
-    assert names[5:13] == ["max_q", "max_k", "dropout_p", "is_causal", "return_debug_mask", "scale", "window_size_left", "window_size_right"]
+    assert names[5:13] == [
+        "max_q",
+        "max_k",
+        "dropout_p",
+        "is_causal",
+        "return_debug_mask",
+        "scale",
+        "window_size_left",
+        "window_size_right",
+    ]
 
 
 class ChecksCompilerInputs(llmft.Recipe):
@@ -69,7 +78,9 @@ class ChecksCompilerInputs(llmft.Recipe):
 
 def test_a_sharded_blocks_settings_are_constants_to_the_compiler(saved_model, tmp_path):
     config = job_config(tmp_path, saved_model("llama"))
-    job = train(config, "compile=true", "packing=false", "fsdp_config.sharding_strategy=FULL_SHARD", recipe=ChecksCompilerInputs)
+    job = train(
+        config, "compile=true", "packing=false", "fsdp_config.sharding_strategy=FULL_SHARD", recipe=ChecksCompilerInputs
+    )
 
     assert job.fast_paths.compiled
 

@@ -81,7 +81,9 @@ def test_a_wrong_config_is_one_line_and_status_2(command):
 
 
 def test_a_model_out_of_reach_is_one_line_and_status_2_on_two_ranks(project):
-    result = run([*LLMFT, "train", "-n", "2", "train.yaml", "model.pretrained_model_name_or_path=nobody/nothing"], project[0])
+    result = run(
+        [*LLMFT, "train", "-n", "2", "train.yaml", "model.pretrained_model_name_or_path=nobody/nothing"], project[0]
+    )
 
     assert result.returncode == 2
     [line] = result.stderr.splitlines()
@@ -112,7 +114,9 @@ def test_a_crash_on_another_rank_is_shown_and_is_status_1(project):
 def test_sigterm_ends_every_rank(project):
     folder, model = project
     metrics = folder / "runs/first/metrics.jsonl"
-    with subprocess.Popen([*LLMFT, "train", "-n", "2", "train.yaml", model, "max_duration=999ep"], cwd=folder, env=ENVIRONMENT) as job:
+    with subprocess.Popen(
+        [*LLMFT, "train", "-n", "2", "train.yaml", model, "max_duration=999ep"], cwd=folder, env=ENVIRONMENT
+    ) as job:
         while job.poll() is None and not (metrics.exists() and metrics.read_text()):
             time.sleep(0.2)
         ranks = psutil.Process(job.pid).children()
@@ -125,7 +129,9 @@ def test_sigterm_ends_every_rank(project):
 @pytest.mark.parametrize("is_terminal", [False, True])
 def test_progress_shows_loss_speed_and_time_left_with_escapes_only_on_a_terminal(is_terminal):
     output = io.StringIO()
-    progress = Progress(11, Console(file=output, force_terminal=is_terminal, force_interactive=is_terminal, highlight=False, width=100))
+    progress = Progress(
+        11, Console(file=output, force_terminal=is_terminal, force_interactive=is_terminal, highlight=False, width=100)
+    )
     progress.show({"step": 1, "loss": 2.5, "tokens": 12000, "tokens_per_second": 2000.0})
     progress.close(None, None)
 

@@ -29,7 +29,12 @@ def load(tmp_path):
 def test_three_keys_are_enough(load):
     config = load()
 
-    assert (config.run_name, config.seed, config.global_train_batch_size, config.max_duration) == ("first", 17, 64, "1ep")
+    assert (config.run_name, config.seed, config.global_train_batch_size, config.max_duration) == (
+        "first",
+        17,
+        64,
+        "1ep",
+    )
     assert (config.optimizer.name, config.optimizer.lr, config.optimizer.weight_decay) == ("adamw", 2e-5, 0)
     assert (config.scheduler.name, config.scheduler.t_warmup) == ("cosine_with_warmup", "0.03dur")
 
@@ -81,7 +86,10 @@ def test_a_file_saved_on_windows_gives_the_same_config(load, encoding):
         ("train_loader.shuffle=true", "did you mean train_loader.dataset.shuffle?"),
         ("learning_rate=0.1", "did you mean optimizer.lr?"),
         ("fsdp_config.zzz=1", "the keys here are sharding_strategy, "),
-        ("precision=bf16", 'precision: "bf16" is not valid; use auto, fp32, amp_bf16, amp_fp16 or amp_fp8. Did you mean amp_bf16?'),
+        (
+            "precision=bf16",
+            'precision: "bf16" is not valid; use auto, fp32, amp_bf16, amp_fp16 or amp_fp8. Did you mean amp_bf16?',
+        ),
         ("fsdp_config.sharding_strategy=full_shard", "Did you mean FULL_SHARD?"),
         ("packing=1", "packing: 1 is not valid; use auto, true or false."),
         ("global_train_batch_size=0", "use a whole number above 0"),

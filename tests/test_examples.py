@@ -91,7 +91,9 @@ def test_a_chat_trains_each_reply_and_its_stop_token_and_nothing_else(load, styl
 
 def test_a_template_may_rewrite_earlier_turns(load):
     tokenizer = tiny_tokenizer(chat_template=STRIPS_EARLIER_REASONING)
-    messages = [{"role": role, "content": content} for role, content in [("user", "Q"), ("assistant", "<think>t</think>A")] * 2]
+    messages = [
+        {"role": role, "content": content} for role, content in [("user", "Q"), ("assistant", "<think>t</think>A")] * 2
+    ]
 
     assert marked(load([{"messages": messages}], tokenizer)[0], tokenizer) == (
         "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n⟦A<|im_end|>⟧\n"
@@ -101,7 +103,9 @@ def test_a_template_may_rewrite_earlier_turns(load):
 
 def test_with_a_template_a_prompt_and_its_response_are_two_turns(load):
     tokenizer = tiny_tokenizer(chat_template=INST)
-    dataset = load([{"q": "say", "a": " hello\n", "messages": CHAT}], tokenizer, columns={"prompt": "q", "response": "a"})
+    dataset = load(
+        [{"q": "say", "a": " hello\n", "messages": CHAT}], tokenizer, columns={"prompt": "q", "response": "a"}
+    )
 
     assert marked(dataset[0], tokenizer) == "[INST] say [/INST]⟦hello </s>⟧"
 
@@ -119,11 +123,19 @@ def test_turns_can_be_left_untrained(load):
 def test_token_rows_are_taken_as_given_and_need_no_tokenizer(load):
     dataset = load([{"input_ids": [5, 6, 2]}, {"input_ids": [5, 6, 2], "labels": [-100, -100, 7]}])
 
-    assert [(example.labels.tolist(), example.num_targets) for example in dataset] == [([5, 6, 2], 2), ([-100, -100, 7], 1)]
+    assert [(example.labels.tolist(), example.num_targets) for example in dataset] == [
+        ([5, 6, 2], 2),
+        ([-100, -100, 7], 1),
+    ]
 
 
 def test_every_row_is_accounted_for(load):
-    rows = [{"input_ids": [1] * 4}, {"input_ids": [1] * 12}, {"input_ids": [1]}, {"input_ids": [1] * 13, "labels": [-100] * 12 + [1]}]
+    rows = [
+        {"input_ids": [1] * 4},
+        {"input_ids": [1] * 12},
+        {"input_ids": [1]},
+        {"input_ids": [1] * 13, "labels": [-100] * 12 + [1]},
+    ]
 
     assert load(rows, max_seq_len=8).describe() == (
         "4 rows read, 2 kept, 1 truncated, 2 dropped (1 with no target tokens, 1 with no target tokens within max_seq_len)"
@@ -168,7 +180,10 @@ def test_a_folder_or_a_glob_is_read_in_name_order_past_boms_and_blank_lines(load
         (b'{"prompt": "a", "response": 7}', "response is 7, not text"),
         (b'{"text": "\\ud83d"}', "surrogate"),
         (b'{"messages": [{"role": "Assitant", "content": "a"}]}', 'role "Assitant" is unknown; use system, user'),
-        (b'{"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}', "tool calls .* not supported yet"),
+        (
+            b'{"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}',
+            "tool calls .* not supported yet",
+        ),
         (b'{"conversations": [{"from": "gpt", "value": "a"}]}', "ShareGPT rows .* not supported yet"),
         (b'{"conversations": [{"from": "gpt", "value": "a"}], "text": "a"}', "ShareGPT rows .* not supported yet"),
         (b'{"messages": [{"role": "assistant", "content": "a"}]}', "no chat template"),

@@ -19,7 +19,9 @@ def choose(hf_model, dtype=torch.float32, longest=100, **switches):
     model = CausalLM(hf_model)
     model.compute_dtype = dtype
     blocks = list(find_blocks(hf_model).values())
-    return model, choose_fast_paths(model, blocks, torch.device("cpu"), longest=longest, usual_lengths=[9, 20], max_tokens=64, **switches)
+    return model, choose_fast_paths(
+        model, blocks, torch.device("cpu"), longest=longest, usual_lengths=[9, 20], max_tokens=64, **switches
+    )
 
 
 def freshly_initialised(family, **overrides):
@@ -107,11 +109,14 @@ def test_a_model_that_sees_later_tokens_is_refused():
 def test_scales_and_soft_caps_after_the_head_are_measured(family, overrides, scale, cap, dtype):
     model, _ = choose(freshly_initialised(family, **overrides), dtype)
 
-    assert (model.logit_transform.scale, model.logit_transform.cap) == pytest.approx((scale, cap), rel=1e-6)
+    assert model.logit_transform.scale == pytest.approx(scale, rel=1e-6)
+    assert model.logit_transform.cap == cap
 
 
 @BOTH_PRECISIONS
-@pytest.mark.parametrize("change", [lambda logits: logits.clamp(max=50), lambda logits: logits + torch.arange(131) / 100])
+@pytest.mark.parametrize(
+    "change", [lambda logits: logits.clamp(max=50), lambda logits: logits + torch.arange(131) / 100]
+)
 def test_any_other_change_after_the_head_keeps_the_plain_loss(change, dtype):
     model = freshly_initialised("llama")
     model.register_forward_hook(lambda module, inputs, output: type(output)(logits=change(output.logits)))
@@ -132,7 +137,10 @@ def _broken(function, **options):
 
 @pytest.mark.parametrize(
     ("compiler", "message"),
-    [(_broken, "no compiler"), (lambda function, **options: lambda *a, **k: 1.01 * function(*a, **k), "gives other results")],
+    [
+        (_broken, "no compiler"),
+        (lambda function, **options: lambda *a, **k: 1.01 * function(*a, **k), "gives other results"),
+    ],
 )
 def test_a_compiler_that_fails_or_is_wrong_is_caught(compiler, message, monkeypatch):
     monkeypatch.setattr(torch, "compile", compiler)
@@ -148,9 +156,13 @@ def test_both_chunked_losses_equal_plain_cross_entropy(transform, rows_per_chunk
     inputs = hidden, weight, bias = [torch.randn(*shape, requires_grad=True) for shape in ((11, 8), (20, 8), (20,))]
     labels = torch.randint(20, (11,))
     logits = (hidden @ weight.T + bias) * transform.scale
-    expected = torch.nn.functional.cross_entropy(logits if transform.cap is None else 2 * torch.tanh(logits / 2), labels, reduction="sum")
+    expected = torch.nn.functional.cross_entropy(
+        logits if transform.cap is None else 2 * torch.tanh(logits / 2), labels, reduction="sum"
+    )
     fused = loss.FusedCrossEntropy.apply(*inputs, labels, transform, loss.cross_entropy_and_gradient, rows_per_chunk)
-    recomputed, _ = loss.summed_losses(hidden, labels, lambda rows: transform(rows @ weight.T + bias), None, rows_per_chunk)
+    recomputed, _ = loss.summed_losses(
+        hidden, labels, lambda rows: transform(rows @ weight.T + bias), None, rows_per_chunk
+    )
     expected_gradients = torch.autograd.grad(0.3 * expected, inputs)
 
     for total in (fused, recomputed):

@@ -66,7 +66,9 @@ def test_blocks_that_share_weights_are_left_to_the_root():
     assert build_fsdp_plan(HomeMade(layers)).blocks == ("layers.1",)
 
 
-@pytest.mark.parametrize(("wrap", "message"), [("LlamaDecoder", "did you mean LlamaDecoderLayer"), ("Embedding", "would come untied")])
+@pytest.mark.parametrize(
+    ("wrap", "message"), [("LlamaDecoder", "did you mean LlamaDecoderLayer"), ("Embedding", "would come untied")]
+)
 def test_a_wrong_wrap_is_refused(wrap, message):
     with pytest.raises(ConfigError, match=f"fsdp_config.wrap: .*{message}"):
         build_fsdp_plan(tiny_model("llama"), FSDPConfig(wrap=[wrap]))
@@ -83,7 +85,9 @@ def test_a_wrong_wrap_is_refused(wrap, message):
     ],
 )
 def test_a_strategy_is_a_number_of_replicas_and_shards(strategy, world_size, expected):
-    plan = build_fsdp_plan(tiny_model("opt"), FSDPConfig(sharding_strategy=strategy), world_size=world_size, ranks_per_node=4)
+    plan = build_fsdp_plan(
+        tiny_model("opt"), FSDPConfig(sharding_strategy=strategy), world_size=world_size, ranks_per_node=4
+    )
 
     assert (plan.strategy, plan.replicas, plan.shards) == expected
 

@@ -51,19 +51,39 @@ def test_an_installed_package_runs_init_and_train_on_two_ranks(install, venv, tm
     install(venv)
     model = save_with_tokenizer("opt", tmp_path / "model")
     # transformers 4 does not know the class name that transformers 5 saves.
-    settings = json.loads((model / "tokenizer_config.json").read_text()) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    settings = json.loads((model / "tokenizer_config.json").read_text()) | {
+        "tokenizer_class": "PreTrainedTokenizerFast"
+    }
     (model / "tokenizer_config.json").write_text(json.dumps(settings))
 
     run(venv / "bin/llmft", "init", "project", cwd=tmp_path)
-    run(venv / "bin/llmft", "train", "-n", "2", "train.yaml", f"model.pretrained_model_name_or_path={model}", cwd=tmp_path / "project")
+    run(
+        venv / "bin/llmft",
+        "train",
+        "-n",
+        "2",
+        "train.yaml",
+        f"model.pretrained_model_name_or_path={model}",
+        cwd=tmp_path / "project",
+    )
 
     before, after = eval_losses(tmp_path / "project/runs/first")
     assert after < before
-    assert [lock.read_text() for lock in venv.glob("lib/*/site-packages/llmft/requirements.lock")] == [(ROOT / "requirements.lock").read_text()]
+    assert [lock.read_text() for lock in venv.glob("lib/*/site-packages/llmft/requirements.lock")] == [
+        (ROOT / "requirements.lock").read_text()
+    ]
 
 
 def test_the_demo_teaches_a_real_model_the_ticket_format(tmp_path):
-    run(sys.executable, "-m", "composer", "train.py", "yamls/quickstart.yaml", f"save_folder={tmp_path / 'run'}", cwd=ROOT)
+    run(
+        sys.executable,
+        "-m",
+        "composer",
+        "train.py",
+        "yamls/quickstart.yaml",
+        f"save_folder={tmp_path / 'run'}",
+        cwd=ROOT,
+    )
 
     before, after = eval_losses(tmp_path / "run")
     chat = transformers.pipeline("text-generation", str(tmp_path / "run/hf"), device="cpu")

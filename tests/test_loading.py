@@ -40,7 +40,9 @@ def save_as_old_repository(model, folder, keep_prefix, constants):
     model.config.save_pretrained(folder)
     settings = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({key: value for key, value in settings.items() if key != "dtype"}))
-    tensors = {name: tensor.half() for name, tensor in (model if keep_prefix else model.base_model).state_dict().items()}
+    tensors = {
+        name: tensor.half() for name, tensor in (model if keep_prefix else model.base_model).state_dict().items()
+    }
     tensors |= constants
     files = {name: f"pytorch_model-0000{1 + index % 2}-of-00002.bin" for index, name in enumerate(tensors)}
     for file in set(files.values()):
@@ -86,7 +88,9 @@ def test_random_weights_depend_on_the_seed_and_not_on_the_world_size(tmp_path):
     tiny_config("gpt2").save_pretrained(tmp_path / "model")
 
     def weights(ranks, *overrides):
-        return load_on_ranks(ranks, tmp_path, tmp_path / "model" / "config.json", "model.pretrained=false", *overrides)[-1]["weights"]
+        return load_on_ranks(ranks, tmp_path, tmp_path / "model" / "config.json", "model.pretrained=false", *overrides)[
+            -1
+        ]["weights"]
 
     assert relative_distance(weights(3), weights(1)) == 0
     assert relative_distance(weights(1, "seed=1"), weights(1)) > 0.01
@@ -109,12 +113,17 @@ def test_weights_that_differ_stay_untied_although_the_config_says_tied(tmp_path)
 def test_the_export_has_the_sources_tensor_names(family, saved_model, tmp_path):
     job = train(job_config(tmp_path, saved_model(family)), "max_duration=1ba", ranks=2)
 
-    assert load_file(job.folder / "hf" / "model.safetensors").keys() == load_file(saved_model(family) / "model.safetensors").keys()
+    assert (
+        load_file(job.folder / "hf" / "model.safetensors").keys()
+        == load_file(saved_model(family) / "model.safetensors").keys()
+    )
 
 
 def test_generation_settings_that_transformers_refuses_to_save_are_exported(saved_model, tmp_path):
     shutil.copytree(saved_model("llama"), tmp_path / "model")
-    (tmp_path / "model" / "generation_config.json").write_text('{"temperature": 0.6, "do_sample": false, "eos_token_id": 2}')
+    (tmp_path / "model" / "generation_config.json").write_text(
+        '{"temperature": 0.6, "do_sample": false, "eos_token_id": 2}'
+    )
 
     job = train(job_config(tmp_path, tmp_path / "model"), "max_duration=1ba")
 
@@ -132,7 +141,11 @@ def test_generation_settings_that_transformers_refuses_to_save_are_exported(save
 def test_loading_is_strict_and_fails_on_every_rank(change, message, saved_model, tmp_path):
     shutil.copytree(saved_model("llama"), tmp_path / "model")
     tensors = load_file(saved_model("llama") / "model.safetensors") | change
-    save_file({name: t for name, t in tensors.items() if t is not None}, tmp_path / "model" / "model.safetensors", {"format": "pt"})
+    save_file(
+        {name: t for name, t in tensors.items() if t is not None},
+        tmp_path / "model" / "model.safetensors",
+        {"format": "pt"},
+    )
 
     with pytest.raises(ConfigError, match=message):
         load_on_ranks(2, tmp_path, tmp_path / "model")

@@ -42,7 +42,9 @@ def test_adamw_with_clipping_over_shards_equals_the_plain_loop(ranks, strategy, 
     expected = plain_steps(plain, batches_of(token_rows()), optimizer, clip=0.5)
 
     assert min(step["grad_norm"] for step in expected) > 0.5
-    assert [step["grad_norm"] for step in job.steps] == pytest.approx([step["grad_norm"] for step in expected], rel=1e-5)
+    assert [step["grad_norm"] for step in job.steps] == pytest.approx(
+        [step["grad_norm"] for step in expected], rel=1e-5
+    )
     assert_same_weights(job, plain)
 
 
@@ -68,7 +70,11 @@ def test_evaluation_counts_each_target_once_and_always_runs_at_the_end(ranks, co
     before, targets = plain_loss(plain, rows)
     plain_steps(plain, batches_of(token_rows()), torch.optim.SGD(plain.parameters(), LR))
 
-    assert [(record["step"], record["eval_target_tokens"]) for record in job.evaluations] == [(0, targets), (2, targets), (3, targets)]
+    assert [(record["step"], record["eval_target_tokens"]) for record in job.evaluations] == [
+        (0, targets),
+        (2, targets),
+        (3, targets),
+    ]
     assert job.evaluations[0]["eval_loss"] == pytest.approx(before.item(), abs=1e-5)
     assert job.evaluations[-1]["eval_loss"] == pytest.approx(plain_loss(plain, rows)[0].item(), abs=1e-5)
     assert_same_weights(job, plain)
@@ -127,7 +133,9 @@ def test_the_export_generates_alone_and_stops_at_the_trained_stop_token(tmp_path
     exported = train(config, "optimizer={name: adamw, lr: 0.02}", "max_duration=25ba", ranks=2).folder / "hf"
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(exported)
-    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "say"}], add_generation_prompt=True, return_dict=True)["input_ids"]
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "say"}], add_generation_prompt=True, return_dict=True
+    )["input_ids"]
     answer = load_plain(exported).generate(torch.tensor([prompt]), max_new_tokens=20)[0, len(prompt) :]
     assert tokenizer.decode(answer) == "hello<|im_end|>"
 
@@ -203,7 +211,9 @@ def test_a_subclasss_objective_and_optimizer_keep_the_promise(fused_loss, config
     settings = [f"model.name={__name__}.FocalLM", f"fused_loss={fused_loss}", "device_train_microbatch_tokens=48"]
     job = train(config, *settings, ranks=3, recipe=WithRAdam)
     cross_entropy = plain_loss(plain, batches_of(token_rows())[0])[0].item()
-    expected = plain_steps(plain, batches_of(token_rows()), torch.optim.RAdam(plain.parameters(), LR), token_losses=focal)
+    expected = plain_steps(
+        plain, batches_of(token_rows()), torch.optim.RAdam(plain.parameters(), LR), token_losses=focal
+    )
 
     assert job.steps[0]["loss"] == pytest.approx(cross_entropy, abs=1e-5)
     assert [step["objective"] for step in job.steps] == pytest.approx([step["loss"] for step in expected], abs=1e-5)
@@ -222,7 +232,10 @@ def _fit_by_hand(folder, rows):
 
 
 def test_the_model_trains_in_a_hand_built_trainer_on_ordinary_batches(saved_model, plain):
-    rows = [{"input_ids": [5, 6, 7, 8], "labels": [-100, -100, 7, 8]}, {"input_ids": [9, 8, 7, 6], "labels": [9, 8, 7, 6]}]
+    rows = [
+        {"input_ids": [5, 6, 7, 8], "labels": [-100, -100, 7, 8]},
+        {"input_ids": [9, 8, 7, 6], "labels": [9, 8, 7, 6]},
+    ]
     [weights] = run_ranks(1, _fit_by_hand, saved_model("llama"), rows)
     plain_steps(plain, [rows], torch.optim.SGD(plain.parameters(), LR))
 

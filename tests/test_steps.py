@@ -57,7 +57,14 @@ def test_shares_are_balanced_by_tokens_not_by_count():
 
 @pytest.mark.parametrize(
     ("duration", "drop_last", "expected"),
-    [("2ep", False, 6), ("2ep", True, 4), ("0.5ep", False, 2), ("7ba", False, 7), ("100tok", False, 3), ("101tok", False, 4)],
+    [
+        ("2ep", False, 6),
+        ("2ep", True, 4),
+        ("0.5ep", False, 2),
+        ("7ba", False, 7),
+        ("100tok", False, 3),
+        ("101tok", False, 4),
+    ],
 )
 def test_a_duration_is_a_number_of_steps(duration, drop_last, expected):
     assert Steps(Dataset(numbered([10] * 10)), 4, drop_last=drop_last).count(Duration.parse(duration)) == expected

@@ -78,7 +78,9 @@ def parse_row(record: Mapping[str, Any], columns: Mapping[Any, str]) -> Row:
 def _refuse_unsupported(fields: Mapping[str, Any], *names: str) -> None:
     for name in names:
         if fields.get(name):
-            raise RowError(f'{_NOT_YET[name]} ("{name}") are not supported yet; use plain messages with role and content.')
+            raise RowError(
+                f'{_NOT_YET[name]} ("{name}") are not supported yet; use plain messages with role and content.'
+            )
 
 
 def _text(fields: Mapping[str, Any], name: str) -> str:

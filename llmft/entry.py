@@ -54,7 +54,8 @@ def _run(recipe_class: "type[Recipe] | None", config: Config) -> None:
         (recipe_class or Recipe)(config).run()
     except torch.OutOfMemoryError as error:
         error.add_note(
-            "Lower device_train_microbatch_tokens, or set fsdp_config.activation_checkpointing=true. Neither changes the result."
+            "Lower device_train_microbatch_tokens, or set fsdp_config.activation_checkpointing=true. "
+            "Neither changes the result."
         )
         raise
     torch.distributed.destroy_process_group()

@@ -56,7 +56,8 @@ class Recipe:
             is_finished = ranks.rank() == 0 and self.folder.is_finished(self.config)
         if ranks.from_rank_zero(is_finished):
             say(
-                f"This run has finished already: its model is in {self.folder.export_folder}. Use another save_folder to train again."
+                f"This run has finished already: its model is in {self.folder.export_folder}. "
+                "Use another save_folder to train again."
             )
             return
         trainer = self.build_trainer()

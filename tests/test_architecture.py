@@ -14,7 +14,25 @@ from tests.support.jobs import job_config, train
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "llmft").rglob("*.py"))
 # Each may import only what stands after it.
-LAYERS = ["__main__", "cli", "__init__", "entry", "recipe", "callbacks", "algorithms", "checkpoint", "model", "data", "parallel", "optim", "config", "hub", "compat", "console", "errors"]
+LAYERS = [
+    "__main__",
+    "cli",
+    "__init__",
+    "entry",
+    "recipe",
+    "callbacks",
+    "algorithms",
+    "checkpoint",
+    "model",
+    "data",
+    "parallel",
+    "optim",
+    "config",
+    "hub",
+    "compat",
+    "console",
+    "errors",
+]
 
 
 def layer_of(name):

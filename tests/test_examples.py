@@ -21,7 +21,10 @@ CHAT = [
 STRIPS_EARLIER_REASONING = CHATML.replace(
     "{{ message.content }}", "{{ message.content if loop.last else message.content.split('</think>')[-1] }}"
 )
-INST = "{% for m in messages %}{{ '[INST] ' + m.content + ' [/INST]' if m.role != 'assistant' else m.content | trim + ' </s>' }}{% endfor %}"
+INST = (
+    "{% for m in messages %}{{ '[INST] ' + m.content + ' [/INST]' if m.role != 'assistant' "
+    "else m.content | trim + ' </s>' }}{% endfor %}"
+)
 
 
 @pytest.fixture
@@ -138,7 +141,8 @@ def test_every_row_is_accounted_for(load):
     ]
 
     assert load(rows, max_seq_len=8).describe() == (
-        "4 rows read, 2 kept, 1 truncated, 2 dropped (1 with no target tokens, 1 with no target tokens within max_seq_len)"
+        "4 rows read, 2 kept, 1 truncated, 2 dropped "
+        "(1 with no target tokens, 1 with no target tokens within max_seq_len)"
     )
     assert load(rows, max_seq_len=8).lengths().tolist() == [4, 8]
     assert load(rows, max_seq_len=8, overlong="drop").dropped["longer than max_seq_len"] == 2

@@ -75,6 +75,26 @@ def test_positions_that_do_not_restart_are_caught(dtype):
     assert "a packed example's logits differ from its own" in choose(model, dtype)[1].description
 
 
+@pytest.mark.parametrize(
+    ("renumber", "reason"),
+    [
+        (lambda positions: torch.arange(positions.shape[1])[None], "do not restart"),
+        (lambda positions: positions + 2, "numbers positions in a way of its own"),
+    ],
+)
+def test_wrong_positions_are_caught_where_they_move_the_logits_less_than_bf16_may(renumber, reason):
+    model = tiny_model("gpt2")
+    model.transformer.wpe.weight.data *= 0.02
+
+    def when_given(module, args, kwargs):
+        given = kwargs.get("position_ids")
+        return args, kwargs | {"position_ids": None if given is None else renumber(given)}
+
+    model.register_forward_pre_hook(when_given, with_kwargs=True)
+
+    assert reason in choose(model, torch.bfloat16)[1].description
+
+
 def test_a_model_that_mixes_a_batchs_rows_gets_one_example_at_a_time():
     model = tiny_model("bloom")
     model.transformer.ln_f.register_forward_hook(lambda module, inputs, output: output + 0.01 * output.mean(0))

@@ -36,7 +36,8 @@ class GradientClipping(Algorithm):
         norm, limit = gradient_norm(gradients), self.clipping_threshold
         if not math.isfinite(norm):
             raise FloatingPointError(
-                f"step {state.timestamp.batch.value + 1}: the gradient norm is {norm}; lower optimizer.lr, or try precision=fp32."
+                f"step {state.timestamp.batch.value + 1}: the gradient norm is {norm}; "
+                "lower optimizer.lr, or try precision=fp32."
             )
         logger.log_metrics({"grad_norm": norm})
         if norm > limit:

@@ -37,7 +37,7 @@ class RunFolder:
         has_config = self.config_file.exists()
         if has_config and not self.metrics_file.exists():
             raise ConfigError(
-                f"save_folder: llmft did not write {self.config_file} and would overwrite it; name another folder."
+                f"save_folder: {self.config_file} is not from a run and would be lost; name another folder."
             )
         if not self.export_folder.exists():
             return False
@@ -47,7 +47,7 @@ class RunFolder:
         ]
         if changed:
             raise ConfigError(
-                f"save_folder: {self.path} holds the result of a run that differs in {listed(changed, 'and', limit=4)}; "
+                f"save_folder: {self.path} holds the result of a run that differs in {listed(changed, 'and', 4)}; "
                 "name another folder, or delete this one."
             )
         return True

@@ -152,4 +152,6 @@ def _refusal(value: Any, hint: Any, key: str) -> str:
 
 def _shown(value: Any) -> str:
     # Containers are not echoed: they may hold secrets.
-    return {dict: "a section", list: "a list"}.get(type(value)) or json.dumps(value, ensure_ascii=False, default=str)
+    if isinstance(value, dict | list):
+        return "a section" if isinstance(value, dict) else "a list"
+    return json.dumps(value, ensure_ascii=False, default=str)

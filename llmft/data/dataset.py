@@ -37,8 +37,8 @@ class Dataset:
     def describe(self) -> str:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.dropped.items())
         return (
-            f"{self.read:,} rows read, {len(self):,} kept, {self.truncated:,} truncated, {self.dropped.total():,} dropped"
-            + (f" ({reasons})" if reasons else "")
+            f"{self.read:,} rows read, {len(self):,} kept, {self.truncated:,} truncated, "
+            f"{self.dropped.total():,} dropped" + (f" ({reasons})" if reasons else "")
         )
 
 

@@ -79,7 +79,7 @@ class Encoder:
         after_content = tokens.count_reaching(end)
         for index in range(after_content, len(tokens.ids)):
             token = tokens.ids[index]
-            if self.tokenizer.decode([token]).strip():
+            if str(self.tokenizer.decode([token])).strip():
                 if token not in self._control_ids:
                     break
                 self.stop_token_ids.add(token)

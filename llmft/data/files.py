@@ -57,7 +57,8 @@ def _parse(line: bytes, place: str) -> dict[str, Any]:
         raise ConfigError(f"{place}: the text is not UTF-8; save the file with that encoding.") from None
     except json.JSONDecodeError as error:
         raise ConfigError(
-            f"{place}: not valid JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1}); write one whole JSON object a line."
+            f"{place}: not valid JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1}); "
+            "write one whole JSON object a line."
         ) from None
     except (RecursionError, ValueError):
         raise ConfigError(

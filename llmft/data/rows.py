@@ -1,7 +1,7 @@
 """Records to rows: recognises a record's shape from its keys, and checks its values."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -135,7 +135,7 @@ def _tokens(fields: Mapping[str, Any]) -> TokenRow:
 
 _OPTIONAL = {"labels", "input"}
 # In order of precedence: many datasets carry a rendered `text` beside the fields that say what to train on.
-_SHAPES = [
+_SHAPES: list[tuple[set[str], Callable[[Mapping[str, Any]], Row]]] = [
     ({"input_ids", "labels"}, _tokens),
     ({"messages"}, _chat),
     ({"prompt", "response"}, lambda fields: PromptRow(_text(fields, "prompt"), _text(fields, "response"))),

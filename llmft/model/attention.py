@@ -101,9 +101,7 @@ def _attend_to_each_example(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     lengths = example_lengths.tolist()
     examples = zip(*(states.split(lengths, dim=2) for states in (query, key, value)), strict=True)
-    return torch.cat(
-        [_attend(*example, dropout, scale, window, softcap).transpose(1, 2) for example in examples], dim=1
-    )
+    return torch.cat([_attend(q, k, v, dropout, scale, window, softcap).transpose(1, 2) for q, k, v in examples], dim=1)
 
 
 def _attend(

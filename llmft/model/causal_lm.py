@@ -28,7 +28,7 @@ class CausalLM(HuggingFaceModel):
             super().__init__(
                 model, eval_metrics=[CrossEntropy(), TargetTokens()], shift_labels=True, should_save_peft_only=False
             )
-        self.tokenizer = tokenizer
+        self.tokenizer: Any = tokenizer
         self.compute_dtype = torch.float32
         self.padded_attention: str = model.config._attn_implementation
         self.packed_attention = PACKED_ATTENTION

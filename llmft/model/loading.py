@@ -50,7 +50,7 @@ def _from_config(config: ModelConfig, architecture: PretrainedConfig) -> PreTrai
 
 
 def _from_pretrained(config: ModelConfig, architecture: PretrainedConfig) -> PreTrainedModel:
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         config.pretrained_model_name_or_path,
         config=architecture,
         dtype=torch.float32,
@@ -59,6 +59,7 @@ def _from_pretrained(config: ModelConfig, architecture: PretrainedConfig) -> Pre
         # Reported below, by name.
         ignore_mismatched_sizes=True,
     )
+    model, report = loaded
     _require_exact_match(report, config)
     return model
 
@@ -85,7 +86,7 @@ def _parameters_on_meta() -> Iterator[None]:
             return parameter
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield
 
 

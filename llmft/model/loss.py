@@ -37,9 +37,7 @@ def summed_losses(
             return torch.stack([cross_entropy, cross_entropy.detach()])
         losses = objective(logits, labels)
         if losses.shape != labels.shape:
-            raise ValueError(
-                f"token_losses returned shape {list(losses.shape)} for {len(labels)} labels; return one loss a label."
-            )
+            raise ValueError(f"token_losses gave shape {list(losses.shape)} for {len(labels)} labels; give one each.")
         return torch.stack([losses.sum(), cross_entropy.detach()])
 
     chunks = zip(states.split(rows_per_chunk), labels.split(rows_per_chunk), strict=True)
@@ -61,7 +59,7 @@ def cross_entropy_and_gradient(
 
 
 class FusedCrossEntropy(torch.autograd.Function):
-    """The head and the summed cross-entropy in one. It takes the gradients on the way, so no logits are computed twice."""
+    """The head and the summed cross-entropy in one. Gradients are taken on the way, to compute logits once."""
 
     @staticmethod
     def forward(

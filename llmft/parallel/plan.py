@@ -14,7 +14,31 @@ from llmft.parallel.blocks import Blocks, blocks_of_classes, find_blocks, owning
 
 # The families whose sharded gradients the tests compare with a plain transformers loop.
 COVERED_FAMILIES = frozenset(
-    ["bloom", "codegen", "cohere", "falcon", "gemma2", "gemma3_text", "gpt2", "gpt_neo", "gpt_neox", "gptj", "granite", "llama", "mamba", "mistral", "mixtral", "mpt", "olmo2", "opt", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe"]
+    [
+        "bloom",
+        "codegen",
+        "cohere",
+        "falcon",
+        "gemma2",
+        "gemma3_text",
+        "gpt2",
+        "gpt_neo",
+        "gpt_neox",
+        "gptj",
+        "granite",
+        "llama",
+        "mamba",
+        "mistral",
+        "mixtral",
+        "mpt",
+        "olmo2",
+        "opt",
+        "phi",
+        "phi3",
+        "qwen2",
+        "qwen3",
+        "qwen3_moe",
+    ]
 )
 
 

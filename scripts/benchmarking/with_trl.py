@@ -77,7 +77,7 @@ def train(work: Work, steps: int, folder: Path, stopwatch: Stopwatch, tuned: boo
         processing_class=transformers.PreTrainedTokenizerFast(
             tokenizer_object=vocabulary, pad_token="<pad>", eos_token="</s>"
         ),
-        # With a fingerprint given, datasets does not pickle the table to make one, which fails on some pyarrow releases.
+        # Without a fingerprint, datasets pickles the table to make one, which fails on some pyarrow releases.
         train_dataset=datasets.Dataset(pyarrow.Table.from_pylist(rows), fingerprint="benchmark"),
         callbacks=[TimeSteps()],
         args=trl.SFTConfig(

@@ -1,6 +1,6 @@
 """Records what each layer asks of its attention function.
 
-A wrong window or a missing soft cap moves the logits by less than bf16 rounds them. Masks and arguments compare exactly.
+A wrong window or a lost soft cap moves the logits less than bf16 rounds them. Masks and arguments compare exactly.
 """
 
 import inspect

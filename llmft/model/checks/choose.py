@@ -16,7 +16,7 @@ from llmft.model.causal_lm import CausalLM
 from llmft.model.checks.attention_audit import AttentionAudit
 from llmft.model.checks.compiler import check_compiler, compile_model
 from llmft.model.checks.fused_loss import check_fused_loss
-from llmft.model.checks.layout import SHORT, check_layout, check_same_as_eager, is_causal, probe_length
+from llmft.model.checks.layout import SHORT, check_layout, check_positions, check_same_as_eager, is_causal, probe_length
 from llmft.model.checks.probe import Probe, problem_of
 from llmft.parallel import ranks
 from llmft.parallel.shard import reshard
@@ -85,6 +85,7 @@ def _choose_layout(probe: Probe, switch: Switch, length: int) -> tuple[Layout, s
     if switch is not False and not audit.layers:
         problem = "it does not use transformers' attention interface"
     problem = problem or problem_of(lambda: check_layout(probe, Layout.PACKED, length))
+    problem = problem or problem_of(lambda: check_positions(probe, min(length, SHORT)))
     if problem is None:
         return Layout.PACKED, _packed_words(audit.flash_obstacle)
     _refuse_if_required("packing", switch, problem)

@@ -14,6 +14,7 @@ from llmft.model.checks.probe import Probe, difference, require, setting
 SHORT = 24
 # Changing a neighbour changes no shape, so even in bf16 the logits stay put, but for the order of experts' fp32 sums.
 _UNMOVED = 2e-6
+_SAME_KERNELS = 1e-4
 _REACH_KEY = re.compile(r"window|attention_chunk|index_topk")
 
 
@@ -43,6 +44,16 @@ def is_causal(probe: Probe, length: int) -> bool:
     ids = np.concatenate([example.input_ids[:half], probe.example(length - half).input_ids])
     [before], [after] = probe.logits([example]), probe.logits([Example(ids, ids)])
     return probe.agree([after[:half]], [before[:half]])
+
+
+def check_positions(probe: Probe, length: int) -> None:
+    """Both comparisons are between the same kernels on the same shapes, so they are as sharp in bf16 as in fp32."""
+    example, model = probe.example(length), probe.model
+    first, second = probe.logits([example, example], Layout.PACKED)
+    require(difference(second, first) <= _SAME_KERNELS, "its positions do not restart with each packed example")
+    with setting(model, "packed_attention", "eager"), setting(model, "padded_attention", "eager"):
+        [given], [own] = probe.logits([example], Layout.PACKED), probe.logits([example])
+    require(difference(given, own) <= _SAME_KERNELS, "it numbers positions in a way of its own")
 
 
 def check_layout(probe: Probe, layout: Layout, length: int) -> None:

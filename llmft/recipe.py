@@ -1,7 +1,9 @@
 """`Recipe`: the whole job, as short `build_*` methods that research code overrides."""
 
 import dataclasses
+import functools
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 
 from llmft.algorithms import GradientClipping, LearningRate
 from llmft.callbacks import Export, MetricsRecorder, Progress
-from llmft.checkpoint.run_folder import RunFolder
+from llmft.checkpoint.run_folder import RunFolder, run_identity
 from llmft.config import Config
 from llmft.config.components import instantiate, resolve
 from llmft.config.duration import Duration
@@ -52,33 +54,48 @@ class Recipe:
             )
 
     def run(self) -> None:
+        # All that can be wrong without the weights fails before they load.
         with ranks.together():
-            is_finished = ranks.rank() == 0 and self.folder.is_finished(self.config)
+            fingerprints = [steps.dataset.fingerprint() for steps in self.steps.values()]
+            identity = run_identity(self.config, fingerprints)
+            is_finished = ranks.rank() == 0 and self.folder.is_finished(identity)
+            if ranks.rank() == 0 and not is_finished:
+                self.folder.start(self.config, identity)
+        result = self.folder.export_folder if self.config.export else self.folder.metrics_file
         if ranks.from_rank_zero(is_finished):
-            say(
-                f"This run has finished already: its model is in {self.folder.export_folder}. "
-                "Use another save_folder to train again."
-            )
+            say(f"This run has finished already: see {result}. Use another save_folder to train again.")
             return
         trainer = self.build_trainer()
         if self.config.eval_first:
             trainer.eval()
         trainer.fit()
         trainer.close()
-        say(
-            f"Done. The model is in {self.folder.export_folder}"
-            if self.config.export
-            else f"Done. See {self.folder.metrics_file}"
-        )
+        if ranks.rank() == 0:
+            self.folder.finish(identity)
+        say(f"Done. The result is in {result}")
+
+    @functools.cached_property
+    def tokenizer(self) -> PreTrainedTokenizerBase | None:
+        return self.build_tokenizer()
+
+    @functools.cached_property
+    def steps(self) -> dict[str, Steps]:
+        """Those of `train_loader`, and of `eval_loader` if there is one."""
+        return {key: self._steps(loader, key) for key, loader in self.config.loaders().items()}
+
+    @property
+    def train_steps(self) -> Steps:
+        return self.steps["train_loader"]
+
+    @functools.cached_property
+    def total_steps(self) -> int:
+        duration = Duration.parse(self.config.max_duration)
+        assert duration is not None
+        return self.train_steps.count(duration)
 
     def build_trainer(self) -> composer.Trainer:
-        # All that can be wrong without the weights fails before they load.
         with ranks.together():
-            algorithms, callbacks = self.build_algorithms(), self.build_callbacks()
-            self._prepare_data()
-            schedule = self.build_schedule()
-            if ranks.rank() == 0:
-                self.folder.start(self.config)
+            algorithms, callbacks, schedule = self.build_algorithms(), self.build_callbacks(), self.build_schedule()
 
         model = self.build_model()
         plan = self.build_fsdp_plan(model)
@@ -143,7 +160,7 @@ class Recipe:
             model,
             [model.model.get_submodule(name) for name in plan.blocks],
             self.hardware.device,
-            longest=max(int(steps.lengths.max()) for steps in (self.train_steps, self.eval_steps) if steps),
+            longest=max(int(steps.lengths.max()) for steps in self.steps.values()),
             usual_lengths=[len(example) for example in first_share],
             max_tokens=self.hardware.microbatch_tokens,
             packing=self.config.packing,
@@ -159,6 +176,9 @@ class Recipe:
         return build_schedule(self.config.scheduler, self.total_steps, self.train_steps.count)
 
     def build_algorithms(self) -> list[composer.Algorithm]:
+        # They expect Composer's own batches and unsharded weights, and would fail mid-run.
+        if theirs := [name for name in self.config.algorithms if name.startswith("composer.")]:
+            raise ConfigError(f"algorithms: Composer's own, such as {theirs[0]}, are not supported yet; remove it.")
         algorithms = _build_each(
             self.config.algorithms, "algorithms", {"gradient_clipping": GradientClipping}, composer.Algorithm
         )
@@ -181,17 +201,15 @@ class Recipe:
         if type(self).build_schedule is Recipe.build_schedule:
             build_schedule(self.config.scheduler, total_steps=0, count_steps=lambda duration: 0)
 
-    def _prepare_data(self) -> None:
-        self.tokenizer = self.build_tokenizer()
-        steps = {key: self._steps(loader, key) for key, loader in self.config.loaders().items()}
-        self.train_steps, self.eval_steps = steps["train_loader"], steps.get("eval_loader")
-        duration = Duration.parse(self.config.max_duration)
-        assert duration is not None
-        self.total_steps = self.train_steps.count(duration)
-
     def _steps(self, loader: LoaderConfig, key: str) -> Steps:
         dataset, batch_size = self.build_dataset(loader, key), self.config.global_train_batch_size
         say(f"{'Training' if key == 'train_loader' else 'Evaluation'} data: {dataset.describe()}")
+        if dataset.unstopped_replies and key == "train_loader":
+            warnings.warn(
+                f"tokenizer.chat_template: {dataset.unstopped_replies:,} replies end with no special token, so the "
+                "model will not learn to stop there; make the template write the tokenizer's EOS after each reply.",
+                stacklevel=1,
+            )
         if loader.drop_last and len(dataset) < batch_size:
             raise ConfigError(
                 f"{key}.drop_last: {len(dataset)} examples do not fill one batch of {batch_size}; set it to false."
@@ -208,11 +226,11 @@ class Recipe:
         return build_data_spec(StepLoader(steps, ranks.rank(), ranks.world_size()), splitter)
 
     def _evaluator(self) -> composer.Evaluator | None:
-        if self.eval_steps is None:
+        if "eval_loader" not in self.steps:
             return None
         return composer.Evaluator(
             label="eval",
-            dataloader=self._data_spec(self.eval_steps),
+            dataloader=self._data_spec(self.steps["eval_loader"]),
             eval_interval=self.config.eval_interval,
             device_eval_microbatch_size=self.hardware.microbatch_tokens,
         )

@@ -53,7 +53,12 @@ def test_the_main_job_through_composers_launcher(project, tmp_path):
 
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("Fast paths: packed") == result.stdout.count("step 24/24  loss") == 1
-    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == ["config.yaml", "hf", "metrics.jsonl"]
+    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == [
+        "config.yaml",
+        "hf",
+        "metrics.jsonl",
+        "run.json",
+    ]
 
 
 def test_init_then_train_on_two_ranks_with_overrides_intact(project):

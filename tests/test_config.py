@@ -69,6 +69,25 @@ def test_an_override_can_empty_a_section_or_unset_an_argument(load):
     assert "eps" not in config.optimizer.arguments
 
 
+def test_null_removes_an_algorithm_and_a_blank_rate_is_the_default_one(load):
+    text = MINIMAL + "algorithms: {gradient_clipping: {clipping_threshold: 1}}\noptimizer:\n  lr:\n"
+    config = load("algorithms.gradient_clipping=null", text=text)
+
+    assert (config.algorithms, config.optimizer.lr) == ({}, 2e-5)
+
+
+def test_a_key_inside_a_list_is_refused(load):
+    with pytest.raises(ConfigError, match="set a list whole"):
+        load("optimizer.betas=[0.9,0.99]", "optimizer.betas.second=0.95")
+
+
+def test_a_home_folder_is_expanded(load, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    config = load("model.pretrained_model_name_or_path=~/model", "tokenizer.name=~/words")
+
+    assert (config.model.pretrained_model_name_or_path, config.tokenizer.name) == ("/home/me/model", "/home/me/words")
+
+
 def test_a_heading_with_nothing_under_it_means_the_defaults(load):
     assert load(text=MINIMAL + "fsdp_config:\nalgorithms:\noptimizer:\n") == load()
 
@@ -101,7 +120,10 @@ def test_a_file_saved_on_windows_gives_the_same_config(load, encoding):
         ("optimizer=adamw", "write optimizer: {name: adamw, ...}"),
         ("model=gpt2", 'model: "gpt2" is not valid; use a section of keys'),
         ("seed=${variables.none}", "seed: Interpolation key 'variables.none' not found"),
-        ("seed", "seed: not an override; write key=value"),
+        ("seed", "override 1: write key=value"),
+        ("[=1", "no such place in the config"),
+        ("seed=!!int abc", "not valid YAML"),
+        ("tokenizer.kwargs.use_auth_token=hf_abc", "would copy this secret into the exported tokenizer"),
         ("seed=[1", "seed: the override's value is not valid YAML"),
         ("eval_first=true", "eval_first: there is nothing to evaluate on"),
         ("train_loader.dataset.path=null", "train_loader.dataset.path: missing"),
@@ -123,6 +145,7 @@ def test_a_wrong_setting_is_named_with_its_fix(load, override, message):
         (MINIMAL + "save_folder: again\n", "line 7: found duplicate key save_folder"),
         (MINIMAL.replace("    path", "\tpath"), "train.yaml line 5: "),
         ("", "holds no `key: value` lines"),
+        (MINIMAL + "seed: !!int abc\n", "with no tags"),
         ("- a\n", "holds no `key: value` lines"),
     ],
 )
@@ -168,7 +191,7 @@ def test_a_dumped_config_holds_no_secret(load, monkeypatch):
     config = load(
         "variables={login: hf_abcdefghij, header: 'Bearer ${oc.env:MY_SERVICE_TOKEN}', url: 'https://me:hunter2@host/x'}",
         "tokenizer.kwargs={token: '${variables.login}', pad_token: <pad>}",
-        "callbacks={my.Callback: {api_key: abc}}",
+        "callbacks={my.Callback: {api_key: abc, wandb_token: hunter2hunter2hunter2}}",
     )
 
     text = OmegaConf.to_yaml(dump_config(config))

@@ -113,6 +113,17 @@ def test_with_a_template_a_prompt_and_its_response_are_two_turns(load):
     assert marked(dataset[0], tokenizer) == "[INST] say [/INST]⟦hello </s>⟧"
 
 
+def test_replies_that_the_template_ends_with_no_stop_token_are_counted(load):
+    tokenizer = tiny_tokenizer(chat_template=CHATML.replace("<|im_end|>", "[end]"))
+
+    assert load([{"messages": CHAT}], tokenizer).unstopped_replies == 2
+
+
+def test_columns_of_two_shapes_are_refused_rather_than_one_dropped(load):
+    with pytest.raises(ConfigError, match="belong to no one shape"):
+        load([{"a": "1", "b": "2", "c": "3"}], tiny_tokenizer(), columns={"prompt": "a", "input": "b", "response": "c"})
+
+
 def test_turns_can_be_left_untrained(load):
     tokenizer = tiny_tokenizer(chat_template=CHATML)
     last_only = load([{"messages": CHAT}], tokenizer, target_responses="last")[0]

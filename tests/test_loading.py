@@ -20,7 +20,6 @@ from tests.support.reference import load_plain, relative_distance
 
 def _loaded(config, overrides):
     recipe = llmft.Recipe(llmft.load_config(config, overrides))
-    recipe.tokenizer = None
     model = recipe.build_model()
     weights_before_sharding = sum(weight.numel() for weight in model.parameters() if not weight.is_meta)
     llmft.apply_fsdp_plan(model, recipe.build_fsdp_plan(model), torch.device("cpu"))
@@ -166,6 +165,34 @@ def test_config_overrides_are_applied_and_checked(saved_model):
     assert architecture(saved_model("gpt2"), attn_pdrop=1, hidden_size=64).n_embd == 64
     with pytest.raises(ConfigError, match=r"did you mean model.config_overrides.attn_pdrop\?"):
         architecture(saved_model("gpt2"), attn_drop=0.0)
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="transformers 4 has one spelling")
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ({"rope_parameters": {"factor": 8.0}}, (5e5, 8)),
+        ({"rope_theta": 1e6, "rope_scaling": {"factor": 8.0}}, (1e6, 8)),
+        ({"hidden_size": 64}, (5e5, 2)),
+    ],
+)
+def test_rotary_overrides_hold_in_any_spelling(overrides, expected, tmp_path):
+    stored = {"model_type": "llama", "rope_theta": 5e5, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}
+    (tmp_path / "config.json").write_text(json.dumps(stored))
+    rope = architecture(tmp_path, **overrides).rope_parameters
+
+    assert (rope["rope_type"], rope["rope_theta"], rope["factor"]) == ("linear", *expected)
+
+
+def test_a_model_that_rescales_its_weights_in_eval_mode_is_exported_as_trained(tmp_path):
+    config = transformers.RwkvConfig(vocab_size=131, hidden_size=16, num_hidden_layers=2, rescale_every=1)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.save_pretrained(tmp_path / "model")
+    settings = ["eval_loader.dataset.path=${train_loader.dataset.path}", "eval_first=true", "optimizer.lr=0"]
+
+    job = train(job_config(tmp_path, tmp_path / "model"), *settings, ranks=2)
+
+    assert relative_distance(load_plain(job.folder / "hf").state_dict(), model.state_dict()) == 0
 
 
 def test_max_seq_len_keeps_within_the_models_limit():

@@ -140,12 +140,26 @@ def test_the_export_generates_alone_and_stops_at_the_trained_stop_token(tmp_path
     assert tokenizer.decode(answer) == "hello<|im_end|>"
 
 
-def test_a_finished_run_is_never_overwritten(config):
-    first = train(config).records
+@pytest.mark.parametrize("export", ["export.dtype=auto", "export=null"])
+def test_a_finished_run_is_never_overwritten(export, config, tmp_path):
+    first = train(config, export)
+    records = first.records
 
-    assert train(config, "device_train_microbatch_size=1", ranks=2).records == first
+    train(config, export, "device_train_microbatch_size=1", ranks=2)
     with pytest.raises(ConfigError, match="holds the result of a run that differs in seed; name another folder"):
-        train(config, "seed=3", ranks=2)
+        train(config, export, "seed=3", ranks=2)
+    write_rows(tmp_path / "train.jsonl", token_rows(seed=1))
+    with pytest.raises(ConfigError, match="differs in data"):
+        train(config, export)
+    assert first.records == records
+
+
+def test_files_that_no_run_wrote_are_never_overwritten(config, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "config.yaml").write_text("mine")
+
+    with pytest.raises(ConfigError, match=r"config\.yaml is not from a run"):
+        train(config)
 
 
 def test_the_saved_config_repeats_the_run(config, tmp_path):
@@ -160,6 +174,7 @@ def test_a_non_finite_gradient_stops_the_run_before_anything_is_exported(config,
     with pytest.raises(RuntimeError, match="step 2: the gradient norm is nan"):
         train(config, "optimizer.lr=1e38", "optimizer.weight_decay=1e3")
     assert not (tmp_path / "run" / "hf").exists()
+    assert [step["step"] for step in train(config).steps] == [1, 2, 3]
 
 
 class NeverLoads(llmft.Recipe):
@@ -174,6 +189,9 @@ class NeverLoads(llmft.Recipe):
         ("optimizer.momentun=0.9", r"optimizer.momentun: unknown key; did you mean optimizer.momentum\?"),
         ("optimizer.lr=fast", "optimizer.lr: 'fast' is not valid"),
         ("optimizer.lr=-1", "optimizer: Invalid learning rate"),
+        ("optimizer={name: adamw, betas: [0.9]}", "use two numbers"),
+        ("optimizer.nesterov=nope", "use true or false"),
+        ("algorithms={composer.algorithms.EMA: {}}", "not supported yet"),
         ("optimizer.name=adamw_8bit", "not supported yet"),
         ("scheduler={name: cosine_with_warmup, t_warmup: 10}", "scheduler.t_warmup: 10 is not valid"),
         ("scheduler.t_max=1ba", "scheduler.t_max: 1 steps end before the run's 3"),

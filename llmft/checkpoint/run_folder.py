@@ -1,4 +1,4 @@
-"""A run's folder: `config.yaml`, `metrics.jsonl` and `hf/`."""
+"""A run's folder: what is written to it, and what in it must not be overwritten."""
 
 import json
 from pathlib import Path
@@ -10,8 +10,9 @@ from llmft.config import Config
 from llmft.config.dump import dump_config
 from llmft.errors import ConfigError, listed
 
-# These change the speed and never the result.
-_HARDWARE_KEYS = {
+FORMAT_VERSION = 1
+# These change the speed or a name, and never the result.
+_NEUTRAL_KEYS = {
     "compile",
     "device_train_microbatch_size",
     "device_train_microbatch_tokens",
@@ -24,6 +25,14 @@ _HARDWARE_KEYS = {
     "variables",
 }
 
+Identity = dict[str, Any]
+
+
+def run_identity(config: Config, data_fingerprints: list[str]) -> Identity:
+    """What decides a run's result, as JSON values."""
+    settings = {key: value for key, value in dump_config(config).items() if key not in _NEUTRAL_KEYS}
+    return json.loads(json.dumps(settings | {"data": data_fingerprints}, default=str))
+
 
 class RunFolder:
     def __init__(self, path: str):
@@ -31,30 +40,30 @@ class RunFolder:
         self.config_file = self.path / "config.yaml"
         self.metrics_file = self.path / "metrics.jsonl"
         self.export_folder = self.path / "hf"
+        self._status_file = self.path / "run.json"
 
-    def is_finished(self, config: Config) -> bool:
-        """Whether this config's result is here already. Another's is an error, as training would overwrite it."""
-        has_config = self.config_file.exists()
-        if has_config and not self.metrics_file.exists():
-            raise ConfigError(
-                f"save_folder: {self.config_file} is not from a run and would be lost; name another folder."
-            )
-        if not self.export_folder.exists():
+    def is_finished(self, identity: Identity) -> bool:
+        """Whether this run's result is here already. Anything else that training would overwrite is an error."""
+        if not self._status_file.exists():
+            if foreign := [path for path in (self.config_file, self.metrics_file, self.export_folder) if path.exists()]:
+                raise ConfigError(
+                    f"save_folder: {foreign[0]} is not from a run and would be lost; name another folder."
+                )
             return False
-        stored: Any = OmegaConf.to_container(OmegaConf.load(self.config_file)) if has_config else {}
-        changed = [
-            key for key, value in dump_config(config).items() if key not in _HARDWARE_KEYS and stored.get(key) != value
-        ]
-        if changed:
+        status = self._read_status()
+        has_model = self.export_folder.exists()
+        changed = [key for key, value in identity.items() if status["identity"].get(key) != value]
+        if changed and (status["finished"] or has_model):
             raise ConfigError(
                 f"save_folder: {self.path} holds the result of a run that differs in {listed(changed, 'and', 4)}; "
                 "name another folder, or delete this one."
             )
-        return True
+        return status["finished"] and (has_model or identity["export"] is None)
 
-    def start(self, config: Config) -> None:
+    def start(self, config: Config, identity: Identity) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
+            self._write_status(identity, finished=False)
             self.metrics_file.write_text("")
             self.config_file.write_text(OmegaConf.to_yaml(dump_config(config)), encoding="utf-8")
         except OSError as error:
@@ -65,3 +74,20 @@ class RunFolder:
     def add_record(self, record: dict[str, Any]) -> None:
         with self.metrics_file.open("a") as file:
             file.write(json.dumps(record) + "\n")
+
+    def finish(self, identity: Identity) -> None:
+        self._write_status(identity, finished=True)
+
+    def _read_status(self) -> dict[str, Any]:
+        try:
+            status = json.loads(self._status_file.read_text())
+        except (OSError, ValueError):
+            status = None
+        if not isinstance(status, dict) or status.get("llmft_format") != FORMAT_VERSION:
+            raise ConfigError(f"save_folder: this llmft cannot read {self._status_file}; name another folder.")
+        return status
+
+    def _write_status(self, identity: Identity, finished: bool) -> None:
+        partial = self._status_file.with_suffix(".partial")
+        partial.write_text(json.dumps({"llmft_format": FORMAT_VERSION, "finished": finished, "identity": identity}))
+        partial.replace(self._status_file)

@@ -38,18 +38,7 @@ def resolve(name: str, key: str, built_ins: Mapping[str, Any] | None = None, bas
 
 def instantiate(factory: Callable[..., Any], key: str, arguments: Mapping[str, Any], *leading: Any) -> Any:
     """`factory(*leading, **arguments)`, with a wrong argument reported under the config's `key`."""
-    parameters = list(inspect.signature(factory).parameters.values())[len(leading) :]
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        accepted = [parameter.name for parameter in parameters]
-        for name in arguments:
-            if name not in accepted:
-                close = nearest(str(name).replace("learning_rate", "lr"), accepted)
-                advice = (
-                    f"did you mean {key}.{close}?"
-                    if close
-                    else f"remove it. It takes {listed(accepted, 'and') or 'none'}."
-                )
-                raise ConfigError(f"{key}.{name}: unknown key; {advice}")
+    _check_arguments(list(inspect.signature(factory).parameters.values())[len(leading) :], key, arguments)
     try:
         return factory(*leading, **arguments)
     except ConfigError:
@@ -58,3 +47,17 @@ def instantiate(factory: Callable[..., Any], key: str, arguments: Mapping[str, A
         raise ConfigError(
             f"{key}: {first_line(error)}; check the values of {listed(arguments, 'and') or key}."
         ) from None
+
+
+def _check_arguments(parameters: list[inspect.Parameter], key: str, arguments: Mapping[str, Any]) -> None:
+    defaults = {parameter.name: parameter.default for parameter in parameters}
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    for name, value in arguments.items():
+        if name not in defaults and not takes_any:
+            if close := nearest(str(name).replace("learning_rate", "lr"), defaults):
+                raise ConfigError(f"{key}.{name}: unknown key; did you mean {key}.{close}?")
+            known = listed(defaults, "and") or "none"
+            raise ConfigError(f"{key}.{name}: unknown key; remove it or set it to null. The keys here are {known}.")
+        # Any text would count as true.
+        if isinstance(defaults.get(name), bool) and not isinstance(value, bool):
+            raise ConfigError(f"{key}.{name}: the value is not valid; use true or false.")

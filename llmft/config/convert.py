@@ -96,11 +96,11 @@ def _section(values: dict[str, Any], schema: Any, prefix: str) -> Any:
 def _component(value: Any, default: Any, key: str) -> Component:
     if not isinstance(value, dict):
         raise ConfigError(f"{key}: {_shown(value)} is not valid; write {key}: {{name: {default.name}, ...}}.")
-    arguments = dict(value)
+    arguments = {argument: given for argument, given in value.items() if given is not None}
     name = _value(arguments.pop("name", default.name), str, f"{key}.name")
     if name == default.name:
         arguments = default.arguments | arguments
-    return Component(name, {argument: given for argument, given in arguments.items() if given is not None})
+    return Component(name, arguments)
 
 
 def _value(value: Any, hint: Any, key: str) -> Any:

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from llmft.config.schema import Config
@@ -16,6 +16,9 @@ _SECRET_NAME = re.compile(
     r"|secret|passw(or)?d|credential|authorization|(api|access|private)[_-]?key",
     re.IGNORECASE,
 )
+# Other names that end so are secret where the value looks like a key: `eos_token: </s>` does not.
+_KEY_NAME = re.compile(r"(token|key)$", re.IGNORECASE)
+_KEY_VALUE = re.compile(r"[\w.+/=-]{16,}")
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 # A shorter value would be found inside innocent text.
 _SHORTEST_SECRET = 8
@@ -23,10 +26,7 @@ _SHORTEST_SECRET = 8
 
 def dump_config(config: Config) -> dict[str, Any]:
     values = _plain(config)
-    from_environment = [
-        value for name, value in os.environ.items() if _SECRET_NAME.search(name) or name.endswith("_TOKEN")
-    ]
-    secrets = [secret for secret in [*_secrets(values), *from_environment] if len(secret) >= _SHORTEST_SECRET]
+    secrets = [secret for secret in [*_secrets(values), *_secrets(os.environ)] if len(secret) >= _SHORTEST_SECRET]
     return _redacted(values, secrets)
 
 
@@ -38,21 +38,23 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _is_secret(name: Any, value: Any) -> bool:
-    return value is not None and not isinstance(value, bool) and _SECRET_NAME.search(str(name)) is not None
+def is_secret(name: Any, value: Any) -> bool:
+    if value is None or isinstance(value, bool):
+        return False
+    return bool(_SECRET_NAME.search(str(name)) or (_KEY_NAME.search(str(name)) and _KEY_VALUE.fullmatch(str(value))))
 
 
-def _secrets(values: dict[Any, Any]) -> Iterator[str]:
+def _secrets(values: Mapping[Any, Any]) -> Iterator[str]:
     for name, value in values.items():
         if isinstance(value, dict):
             yield from _secrets(value)
-        elif _is_secret(name, value):
+        elif is_secret(name, value):
             yield str(value)
 
 
 def _redacted(value: Any, secrets: list[str]) -> Any:
     if isinstance(value, dict):
-        return {name: REDACTED if _is_secret(name, item) else _redacted(item, secrets) for name, item in value.items()}
+        return {name: REDACTED if is_secret(name, item) else _redacted(item, secrets) for name, item in value.items()}
     if isinstance(value, list):
         return [_redacted(item, secrets) for item in value]
     if not isinstance(value, str):

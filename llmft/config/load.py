@@ -20,8 +20,8 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str]
     """The checked config of a YAML file or a mapping. Raises `ConfigError` at the first fault."""
     try:
         tree = OmegaConf.create(dict(source)) if isinstance(source, Mapping) else _read(Path(source))
-        for override in overrides:
-            _apply(override, tree)
+        for number, override in enumerate(overrides, start=1):
+            _apply(override, number, tree)
         values = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         fix = "define it in the file" if isinstance(error, InterpolationKeyError) else "mend or set this value"
@@ -47,18 +47,28 @@ def _read(path: Path) -> DictConfig:
         # PyYAML's own message quotes the line, which may hold a secret.
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(f"{path}{line}: {error.problem}; check the indentation (spaces only) and quotes.") from None
-    except yaml.YAMLError as error:
-        raise ConfigError(f"{path}: {first_line(error)}; save the file as plain UTF-8 text.") from None
+    except (ConfigError, OmegaConfBaseException):
+        raise
+    except (yaml.YAMLError, ValueError) as error:
+        raise ConfigError(f"{path}: {first_line(error)}; write plain YAML text, with no tags.") from None
 
 
-def _apply(override: str, tree: DictConfig) -> None:
+def _apply(override: str, number: int, tree: DictConfig) -> None:
     key, equals, text = override.partition("=")
     if not key or not equals:
-        raise ConfigError(f"{key}: not an override; write key=value with no spaces, such as optimizer.lr=1e-4.")
+        # Not echoed: after a stray space it is a value, perhaps a secret one.
+        raise ConfigError(f"override {number}: write key=value with no spaces, such as optimizer.lr=1e-4.")
     try:
         parsed = OmegaConf.from_dotlist([f"value={text}"])
-    except yaml.YAMLError:
+    except (yaml.YAMLError, ValueError):
         raise ConfigError(f"{key}: the override's value is not valid YAML; put it in quotes if it is text.") from None
     value = cast(dict[str, Any], OmegaConf.to_container(parsed))["value"]
-    # Merging an empty section would change nothing, where the user means to empty it.
-    OmegaConf.update(tree, key, value, merge=value != {})
+    section, _, entry = key.partition(".")
+    if value is None and section in ("algorithms", "callbacks", "loggers") and entry in (tree.get(section) or {}):
+        del tree[section][entry]
+        return
+    try:
+        # Merging an empty section would change nothing, where the user means to empty it.
+        OmegaConf.update(tree, key, value, merge=value != {})
+    except (IndexError, TypeError, ValueError):
+        raise ConfigError(f"{key}: no such place in the config; join keys with dots, and set a list whole.") from None

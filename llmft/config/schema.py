@@ -1,5 +1,6 @@
 """Every key of a config, with its type and default."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -24,12 +25,18 @@ class ModelConfig:
     peft_config: dict[str, Any] | None = None
     quantization: Literal["nf4"] | None = None
 
+    def __post_init__(self) -> None:
+        self.pretrained_model_name_or_path = os.path.expanduser(self.pretrained_model_name_or_path)
+
 
 @dataclass(kw_only=True)
 class TokenizerConfig:
     name: Text | None = None
     kwargs: dict[str, Any] = field(default_factory=dict)
     chat_template: Text = "auto"
+
+    def __post_init__(self) -> None:
+        self.name = self.name and os.path.expanduser(self.name)
 
 
 @dataclass(kw_only=True)

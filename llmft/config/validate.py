@@ -4,6 +4,7 @@ import json
 from operator import attrgetter
 from typing import Any
 
+from llmft.config.dump import is_secret
 from llmft.config.schema import Config
 from llmft.errors import ConfigError
 
@@ -45,6 +46,12 @@ def validate(config: Config) -> None:
         _refuse_reserved(loader, _RESERVED_IN_LOADER, f"{key}.")
         if loader.dataset.path is None:
             raise ConfigError(f"{key}.dataset.path: missing; name a JSONL file, a folder of them or a glob.")
+    for name, value in config.tokenizer.kwargs.items():
+        if name != "token" and is_secret(name, value):
+            raise ConfigError(
+                f"tokenizer.kwargs.{name}: transformers would copy this secret into the exported tokenizer; "
+                "remove it, and set HF_TOKEN for a gated model."
+            )
     if "://" in config.save_folder:
         raise ConfigError("save_folder: saving to an object store is not supported yet; name a local folder.")
     if config.eval_loader is None and (config.eval_first or config.eval_interval != Config.eval_interval):

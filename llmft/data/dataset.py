@@ -1,5 +1,6 @@
 """A dataset's examples, and the account of every row that went into them."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ class Dataset:
     truncated: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     stop_token_ids: set[int] = field(default_factory=set)
+    unstopped_replies: int = 0
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -33,6 +35,13 @@ class Dataset:
 
     def lengths(self) -> np.ndarray:
         return np.array([len(example) for example in self.examples], np.int64)
+
+    def fingerprint(self) -> str:
+        """Changes with any token or label, whether a file, the tokenizer or the template changed it."""
+        digest = hashlib.sha256(self.lengths().tobytes())
+        for example in self.examples:
+            digest.update(np.stack([example.input_ids, example.labels]).astype("<i4").tobytes())
+        return digest.hexdigest()
 
     def describe(self) -> str:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.dropped.items())
@@ -47,7 +56,7 @@ def load_dataset(
 ) -> Dataset:
     """Read and tokenise the dataset that the config's section `key` describes."""
     encoder = Encoder(tokenizer, config.target_responses)
-    dataset = Dataset(stop_token_ids=encoder.stop_token_ids)
+    dataset = Dataset()
     preprocess = resolve(config.preprocessing_fn, f"{key}.preprocessing_fn") if config.preprocessing_fn else None
     for place, record in _records(config, key):
         try:
@@ -63,6 +72,7 @@ def load_dataset(
             else "add rows with answers"
         )
         raise ConfigError(f"{key}: {config.path} has no target tokens: {dataset.describe()}; {fix}.")
+    dataset.stop_token_ids, dataset.unstopped_replies = encoder.stop_token_ids, encoder.unstopped_replies
     return dataset
 
 

@@ -20,6 +20,7 @@ class Encoder:
         self._control_ids = _control_ids(tokenizer) if tokenizer else set()
         self.stop_token_ids: set[int] = set()
         """The tokens that have ended a trained reply so far."""
+        self.unstopped_replies = 0
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -84,6 +85,7 @@ class Encoder:
                     break
                 self.stop_token_ids.add(token)
                 return index + 1
+        self.unstopped_replies += 1
         return after_content
 
 

@@ -54,12 +54,18 @@ def parse_row(record: Mapping[str, Any], columns: Mapping[Any, str]) -> Row:
             raise RowError(
                 f'columns.{ours} names "{theirs}", but the keys are {listed(record, "and")}; mend the name or the row.'
             )
+    shapes = [(keys, parse) for keys, parse in _SHAPES if columns.keys() <= keys]
+    if not shapes:
+        raise RowError(
+            f"columns maps {listed(columns, 'and')}, which belong to no one shape, so one would be left out; "
+            "use prompt and response, or instruction, input and output."
+        )
     fields = {name: value for name, value in record.items() if name not in columns.values()}
     fields |= {ours: record[theirs] for ours, theirs in columns.items()}
     present = {name: value for name, value in fields.items() if value is not None}
     if not columns and "messages" not in present:
         _refuse_unsupported(present, "conversations")
-    for keys, parse in [shape for shape in _SHAPES if not shape[0].isdisjoint(columns)] or _SHAPES:
+    for keys, parse in shapes:
         required = keys - _OPTIONAL
         if required <= present.keys():
             return parse(present)

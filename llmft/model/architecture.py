@@ -12,6 +12,7 @@ from llmft.hub import loading_errors
 
 SOURCE_KEY = "model.pretrained_model_name_or_path"
 _DEFAULT_MAX_SEQ_LEN = 2048
+_ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
 _LENGTH_LIMIT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
@@ -58,6 +59,10 @@ def _merge(
     stored: dict[str, Any], overrides: dict[str, Any], architecture: PretrainedConfig, prefix: str
 ) -> dict[str, Any]:
     merged = dict(stored)
+    if "rope_theta" in (rope := getattr(architecture, "rope_parameters", None) or {}):
+        # Three spellings of one setting, of which transformers would let the file's win over the override's.
+        merged = {name: value for name, value in stored.items() if name not in _ROPE_KEYS} | {"rope_parameters": rope}
+        overrides = _with_one_rope_key(overrides)
     for name, value in overrides.items():
         if not hasattr(architecture, name) and name not in stored and name != "is_decoder":
             close = nearest(name, [*architecture.to_dict(), *architecture.attribute_map])
@@ -73,6 +78,16 @@ def _merge(
             value = float(value)
         merged[name] = value
     return merged
+
+
+def _with_one_rope_key(overrides: dict[str, Any]) -> dict[str, Any]:
+    rope = {"rope_theta": overrides["rope_theta"]} if "rope_theta" in overrides else {}
+    for name in sorted(overrides.keys() & {"rope_scaling", "rope_parameters"}):
+        rope |= overrides[name] or {"rope_type": "default"}
+    if "type" in rope:
+        rope["rope_type"] = rope["type"]
+    others = {name: value for name, value in overrides.items() if name not in _ROPE_KEYS}
+    return others | {"rope_parameters": rope}
 
 
 def _refuse_unsupported(architecture: PretrainedConfig, config: ModelConfig) -> None:

@@ -20,10 +20,9 @@ def build_optimizer(config: Component, parameters: Iterable[torch.Tensor]) -> to
             raise ConfigError(
                 f"optimizer.{name}: {config.arguments[name]!r} is not valid; use a number such as 2.0e-5."
             )
-    arguments = {
-        name: tuple(map(float, value)) if name == "betas" and _is_numbers(value) else value
-        for name, value in config.arguments.items()
-    }
+    arguments = dict(config.arguments)
+    if config.name in _OPTIMIZERS and "betas" in arguments:
+        arguments["betas"] = _betas(arguments["betas"])
     if config.name == "adamw" and not arguments.get("foreach"):
         arguments.setdefault("fused", True)
     return instantiate(resolve(config.name, "optimizer.name", _OPTIMIZERS), "optimizer", arguments, list(parameters))
@@ -34,5 +33,7 @@ def check_optimizer(config: Component) -> None:
     build_optimizer(config, [torch.nn.Parameter(torch.zeros(2, 2))])
 
 
-def _is_numbers(value: object) -> bool:
-    return isinstance(value, list) and all(isinstance(item, int | float) for item in value)
+def _betas(value: object) -> tuple[float, ...]:
+    if not isinstance(value, list) or len(value) != 2 or not all(type(item) in (int, float) for item in value):
+        raise ConfigError(f"optimizer.betas: {value!r} is not valid; use two numbers, such as [0.9, 0.999].")
+    return tuple(map(float, value))

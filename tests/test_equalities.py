@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 from llmft import ConfigError
 from llmft.data.microbatches import Layout
@@ -11,6 +12,8 @@ from tests.support.models import CORE_FAMILIES, OTHER_FAMILIES, UNTESTED_FAMILIE
 
 SMALL_BUDGET = "device_train_microbatch_tokens=48"
 ON_STOCK_TORCH = torch.__version__ < "2.8"
+# transformers 4's GPT-2 passes no arguments on to its attention.
+PADDED_FAMILIES = {"bloom", "codegen"} | ({"gpt2"} if transformers.__version__ < "5" else set())
 
 
 @pytest.mark.parametrize("budget", [48, 2048])
@@ -21,7 +24,7 @@ def test_gradients_depend_on_neither_world_size_nor_budget(family, ranks, budget
 
     assert_equals_plain_loop(job, saved_model(family))
     assert job.fast_paths.fused_loss
-    assert job.fast_paths.layout is (Layout.PADDED if family in ("bloom", "codegen") else Layout.PACKED)
+    assert job.fast_paths.layout is (Layout.PADDED if family in PADDED_FAMILIES else Layout.PACKED)
     assert [(step["examples"], step["world_size"]) for step in job.steps] == [(7, ranks), (7, ranks), (1, ranks)]
 
 
@@ -57,9 +60,7 @@ def test_hybrid_sharding_over_two_nodes_equals_the_plain_loop(saved_model, tmp_p
 
 @pytest.mark.skipif(not ON_STOCK_TORCH, reason="works on this stack")
 def test_hybrid_sharding_is_refused_where_gloo_cannot_average(saved_model, tmp_path):
-    with pytest.raises(
-        ConfigError, match=r"HYBRID_SHARD does not work .* pip install --no-deps -r|HYBRID_SHARD .*`pip install"
-    ):
+    with pytest.raises(ConfigError, match=r"HYBRID_SHARD does not work .*`pip install --no-deps -r"):
         train(job_config(tmp_path, saved_model("llama")), "fsdp_config.sharding_strategy=HYBRID_SHARD", ranks=2)
 
 

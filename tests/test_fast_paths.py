@@ -67,10 +67,18 @@ def _one_later(states):
     return torch.nn.functional.pad(states[:, :-1], (0, 0, 1, 0))
 
 
+def renumbered(model, renumber):
+    def when_given(module, args, kwargs):
+        given = kwargs.get("position_ids")
+        return args, kwargs | {"position_ids": None if given is None else renumber(given)}
+
+    model.register_forward_pre_hook(when_given, with_kwargs=True)
+    return model
+
+
 @BOTH_PRECISIONS
 def test_positions_that_do_not_restart_are_caught(dtype):
-    model = tiny_model("gpt2")
-    model.transformer.wpe.register_forward_pre_hook(lambda module, inputs: torch.arange(inputs[0].shape[1])[None])
+    model = renumbered(tiny_model("opt"), lambda positions: torch.arange(positions.shape[1])[None])
 
     assert "a packed example's logits differ from its own" in choose(model, dtype)[1].description
 
@@ -83,14 +91,8 @@ def test_positions_that_do_not_restart_are_caught(dtype):
     ],
 )
 def test_wrong_positions_are_caught_where_they_move_the_logits_less_than_bf16_may(renumber, reason):
-    model = tiny_model("gpt2")
-    model.transformer.wpe.weight.data *= 0.02
-
-    def when_given(module, args, kwargs):
-        given = kwargs.get("position_ids")
-        return args, kwargs | {"position_ids": None if given is None else renumber(given)}
-
-    model.register_forward_pre_hook(when_given, with_kwargs=True)
+    model = renumbered(tiny_model("opt"), renumber)
+    model.model.decoder.embed_positions.weight.data *= 0.01
 
     assert reason in choose(model, torch.bfloat16)[1].description
 

@@ -1,5 +1,6 @@
 """The real commands and the shipped YAMLs."""
 
+import argparse
 import io
 import json
 import os
@@ -13,7 +14,7 @@ import psutil
 import pytest
 from rich.console import Console
 
-from llmft import cli, load_config
+from llmft import ConfigError, cli, load_config
 from llmft.callbacks import Progress
 from tests.support.jobs import train
 from tests.support.models import CHATML, save_with_tokenizer
@@ -93,6 +94,14 @@ def test_a_model_out_of_reach_is_one_line_and_status_2_on_two_ranks(project):
     assert result.returncode == 2
     [line] = result.stderr.splitlines()
     assert "pass model.pretrained_model_name_or_path=DIR" in line
+
+
+def test_more_ranks_than_gpus_are_refused_before_any_starts(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    arguments = argparse.Namespace(nproc=2, config=ROOT / "yamls/opt.yaml", overrides=[])
+
+    with pytest.raises(ConfigError, match=r"this node has 1 GPU\(s\) and each rank needs its own"):
+        cli.train.run(arguments)
 
 
 CRASHING_CALLBACK = """

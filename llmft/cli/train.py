@@ -24,6 +24,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.nproc is not None and arguments.nproc < 1:
         raise ConfigError(f"-n {arguments.nproc}: a job needs at least one rank; use -n 1 or more.")
     load_config(arguments.config, arguments.overrides)
+    # Imported only now, so that a wrong config fails at once.
+    from llmft.parallel.ranks import require_gpus
+
+    require_gpus(arguments.nproc or 1)
     # The launcher expands $NAME and ~ in a rank's arguments; as JSON with no dollar signs they arrive intact.
     encoded = json.dumps([arguments.config, *arguments.overrides]).replace("$", "\\u0024")
     ranks = [] if arguments.nproc is None else ["-n", str(arguments.nproc)]

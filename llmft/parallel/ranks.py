@@ -25,11 +25,7 @@ def start_rank(timeout: float) -> Device:
     ranks_here = composer_dist.get_local_world_size()
     device: Device
     if torch.cuda.is_available():
-        if ranks_here > (gpus := torch.cuda.device_count()):
-            raise ConfigError(
-                f"-n {ranks_here}: this node has {gpus} GPU(s) and each rank needs its own; "
-                f"use -n {gpus}, or set CUDA_VISIBLE_DEVICES to nothing to train on the CPU."
-            )
+        require_gpus(composer_dist.get_local_rank() + 1)
         # TF32 would make fp32 results depend on the card.
         device = DeviceGPU(allow_tf32=False)
     else:
@@ -40,6 +36,15 @@ def start_rank(timeout: float) -> Device:
     if world_size() > 1:
         _host_group(dist.group.WORLD)
     return device
+
+
+def require_gpus(ranks_here: int) -> None:
+    """A node that has GPUs must have one for each of its ranks."""
+    if 0 < (gpus := torch.cuda.device_count()) < ranks_here:
+        raise ConfigError(
+            f"-n: this node has {gpus} GPU(s) and each rank needs its own; "
+            f"use -n {gpus}, or set CUDA_VISIBLE_DEVICES to nothing to train on the CPU."
+        )
 
 
 def torch_device(device: Device) -> torch.device:

@@ -69,7 +69,7 @@ def _try_block(
 
 @torch.enable_grad()
 def _results(block: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """The block's output, its gradient by the input, and its gradient by all weights."""
+    """The block's output, its gradient by the input, and the norm of each of its gradients."""
     hidden = (args[0] if args else kwargs["hidden_states"]).detach().requires_grad_()
     output = forward(hidden, *args[1:], **kwargs) if args else forward(**kwargs | {"hidden_states": hidden})
     output = output if torch.is_tensor(output) else output[0]

@@ -5,7 +5,8 @@ import math
 import torch
 from composer import Algorithm, Event, Logger, State
 
-from llmft.parallel.gradients import gradient_norm, local_part
+from llmft.parallel.gradients import gradient_norm
+from llmft.parallel.tensors import local_part
 
 
 class GradientClipping(Algorithm):

@@ -8,13 +8,17 @@ from composer.optim import DecoupledAdamW
 from llmft.config.components import instantiate, resolve
 from llmft.config.types import Component
 from llmft.errors import ConfigError
+from llmft.optim.adamw_8bit import AdamW8bit
 
-_OPTIMIZERS = {"adamw": torch.optim.AdamW, "decoupled_adamw": DecoupledAdamW, "sgd": torch.optim.SGD}
+_OPTIMIZERS = {
+    "adamw": torch.optim.AdamW,
+    "adamw_8bit": AdamW8bit,
+    "decoupled_adamw": DecoupledAdamW,
+    "sgd": torch.optim.SGD,
+}
 
 
 def build_optimizer(config: Component, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
-    if config.name == "adamw_8bit":
-        raise ConfigError("optimizer.name: adamw_8bit is not supported yet; use adamw.")
     for name in ("lr", "weight_decay", "eps"):
         if type(config.arguments.get(name, 0)) not in (int, float):
             raise ConfigError(

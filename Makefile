@@ -31,7 +31,7 @@ test-slow: $(READY)
 # What a plain `pip install .` resolves: --no-config leaves out the overrides in pyproject.toml.
 $(STOCK)/.ready: pyproject.toml | $(READY)
 	$(BIN)/uv venv --quiet --no-config --clear --python $(BIN)/python $(STOCK)
-	$(BIN)/uv pip install --quiet --no-config --compile-bytecode --python $(STOCK) --editable . pytest pytest-timeout
+	$(BIN)/uv pip install --quiet --no-config --compile-bytecode --python $(STOCK) --editable . pytest pytest-timeout flask flask-cors 'moto[s3]'
 	touch $@
 
 test-stock: $(STOCK)/.ready

@@ -8,11 +8,29 @@ import torch
 import torch._dynamo
 import torch.distributed as dist
 import torch.fx.experimental._config
+import transformers
 
 try:
     from torch.nn.attention.varlen import varlen_attn
 except ImportError:
     varlen_attn = None  # type: ignore[assignment]
+
+VERSIONS = {"torch": str(torch.__version__), "transformers": transformers.__version__}
+
+# All that the pickle in a distributed checkpoint needs, beside dtypes. None of these runs other code.
+CHECKPOINT_INDEX_GLOBALS = frozenset(
+    [
+        "torch.Size",
+        "torch.distributed.checkpoint.filesystem._StorageInfo",
+        "torch.distributed.checkpoint.metadata.ChunkStorageMetadata",
+        "torch.distributed.checkpoint.metadata.Metadata",
+        "torch.distributed.checkpoint.metadata.MetadataIndex",
+        "torch.distributed.checkpoint.metadata.TensorProperties",
+        "torch.distributed.checkpoint.metadata.TensorStorageMetadata",
+        "torch.distributed.checkpoint.metadata._MEM_FORMAT_ENCODING",
+        "torch.serialization._get_layout",
+    ]
+)
 
 # torch 2.10 has the function, but without windows or a scale.
 HAS_VARLEN_ATTENTION = varlen_attn is not None and torch.__version__ >= "2.11"

@@ -1,4 +1,4 @@
-"""The error for input that the user can mend, and helpers that word it."""
+"""The errors that need no traceback, and helpers that word them."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class ConfigError(ValueError):
     """The config or the data is wrong. Commands print the message alone and exit with status 2."""
+
+
+class RunError(RuntimeError):
+    """The run cannot go on, as with a full disk. Commands print the message alone and exit with status 1."""
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:

@@ -1,5 +1,6 @@
 """`Recipe`: the whole job, as short `build_*` methods that research code overrides."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -12,24 +13,30 @@ import torch
 from composer.utils import ParallelismConfig, dist
 from transformers import PreTrainedTokenizerBase
 
-from llmft.algorithms import GradientClipping, LearningRate
-from llmft.callbacks import Export, MetricsRecorder, Progress
-from llmft.checkpoint.run_folder import RunFolder, run_identity
+from llmft import signals
+from llmft.algorithms import GradientClipping, LearningRate, StepSeed
+from llmft.callbacks import Checkpoints, Export, MetricsRecorder, Progress
+from llmft.callbacks.intervals import EvaluationSchedule, Interval
+from llmft.checkpoint.identity import run_identity
+from llmft.checkpoint.run_folder import RunFolder
+from llmft.checkpoint.start import Start, find_start
+from llmft.checkpoint.training_state import load_weights
 from llmft.config import Config
 from llmft.config.components import instantiate, resolve
 from llmft.config.duration import Duration
-from llmft.config.schema import LoaderConfig
+from llmft.config.schema import ExportConfig, LoaderConfig
 from llmft.console import say
 from llmft.data.dataset import Dataset, load_dataset
 from llmft.data.spec import Splitter, build_data_spec
 from llmft.data.steps import StepLoader, Steps
-from llmft.data.tokenizer import load_tokenizer
+from llmft.data.tokenizer import load_tokenizer, tokenizer_fingerprint
 from llmft.errors import ConfigError
 from llmft.model.architecture import load_architecture, resolve_max_seq_len
 from llmft.model.causal_lm import CausalLM
 from llmft.model.checks import FastPaths, choose_fast_paths
+from llmft.model.fingerprint import model_fingerprint
 from llmft.model.loading import load_model
-from llmft.model.source_dtype import export_dtype
+from llmft.model.source_files import export_dtype
 from llmft.optim.optimizers import build_optimizer, check_optimizer
 from llmft.optim.schedules import build_schedule
 from llmft.parallel import ranks
@@ -54,25 +61,31 @@ class Recipe:
             )
 
     def run(self) -> None:
-        # All that can be wrong without the weights fails before they load.
-        with ranks.together():
-            fingerprints = [steps.dataset.fingerprint() for steps in self.steps.values()]
-            identity = run_identity(self.config, fingerprints)
-            is_finished = ranks.rank() == 0 and self.folder.is_finished(identity)
-            if ranks.rank() == 0 and not is_finished:
-                self.folder.start(self.config, identity)
-        result = self.folder.export_folder if self.config.export else self.folder.metrics_file
-        if ranks.from_rank_zero(is_finished):
-            say(f"This run has finished already: see {result}. Use another save_folder to train again.")
-            return
-        trainer = self.build_trainer()
-        if self.config.eval_first:
-            trainer.eval()
-        trainer.fit()
-        trainer.close()
-        if ranks.rank() == 0:
-            self.folder.finish(identity)
+        result = self.folder.export if self.config.export else f"{self.folder}/metrics.jsonl"
+        with contextlib.closing(self.folder):
+            if self.start.is_finished:
+                say(f"This run has finished already: see {result}. Raise max_duration to train on.")
+                return
+            trainer = self.build_trainer()
+            with signals.stop_between_steps(), self._checkpoints.finishing_its_save():
+                self._train(trainer)
+                trainer.close()
+                with ranks.together():
+                    if ranks.rank() == 0:
+                        self.folder.finish(self.start.identity)
         say(f"Done. The result is in {result}")
+
+    @functools.cached_property
+    def start(self) -> Start:
+        """Where the run starts from. All that can be wrong without the weights fails here, before they load."""
+        with ranks.together():
+            fingerprints: dict[str, str | None] = {
+                f"{key}.dataset": steps.dataset.fingerprint() for key, steps in self.steps.items()
+            }
+            fingerprints["tokenizer"] = tokenizer_fingerprint(self.tokenizer)
+            fingerprints["model"] = model_fingerprint(self.config.model) if ranks.rank() == 0 else None
+        identity = ranks.from_rank_zero(run_identity(self.config, fingerprints))
+        return find_start(self.folder, self.config, identity, self.total_steps)
 
     @functools.cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
@@ -94,6 +107,7 @@ class Recipe:
         return self.train_steps.count(duration)
 
     def build_trainer(self) -> composer.Trainer:
+        start = self.start
         with ranks.together():
             algorithms, callbacks, schedule = self.build_algorithms(), self.build_callbacks(), self.build_schedule()
 
@@ -104,17 +118,19 @@ class Recipe:
         say(f"Model: {type(model.model).__name__}, {size:,} parameters, {plan.describe()}")
         say(f"Hardware: {self.hardware.describe(ranks.world_size())}")
         apply_fsdp_plan(model, plan, self.hardware.device)
+        if start.weights is not None:
+            load_weights(start.weights, model)
         self.fast_paths = self.build_fast_paths(model, plan)
         say(f"Fast paths: {self.fast_paths.description}")
 
         progress = Progress(self.total_steps)
-        return composer.Trainer(
+        trainer = composer.Trainer(
             model=model,
             optimizers=self.build_optimizer(model),
-            algorithms=[LearningRate(schedule), *algorithms],
-            callbacks=[progress, *callbacks, *self._exporters()],
+            algorithms=[StepSeed(self.config.seed), LearningRate(schedule), *algorithms],
+            callbacks=[progress, *callbacks, *self._saving_callbacks()],
             loggers=[MetricsRecorder([self.folder.add_record, progress.show])],
-            train_dataloader=self._data_spec(self.train_steps),
+            train_dataloader=self._data_spec(self.train_steps, start.step),
             eval_dataloader=self._evaluator(),
             max_duration=f"{self.total_steps}ba",
             device_train_microbatch_size=self.hardware.microbatch_tokens,
@@ -129,6 +145,11 @@ class Recipe:
             seed=self.config.seed,
             progress_bar=False,
         )
+        # Only now, when nothing is left to refuse.
+        with ranks.together():
+            if ranks.rank() == 0:
+                self.folder.start(self.config, start.identity, start.metrics)
+        return trainer
 
     def build_tokenizer(self) -> PreTrainedTokenizerBase | None:
         return load_tokenizer(self.config)
@@ -187,8 +208,18 @@ class Recipe:
         return [*algorithms, GradientClipping(math.inf)]
 
     def build_callbacks(self) -> list[composer.Callback]:
-        """The config's own. Metrics, progress and export come on top."""
+        """The config's own. Metrics, progress, checkpoints and export come on top."""
         return _build_each(self.config.callbacks, "callbacks", {}, composer.Callback)
+
+    def _train(self, trainer: composer.Trainer) -> None:
+        step = self.start.step
+        if step == self.total_steps and self._export is not None:
+            self._export.fit_end(trainer.state, trainer.logger)
+        owes_evaluation = self.start.owes_evaluation(self.total_steps) if step else self.config.eval_first
+        if owes_evaluation and self.config.eval_loader is not None:
+            trainer.eval()
+        if step < self.total_steps:
+            trainer.fit()
 
     def _model_class(self) -> type[CausalLM]:
         return resolve(self.config.model.name, "model.name", {"auto": CausalLM, "hf_causal_lm": CausalLM}, CausalLM)
@@ -220,10 +251,10 @@ class Recipe:
             dataset, batch_size, shuffle_seed=self.config.seed if shuffles else None, drop_last=loader.drop_last
         )
 
-    def _data_spec(self, steps: Steps) -> composer.DataSpec:
+    def _data_spec(self, steps: Steps, next_step: int = 0) -> composer.DataSpec:
         size = self.config.device_train_microbatch_size
         splitter = Splitter(self.fast_paths.layout, None if size == "auto" else size, self.hardware.row_multiple)
-        return build_data_spec(StepLoader(steps, ranks.rank(), ranks.world_size()), splitter)
+        return build_data_spec(StepLoader(steps, ranks.rank(), ranks.world_size(), next_step), splitter)
 
     def _evaluator(self) -> composer.Evaluator | None:
         if "eval_loader" not in self.steps:
@@ -231,15 +262,16 @@ class Recipe:
         return composer.Evaluator(
             label="eval",
             dataloader=self._data_spec(self.steps["eval_loader"]),
-            eval_interval=self.config.eval_interval,
+            eval_interval=EvaluationSchedule(Interval(self.config.eval_interval, self.start.clock)),
             device_eval_microbatch_size=self.hardware.microbatch_tokens,
         )
 
-    def _exporters(self) -> list[composer.Callback]:
-        if self.config.export is None:
-            return []
-        dtype = export_dtype(self.config.export, self.config.model, self.architecture)
-        return [Export(self.folder.export_folder, dtype, self.train_steps.dataset.stop_token_ids)]
+    def _saving_callbacks(self) -> list[composer.Callback]:
+        dtype = export_dtype(self.config.export or ExportConfig(), self.config.model, self.architecture)
+        stop_token_ids = self.train_steps.dataset.stop_token_ids
+        self._checkpoints = Checkpoints(self.config, self.folder, self.start, dtype, stop_token_ids)
+        self._export = Export(self.folder.export, dtype, stop_token_ids) if self.config.export else None
+        return [self._checkpoints] if self._export is None else [self._checkpoints, self._export]
 
 
 def _build_each(

@@ -31,6 +31,8 @@ LAYERS = [
     "config",
     "hub",
     "compat",
+    "lifetime",
+    "signals",
     "console",
     "errors",
 ]

@@ -4,13 +4,10 @@ import argparse
 import io
 import json
 import os
-import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
-import psutil
 import pytest
 from rich.console import Console
 
@@ -55,6 +52,8 @@ def test_the_main_job_through_composers_launcher(project, tmp_path):
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("Fast paths: packed") == result.stdout.count("step 24/24  loss") == 1
     assert sorted(path.name for path in (tmp_path / "run").iterdir()) == [
+        ".lock",
+        "checkpoints",
         "config.yaml",
         "hf",
         "metrics.jsonl",
@@ -102,42 +101,6 @@ def test_more_ranks_than_gpus_are_refused_before_any_starts(monkeypatch):
 
     with pytest.raises(ConfigError, match=r"this node has 1 GPU\(s\) and each rank needs its own"):
         cli.train.run(arguments)
-
-
-CRASHING_CALLBACK = """
-import composer
-
-class Crash(composer.Callback):
-    def batch_end(self, state, logger):
-        if composer.utils.dist.get_global_rank() == 1:
-            raise KeyError("the cause")
-"""
-
-
-@pytest.mark.slow
-def test_a_crash_on_another_rank_is_shown_and_is_status_1(project):
-    folder, model = project
-    (folder / "mine.py").write_text(CRASHING_CALLBACK)
-    result = run([*LLMFT, "train", "-n", "2", "train.yaml", model, "callbacks={mine.Crash: {}}"], folder)
-
-    assert result.returncode == 1
-    assert "KeyError: 'the cause'" in result.stderr
-
-
-@pytest.mark.slow
-def test_sigterm_ends_every_rank(project):
-    folder, model = project
-    metrics = folder / "runs/first/metrics.jsonl"
-    with subprocess.Popen(
-        [*LLMFT, "train", "-n", "2", "train.yaml", model, "max_duration=999ep"], cwd=folder, env=ENVIRONMENT
-    ) as job:
-        while job.poll() is None and not (metrics.exists() and metrics.read_text()):
-            time.sleep(0.2)
-        ranks = psutil.Process(job.pid).children()
-        job.send_signal(signal.SIGTERM)
-
-    assert job.returncode == 143
-    assert [rank.is_running() for rank in ranks] == [False, False]
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])

@@ -141,17 +141,18 @@ def test_the_export_generates_alone_and_stops_at_the_trained_stop_token(tmp_path
 
 
 @pytest.mark.parametrize("export", ["export.dtype=auto", "export=null"])
-def test_a_finished_run_is_never_overwritten(export, config, tmp_path):
+def test_a_finished_run_without_checkpoints_is_never_overwritten(export, config, tmp_path):
+    config["save_interval"] = "never"
     first = train(config, export)
     records = first.records
 
     train(config, export, "device_train_microbatch_size=1", ranks=2)
-    with pytest.raises(ConfigError, match="holds the result of a run that differs in seed; name another folder"):
+    with pytest.raises(ConfigError, match=r"holds the result of a run that differs in seed \(was 17, is 3\)"):
         train(config, export, "seed=3", ranks=2)
     write_rows(tmp_path / "train.jsonl", token_rows(seed=1))
-    with pytest.raises(ConfigError, match="differs in data"):
+    with pytest.raises(ConfigError, match=r"differs in train_loader\.dataset"):
         train(config, export)
-    assert first.records == records
+    assert (first.records, first.checkpoints) == (records, [])
 
 
 def test_files_that_no_run_wrote_are_never_overwritten(config, tmp_path):

@@ -2,5 +2,6 @@
 
 from llmft.algorithms.gradient_clipping import GradientClipping
 from llmft.algorithms.learning_rate import LearningRate
+from llmft.algorithms.step_seed import StepSeed
 
-__all__ = ["GradientClipping", "LearningRate"]
+__all__ = ["GradientClipping", "LearningRate", "StepSeed"]

@@ -4,13 +4,16 @@ import math
 
 import torch
 from composer import Algorithm, Event, Logger, State
+from composer.utils import map_collection
 
+from llmft.errors import RunError
+from llmft.parallel import ranks
 from llmft.parallel.gradients import gradient_norm
 from llmft.parallel.tensors import local_part
 
 
 class GradientClipping(Algorithm):
-    """Logs `grad_norm` before clipping, and stops the run before a non-finite gradient reaches the weights.
+    """Logs `grad_norm` before clipping, and stops the run before a non-finite loss or gradient reaches the weights.
 
     An infinite threshold only measures.
     """
@@ -22,12 +25,21 @@ class GradientClipping(Algorithm):
             raise ValueError(f"clipping_threshold {clipping_threshold!r} is not valid; use a number above 0")
         self.clipping_type = clipping_type
         self.clipping_threshold = clipping_threshold
+        self._losses: list[torch.Tensor] = []
 
     def match(self, event: Event, state: State) -> bool:
-        return event == Event.AFTER_TRAIN_BATCH
+        return event in (Event.BEFORE_TRAIN_BATCH, Event.AFTER_LOSS, Event.AFTER_TRAIN_BATCH)
+
+    def apply(self, event: Event, state: State, logger: Logger) -> None:
+        if event == Event.BEFORE_TRAIN_BATCH:
+            self._losses = []
+        elif event == Event.AFTER_LOSS:
+            map_collection(state.loss, lambda loss: self._losses.append(loss.detach().sum()))
+        else:
+            self._clip(state, logger)
 
     @torch.no_grad()
-    def apply(self, event: Event, state: State, logger: Logger) -> None:
+    def _clip(self, state: State, logger: Logger) -> None:
         weights = (weight for group in state.optimizers[0].param_groups for weight in group["params"])
         gradients = [weight.grad for weight in weights if weight.grad is not None]
         if not gradients:
@@ -35,9 +47,12 @@ class GradientClipping(Algorithm):
                 "None of the optimizer's weights has a gradient; build the optimizer after sharding the model."
             )
         norm, limit = gradient_norm(gradients), self.clipping_threshold
-        if not math.isfinite(norm):
-            raise FloatingPointError(
-                f"step {state.timestamp.batch.value + 1}: the gradient norm is {norm}; "
+        # After the norm, which has waited for the GPU already.
+        has_bad_loss = ranks.largest(not all(map(math.isfinite, torch.stack(self._losses).tolist())))
+        if has_bad_loss or not math.isfinite(norm):
+            problem = "the loss is not finite" if math.isfinite(norm) else f"the gradient norm is {norm}"
+            raise RunError(
+                f"step {state.timestamp.batch.value + 1}: {problem}, so the run stops before that step's update; "
                 "lower optimizer.lr, or try precision=fp32."
             )
         logger.log_metrics({"grad_norm": norm})

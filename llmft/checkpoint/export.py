@@ -1,79 +1,149 @@
-"""Writes a model, sharded or not, as a folder for plain `from_pretrained`."""
+"""Writes a folder for plain `from_pretrained`, holding one of its shards in memory at a time."""
 
-import copy
+import contextlib
+import json
+import re
 import shutil
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import torch
+from safetensors import safe_open
 from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import GenerationConfig, PreTrainedModel
 
+from llmft.checkpoint.model_files import write_model_files
+from llmft.checkpoint.storage import Storage, storage_errors
+from llmft.checkpoint.tree import Tensors
 from llmft.console import muted
+from llmft.errors import RunError
 from llmft.model.causal_lm import CausalLM
 from llmft.parallel import ranks
 from llmft.parallel.shard import reshard
+from llmft.parallel.tensors import are_finite
+
+SHARD_BYTES = 2 * 10**9
+_WEIGHTS, _MARK = "model.safetensors", "config.json"
+
+Reader = Callable[[str, torch.dtype], torch.Tensor]
+"""Gives rank 0 the whole tensor of that name on the host. Every rank calls it."""
 
 
-def export_model(model: CausalLM, folder: Path, dtype: torch.dtype, stop_token_ids: Collection[int] = ()) -> None:
-    """Every rank must call this. A GPU holds one whole tensor at a time, and only rank 0's host holds them all."""
-    reshard(model)
-    tensors = _tensors_on_rank_zero(model.model, dtype)
-    with ranks.together():
-        if ranks.rank() == 0:
-            # A folder under the final name is always whole.
-            partial = folder.with_name(f"{folder.name}.partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            with muted("transformers"):
-                _save(model.model, tensors, partial, dtype, stop_token_ids)
-                if model.tokenizer is not None:
-                    model.tokenizer.save_pretrained(partial)
-            shutil.rmtree(folder, ignore_errors=True)
-            partial.rename(folder)
-
-
-def _tensors_on_rank_zero(model: nn.Module, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    tensors = model.state_dict(keep_vars=True)
-    # By identity, so that tied weights are still one tensor when transformers looks for them.
-    on_host: dict[int, torch.Tensor] = {}
-    for identity, tensor in {id(tensor): tensor for tensor in tensors.values()}.items():
-        whole = tensor.detach().to(dtype) if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() else tensor
-        whole = whole.full_tensor() if isinstance(whole, DTensor) else whole
-        if ranks.rank() == 0:
-            on_host[identity] = whole.cpu()
-    return {name: on_host[id(tensor)] for name, tensor in tensors.items()} if on_host else {}
-
-
-def _save(
-    model: PreTrainedModel,
-    tensors: dict[str, torch.Tensor],
-    folder: Path,
-    dtype: torch.dtype,
-    stop_token_ids: Collection[int],
+def export_model(
+    model: CausalLM, destination: Storage, dtype: torch.dtype, stop_token_ids: Collection[int] = ()
 ) -> None:
+    """Every rank must call this. A GPU holds one whole tensor at a time."""
+    reshard(model)
+    weights = model.model.state_dict()
+
+    def gather(name: str, dtype: torch.dtype) -> torch.Tensor:
+        tensor = weights[name].to(dtype)
+        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        return whole.cpu() if ranks.rank() == 0 else torch.empty(0)
+
+    write_export(
+        model.model, destination, dtype, gather, lambda folder: write_model_files(model, folder, dtype, stop_token_ids)
+    )
+
+
+def write_export(
+    model: PreTrainedModel,
+    destination: Storage,
+    dtype: torch.dtype,
+    read: Reader,
+    add_model_files: Callable[[Path], None],
+    shard_bytes: int = SHARD_BYTES,
+) -> None:
+    """Of `model`, only the structure counts: the values come from `read`."""
+    weights = model.state_dict(keep_vars=True)
+    dtypes = {name: dtype if _is_trainable_kind(tensor) else tensor.dtype for name, tensor in weights.items()}
+    shards = _shards(weights, dtypes, shard_bytes)
+    for number, shard in enumerate(shards, start=1):
+        tensors: Tensors = {}
+        for aliases in shard:
+            # Tied weights must still be one tensor when transformers looks for them.
+            tensors.update(dict.fromkeys(aliases, read(aliases[0], dtypes[aliases[0]])))
+        file = _WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+        with _writing(destination):
+            if ranks.rank() == 0:
+                _require_finite({name: tensors[name] for name in tensors if _is_trainable_kind(weights[name])}, dtype)
+                _write_shard(model, tensors, destination.draft() / file)
+    with _writing(destination):
+        if ranks.rank() == 0:
+            add_model_files(destination.draft())
+            if len(shards) > 1:
+                _write_index(
+                    destination.draft(),
+                    sum(weights[names[0]].numel() * dtypes[names[0]].itemsize for shard in shards for names in shard),
+                )
+            destination.remove(_MARK)
+            destination.commit(_MARK)
+
+
+@contextlib.contextmanager
+def _writing(destination: Storage) -> Iterator[None]:
+    with ranks.together():
+        try:
+            with storage_errors(RunError, f"cannot write {destination}", "mend that and run the same command again"):
+                yield
+        except RunError:
+            destination.discard_draft()
+            raise
+
+
+def _is_trainable_kind(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
+
+
+def _shards(weights: Tensors, dtypes: dict[str, torch.dtype], shard_bytes: int) -> list[list[list[str]]]:
+    """For each shard, each tensor's names. A block stays whole, since the hub's format may fuse its tensors."""
+    aliases, blocks = defaultdict(list), defaultdict(list)
+    for name, tensor in weights.items():
+        aliases[id(tensor)].append(name)
+    for names in aliases.values():
+        block = re.match(r".*?\.\d+\.", names[0])
+        blocks[block[0] if block else names[0].rpartition(".")[0]].append(names)
+    shards: list[list[list[str]]] = []
+    room = 0
+    for members in blocks.values():
+        size = sum(weights[names[0]].numel() * dtypes[names[0]].itemsize for names in members)
+        if size > room or not shards:
+            shards.append([])
+            room = shard_bytes
+        shards[-1] += members
+        room -= size
+    return shards
+
+
+def _require_finite(weights: Tensors, dtype: torch.dtype) -> None:
+    for name, weight in weights.items():
+        if not are_finite([weight]):
+            fix = "export as bfloat16 or float32" if dtype == torch.float16 else "lower optimizer.lr"
+            raise RunError(f"nothing is exported, because {name} is not finite in {dtype}; {fix}.")
+
+
+def _write_shard(model: PreTrainedModel, tensors: Tensors, path: Path) -> None:
+    """Through transformers, which gives the tensors the hub's names and layout."""
+    folder = path.with_name("shard")
     generation = getattr(model, "generation_config", None)
-    # transformers loads generation settings that it refuses to save, such as a temperature without sampling.
+    # The model's own may be ones that transformers refuses to save.
     model.generation_config = GenerationConfig()
     try:
-        model.save_pretrained(folder, state_dict=tensors, max_shard_size="5GB")
+        with muted("transformers"):
+            model.save_pretrained(folder, state_dict=tensors, max_shard_size=2**62)
     finally:
         model.generation_config = generation  # type: ignore[assignment]
-    if generation is not None:
-        _with_stop_tokens(generation, stop_token_ids).to_json_file(folder / "generation_config.json")
-    # save_pretrained has recorded the master weights' dtype.
-    config = copy.deepcopy(model.config)
-    config.dtype = config.get_text_config().dtype = dtype
-    config.save_pretrained(folder)
     # safetensors makes its files readable by their owner alone.
-    for weights in folder.glob("*.safetensors"):
-        shutil.copymode(folder / "config.json", weights)
+    shutil.copymode(folder / _MARK, (folder / _WEIGHTS).rename(path))
+    shutil.rmtree(folder)
 
 
-def _with_stop_tokens(generation: GenerationConfig, stop_token_ids: Collection[int]) -> GenerationConfig:
-    generation = copy.deepcopy(generation)
-    known = generation.eos_token_id
-    known = [known] if isinstance(known, int) else list(known or [])
-    if added := sorted(set(stop_token_ids) - set(known)):
-        generation.eos_token_id = known + added
-    return generation
+def _write_index(folder: Path, total_bytes: int) -> None:
+    files = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        with safe_open(path, "pt") as shard:
+            files.update(dict.fromkeys(shard.keys(), path.name))
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": files}
+    (folder / f"{_WEIGHTS}.index.json").write_text(json.dumps(index, indent=2) + "\n")

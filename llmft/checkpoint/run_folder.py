@@ -1,93 +1,106 @@
-"""A run's folder: what is written to it, and what in it must not be overwritten."""
+"""A run's folder, and the small files in it. Only rank 0 reads or writes these."""
 
+import contextlib
 import json
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
+from typing import IO, Any
 
 from omegaconf import OmegaConf
 
+from llmft.checkpoint.claim import lock_folder
+from llmft.checkpoint.identity import Identity
+from llmft.checkpoint.locations import open_storage
+from llmft.checkpoint.manifest import METRICS
+from llmft.checkpoint.scratch import scratch_folder
+from llmft.checkpoint.storage import LocalStorage, storage_errors
 from llmft.config import Config
 from llmft.config.dump import dump_config
-from llmft.errors import ConfigError, listed
+from llmft.errors import ConfigError, RunError
 
 FORMAT_VERSION = 1
-# These change the speed or a name, and never the result.
-_NEUTRAL_KEYS = {
-    "compile",
-    "device_train_microbatch_size",
-    "device_train_microbatch_tokens",
-    "dist_timeout",
-    "fsdp_config",
-    "fused_loss",
-    "packing",
-    "run_name",
-    "save_folder",
-    "variables",
-}
-
-Identity = dict[str, Any]
+_CONFIG, _STATUS, _EXPORT = "config.yaml", "run.json", "hf"
 
 
-def run_identity(config: Config, data_fingerprints: list[str]) -> Identity:
-    """What decides a run's result, as JSON values."""
-    settings = {key: value for key, value in dump_config(config).items() if key not in _NEUTRAL_KEYS}
-    return json.loads(json.dumps(settings | {"data": data_fingerprints}, default=str))
+@dataclass
+class Status:
+    identity: Identity
+    is_finished: bool
+    has_export: bool
 
 
 class RunFolder:
-    def __init__(self, path: str):
-        self.path = Path(path).expanduser()
-        self.config_file = self.path / "config.yaml"
-        self.metrics_file = self.path / "metrics.jsonl"
-        self.export_folder = self.path / "hf"
-        self._status_file = self.path / "run.json"
+    def __init__(self, location: str):
+        self.storage = open_storage(location)
+        self.checkpoints = self.storage / "checkpoints"
+        self.export = self.storage / _EXPORT
+        self.path = self.storage.path if isinstance(self.storage, LocalStorage) else None
+        """None in an object store."""
+        # An object cannot be appended to, so it is uploaded from a local file now and then.
+        self._metrics = ((self.path or scratch_folder()) / METRICS).absolute()
+        self._lock: IO[str] | None = None
 
-    def is_finished(self, identity: Identity) -> bool:
-        """Whether this run's result is here already. Anything else that training would overwrite is an error."""
-        if not self._status_file.exists():
-            if foreign := [path for path in (self.config_file, self.metrics_file, self.export_folder) if path.exists()]:
-                raise ConfigError(
-                    f"save_folder: {foreign[0]} is not from a run and would be lost; name another folder."
-                )
-            return False
-        status = self._read_status()
-        has_model = self.export_folder.exists()
-        changed = [key for key, value in identity.items() if status["identity"].get(key) != value]
-        if changed and (status["finished"] or has_model):
-            raise ConfigError(
-                f"save_folder: {self.path} holds the result of a run that differs in {listed(changed, 'and', 4)}; "
-                "name another folder, or delete this one."
-            )
-        return status["finished"] and (has_model or identity["export"] is None)
+    def __str__(self) -> str:
+        return str(self.storage)
 
-    def start(self, config: Config, identity: Identity) -> None:
+    def claim(self) -> None:
+        """Keep other jobs out until `close`, where a file system allows that."""
+        if self.path is not None:
+            self._lock = lock_folder(self.path)
+            for folder in (self.path, self.path / "checkpoints"):
+                LocalStorage(folder).clear_leftovers()
+
+    def close(self) -> None:
+        if self._lock is not None:
+            self._lock.close()
+
+    def status(self) -> Status | None:
+        """None in a folder where no run has started."""
+        names = self.storage.names()
+        if _STATUS not in names:
+            return None
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._write_status(identity, finished=False)
-            self.metrics_file.write_text("")
-            self.config_file.write_text(OmegaConf.to_yaml(dump_config(config)), encoding="utf-8")
-        except OSError as error:
-            raise ConfigError(
-                f"save_folder: cannot write to {self.path} ({error.strerror}); name another folder."
-            ) from None
-
-    def add_record(self, record: dict[str, Any]) -> None:
-        with self.metrics_file.open("a") as file:
-            file.write(json.dumps(record) + "\n")
-
-    def finish(self, identity: Identity) -> None:
-        self._write_status(identity, finished=True)
-
-    def _read_status(self) -> dict[str, Any]:
-        try:
-            status = json.loads(self._status_file.read_text())
-        except (OSError, ValueError):
+            status = json.loads(self.storage.fetch(_STATUS).read_bytes())
+        except ValueError:
             status = None
         if not isinstance(status, dict) or status.get("llmft_format") != FORMAT_VERSION:
-            raise ConfigError(f"save_folder: this llmft cannot read {self._status_file}; name another folder.")
-        return status
+            raise ConfigError(f"save_folder: this llmft cannot read {self}/{_STATUS}; name another folder.")
+        return Status(status["identity"], status["finished"], _EXPORT in names)
+
+    def require_nothing_to_lose(self) -> None:
+        if foreign := sorted(self.storage.names() & {_CONFIG, METRICS, _EXPORT}):
+            raise ConfigError(
+                f"save_folder: {self}/{foreign[0]} is not from a run and would be lost; name another folder."
+            )
+
+    def start(self, config: Config, identity: Identity, metrics: bytes) -> None:
+        """`metrics` are the lines up to the step that the run starts from."""
+        with self._writing():
+            self._write_status(identity, finished=False)
+            self.storage.put(_CONFIG, OmegaConf.to_yaml(dump_config(config)).encode())
+            self.storage.put(METRICS, metrics)
+            if self.path is None:
+                self._metrics.write_bytes(metrics)
+
+    def add_record(self, record: dict[str, Any]) -> None:
+        with self._writing(), self._metrics.open("a") as file:
+            file.write(json.dumps(record) + "\n")
+
+    def metrics(self) -> bytes:
+        return self._metrics.read_bytes()
+
+    def upload_metrics(self, metrics: bytes) -> None:
+        if self.path is None:
+            with self._writing():
+                self.storage.put(METRICS, metrics)
+
+    def finish(self, identity: Identity) -> None:
+        self.upload_metrics(self.metrics())
+        with self._writing():
+            self._write_status(identity, finished=True)
 
     def _write_status(self, identity: Identity, finished: bool) -> None:
-        partial = self._status_file.with_suffix(".partial")
-        partial.write_text(json.dumps({"llmft_format": FORMAT_VERSION, "finished": finished, "identity": identity}))
-        partial.replace(self._status_file)
+        status = {"llmft_format": FORMAT_VERSION, "finished": finished, "identity": identity}
+        self.storage.put(_STATUS, json.dumps(status).encode())
+
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        return storage_errors(RunError, f"cannot write to {self}", "mend that and run the same command again")

@@ -5,10 +5,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from llmft.config.types import Component, Count, Interval, Natural, RunLength, Seed, SequenceLength, Text
+from llmft.config.types import (
+    Component,
+    Count,
+    Interval,
+    KeepCount,
+    Natural,
+    RunLength,
+    SaveInterval,
+    Seed,
+    SequenceLength,
+    Text,
+)
 
 Auto = Literal["auto"]
 ShardingStrategy = Literal["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "NO_SHARD"]
+ExportDtype = Literal["auto", "float32", "bfloat16", "float16", "fp32", "bf16", "fp16"]
 Column = Literal[
     "text", "prompt", "response", "completion", "instruction", "input", "output", "messages", "input_ids", "labels"
 ]
@@ -75,7 +87,7 @@ class FSDPConfig:
 
 @dataclass(kw_only=True)
 class ExportConfig:
-    dtype: Literal["auto", "float32", "bfloat16", "float16", "fp32", "bf16", "fp16"] = "auto"
+    dtype: ExportDtype = "auto"
     merge_adapter: bool = True
 
 
@@ -113,9 +125,9 @@ class Config:
     fsdp_config: FSDPConfig = field(default_factory=FSDPConfig)
 
     save_folder: Text
-    save_interval: Text = "never"
-    save_num_checkpoints_to_keep: int = 2
-    autoresume: bool = False
+    save_interval: SaveInterval = "500ba"
+    save_num_checkpoints_to_keep: KeepCount = 2
+    autoresume: bool = True
     load_path: Text | None = None
     load_weights_only: bool = False
     export: ExportConfig | None = field(default_factory=ExportConfig)

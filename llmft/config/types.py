@@ -39,6 +39,11 @@ def _is_interval(text: str) -> bool:
     return re.fullmatch(r"[1-9]\d*(ep|ba|tok)", text) is not None
 
 
+def _is_save_interval(text: str) -> bool:
+    wall_time = re.fullmatch(r"(\d+(?:\.\d+)?)(s|sec|min|h)", text)
+    return text == "never" or _is_interval(text) or (wall_time is not None and float(wall_time[1]) > 0)
+
+
 Text = Annotated[str, Rule("text", lambda text: bool(text.strip()))]
 Count = Annotated[int, Rule("a whole number above 0", lambda number: number > 0)]
 Natural = Annotated[int, Rule("a whole number from 0", lambda number: number >= 0)]
@@ -46,3 +51,5 @@ Seed = Annotated[int, Rule("a whole number from 0 to 2147483647", lambda number:
 SequenceLength = Annotated[int, Rule("a whole number above 1", lambda number: number > 1)]
 RunLength = Annotated[str, Rule("a duration such as 3ep, 500ba or 1000000tok", _is_run_length)]
 Interval = Annotated[str, Rule("an interval such as 1ep, 500ba or 1000000tok", _is_interval)]
+SaveInterval = Annotated[str, Rule("an interval such as 500ba, 1ep or 15min, or never", _is_save_interval)]
+KeepCount = Annotated[int, Rule("a whole number above 0, or -1 for all", lambda number: number > 0 or number == -1)]

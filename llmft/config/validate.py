@@ -1,6 +1,7 @@
 """Rules between keys, and the refusal of settings whose feature llmft does not have yet."""
 
 import json
+import re
 from operator import attrgetter
 from typing import Any
 
@@ -19,11 +20,6 @@ _RESERVED: _Reserved = {
     "fsdp_config.activation_cpu_offload": ("offload", [False]),
     "fsdp_config.offload": ("offload", ["none"]),
     "fsdp_config.offload_path": ("offload", [None]),
-    "save_interval": ("saving checkpoints", ["never"]),
-    "save_num_checkpoints_to_keep": ("saving checkpoints", [2]),
-    "autoresume": ("resuming", [False]),
-    "load_path": ("loading a checkpoint", [None]),
-    "load_weights_only": ("loading a checkpoint", [False]),
 }
 _RESERVED_IN_LOADER: _Reserved = {
     "dataset.hf_name": ("reading Hugging Face datasets", [None]),
@@ -52,11 +48,20 @@ def validate(config: Config) -> None:
                 f"tokenizer.kwargs.{name}: transformers would copy this secret into the exported tokenizer; "
                 "remove it, and set HF_TOKEN for a gated model."
             )
-    if "://" in config.save_folder:
-        raise ConfigError("save_folder: saving to an object store is not supported yet; name a local folder.")
+    check_location(config.save_folder, "save_folder")
+    if config.load_path is not None:
+        check_location(config.load_path, "load_path")
+    elif config.load_weights_only:
+        raise ConfigError("load_weights_only: there is nothing to load; set load_path, or remove load_weights_only.")
     if config.eval_loader is None and (config.eval_first or config.eval_interval != Config.eval_interval):
         key = "eval_first" if config.eval_first else "eval_interval"
         raise ConfigError(f"{key}: there is nothing to evaluate on; set eval_loader.dataset.path, or remove {key}.")
+
+
+def check_location(location: str, key: str) -> None:
+    # Not echoed: a URL may hold a password.
+    if re.match(r"\w+://", location) and not re.fullmatch(r"s3://[\w.-]+(/.*)?", location):
+        raise ConfigError(f"{key}: this kind of URL is not supported; name a local folder, or s3://BUCKET/PATH.")
 
 
 def _refuse_reserved(section: Any, reserved: _Reserved, prefix: str) -> None:

@@ -56,9 +56,9 @@ def balance(lengths: Sequence[int], groups: int, max_size: int | None = None) ->
 class StepLoader:
     """Yields one rank's share of each step, from `next_step` to the end of that epoch. A share may be empty."""
 
-    def __init__(self, steps: Steps, rank: int, world_size: int):
+    def __init__(self, steps: Steps, rank: int, world_size: int, next_step: int = 0):
         self.steps = steps
-        self.next_step = 0
+        self.next_step = next_step
         self._rank, self._world_size = rank, world_size
 
     def __len__(self) -> int:

@@ -1,5 +1,7 @@
 """Loads the tokenizer and gives it the chat template that the config asks for."""
 
+import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +36,13 @@ def load_tokenizer(config: Config) -> PreTrainedTokenizerBase | None:
     if settings.chat_template != "auto":
         tokenizer.chat_template = _chat_template(settings.chat_template)
     return tokenizer
+
+
+def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase | None) -> str | None:
+    if tokenizer is None:
+        return None
+    content = [tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.eos_token_id]
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def _chat_template(setting: str) -> str | None:

@@ -29,23 +29,28 @@ def load_model(config: ModelConfig, architecture: PretrainedConfig, seed: int) -
     architecture = copy.deepcopy(architecture)
     with ranks.together(), loading_errors(SOURCE_KEY, config.pretrained_model_name_or_path), muted("transformers"):
         if ranks.rank() > 0:
-            with _parameters_on_meta():
-                model = _from_config(config, architecture)
+            model = empty_model(architecture, config.trust_remote_code)
         elif config.pretrained:
             model = _from_pretrained(config, architecture)
         else:
             torch.manual_seed(seed)
-            model = _from_config(config, architecture)
+            model = _from_config(architecture, config.trust_remote_code)
     # What is tied follows from the weights, not from the config: the two can disagree.
-    _tie(model, ranks.from_rank_zero(_tied_names(model)))
+    tie(model, ranks.from_rank_zero(_tied_names(model)))
     if _head_came_untied(model):
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     return model
 
 
-def _from_config(config: ModelConfig, architecture: PretrainedConfig) -> PreTrainedModel:
+def empty_model(architecture: PretrainedConfig, trust_remote_code: bool, **arguments: Any) -> PreTrainedModel:
+    """With its parameters on the meta device."""
+    with _parameters_on_meta():
+        return _from_config(architecture, trust_remote_code, **arguments)
+
+
+def _from_config(architecture: PretrainedConfig, trust_remote_code: bool, **arguments: Any) -> PreTrainedModel:
     return AutoModelForCausalLM.from_config(
-        architecture, dtype=torch.float32, trust_remote_code=config.trust_remote_code
+        architecture, dtype=torch.float32, trust_remote_code=trust_remote_code, **arguments
     )
 
 
@@ -98,7 +103,8 @@ def _tied_names(model: nn.Module) -> list[list[str]]:
     return list(names.values())
 
 
-def _tie(model: nn.Module, tied_names: list[list[str]]) -> None:
+def tie(model: nn.Module, tied_names: list[list[str]]) -> None:
+    """Make the names in each list one parameter, and untie it from all others."""
     for names in tied_names:
         first = model.get_parameter(names[0])
         parameter = nn.Parameter(first.detach(), first.requires_grad)

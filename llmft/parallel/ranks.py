@@ -12,7 +12,7 @@ import torch.distributed as dist
 from composer.devices import Device, DeviceCPU, DeviceGPU
 from composer.utils import dist as composer_dist
 
-from llmft.errors import ConfigError
+from llmft.errors import ConfigError, RunError
 
 Value = TypeVar("Value")
 
@@ -59,23 +59,43 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+def new_host_group() -> Any:
+    """A gloo group of all ranks, whose messages wait for no GPU work. None for a lone rank."""
+    return dist.new_group(backend="gloo", timeout=_PATIENCE) if world_size() > 1 else None
+
+
 @functools.cache
 def _host_group(world: object) -> Any:
-    """A gloo group beside `world`: its messages wait for no GPU work."""
-    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+    return new_host_group()
 
 
-def gather(value: Value) -> list[Value]:
+def gather(value: Value, group: Any = None) -> list[Value]:
     """Every rank's value, on every rank."""
     values = [value] * world_size()
     if world_size() > 1:
-        dist.all_gather_object(values, value, group=_host_group(dist.group.WORLD))
+        dist.all_gather_object(values, value, group=group or _host_group(dist.group.WORLD))
     return values
+
+
+def to_rank_zero(value: Value, group: Any = None) -> list[Value]:
+    """Every rank's value on rank 0, and nothing on the others."""
+    values = [value] * world_size() if rank() == 0 else []
+    if world_size() > 1:
+        dist.gather_object(value, values or None, dst=0, group=group or _host_group(dist.group.WORLD))
+    return values
+
+
+def deal(values: list[Value]) -> Value:
+    """This rank's item of rank 0's list."""
+    own: list[Any] = values[:1] or [None]
+    if world_size() > 1:
+        dist.scatter_object_list(own, values or None, src=0, group=_host_group(dist.group.WORLD))
+    return own[0]
 
 
 def largest(number: int) -> int:
     """The largest of the ranks' numbers."""
-    numbers = torch.tensor(number)
+    numbers = torch.tensor(int(number))
     if world_size() > 1:
         dist.all_reduce(numbers, dist.ReduceOp.MAX, group=_host_group(dist.group.WORLD))
     return int(numbers)
@@ -91,15 +111,16 @@ def first_reported(problem: str | None) -> str | None:
 
 
 @contextlib.contextmanager
-def together() -> Iterator[None]:
-    """Wait for all ranks at the end of the block, and raise one rank's `ConfigError` on all of them.
+def together(group: Any = None) -> Iterator[None]:
+    """Wait for all ranks at the end of the block, and raise the lowest rank's `ConfigError` or `RunError` on all.
 
     The block must hold no collective, since a rank may leave it early.
     """
+    own = None
     try:
         yield
-    except ConfigError as error:
-        gather(str(error))
-        raise
-    if problem := first_reported(None):
-        raise ConfigError(problem)
+    except (ConfigError, RunError) as error:
+        own = error
+    errors = gather(own, group)
+    if first := next(filter(None, errors), None):
+        raise own if own and first is errors[rank()] else first

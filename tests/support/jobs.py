@@ -11,6 +11,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 import llmft
+from llmft.signals import Stopped
 from tests.support.models import VOCAB_SIZE
 from tests.support.ranks import run_ranks
 from tests.support.reference import load_plain, plain_steps, relative_distance
@@ -73,6 +74,8 @@ class Job:
     folder: Path
     fast_paths: object
     gradients: list
+    was_stopped: bool = False
+    probe: object = None
 
     @property
     def records(self):
@@ -83,15 +86,25 @@ class Job:
         return [record for record in self.records if "loss" in record]
 
     @property
+    def checkpoints(self):
+        return sorted(path.name for path in self.folder.glob("checkpoints/*"))
+
+    @property
     def evaluations(self):
         return [record for record in self.records if "eval_loss" in record]
 
 
 def _train(recipe_class, config, overrides):
     recipe = recipe_class(llmft.load_config(config, overrides))
-    recipe.run()
+    was_stopped = False
+    try:
+        recipe.run()
+    except Stopped:
+        was_stopped = True
     recorded = recipe.recorder.steps if hasattr(recipe, "recorder") else None
-    return Job(recipe.folder.path, getattr(recipe, "fast_paths", None), recorded)
+    return Job(
+        recipe.folder.path, getattr(recipe, "fast_paths", None), recorded, was_stopped, getattr(recipe, "probe", None)
+    )
 
 
 def train(config, *overrides, ranks=1, recipe=RecordingRecipe, **placement):

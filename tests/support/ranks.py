@@ -9,7 +9,7 @@ import traceback
 import torch
 from composer.utils import get_free_tcp_port
 
-from llmft import ConfigError
+from llmft.errors import ConfigError, RunError
 
 multiprocessing.set_forkserver_preload(["tests.support.warm"])
 _SECONDS = 600
@@ -65,7 +65,7 @@ def _rank(environment, pipe, function, args):
         torch.set_num_threads(1)
     try:
         outcome = None, function(*args)
-    except ConfigError as error:
+    except (ConfigError, RunError) as error:
         outcome = error, None
     except BaseException:
         outcome = RuntimeError(f"rank {environment['RANK']} failed:\n{traceback.format_exc()}"), None

@@ -1,8 +1,10 @@
-"""The dtype that a pretrained model's weights are stored in. Its config often names another, or none."""
+"""The files that hold a pretrained model's weights, and their dtype. Its config often names another, or none."""
 
+import functools
 import json
 import math
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -24,10 +26,14 @@ _WEIGHT_FILES = (
 )
 
 
+def named_dtype(name: str) -> torch.dtype:
+    return getattr(torch, _SHORT_NAMES.get(name, name))
+
+
 def export_dtype(export: ExportConfig, model: ModelConfig, architecture: PretrainedConfig) -> torch.dtype:
     """Every rank must call this. Only rank 0 is sure to have the source's files."""
     if export.dtype != "auto":
-        return getattr(torch, _SHORT_NAMES.get(export.dtype, export.dtype))
+        return named_dtype(export.dtype)
     if not model.pretrained:
         return architecture.dtype if isinstance(architecture.dtype, torch.dtype) else torch.float32
     return ranks.from_rank_zero(
@@ -36,17 +42,24 @@ def export_dtype(export: ExportConfig, model: ModelConfig, architecture: Pretrai
 
 
 def source_dtype(name: str) -> torch.dtype:
-    """The dtype of most values in the first weights file of a model that has already been loaded."""
-    file = next(filter(None, (_fetched(name, candidate) for candidate in _WEIGHT_FILES)), None)
-    if file is not None and file.suffix == ".json":
-        file = _fetched(name, min(json.loads(file.read_text())["weight_map"].values()))
-    sizes = _sizes_by_dtype(file) if file is not None else Counter()
+    """The dtype of most values in the first weights file."""
+    sizes = sum(map(_sizes_by_dtype, weight_files(name)[:1]), Counter())
     return max(_SAFETENSORS_DTYPES.values(), key=lambda dtype: sizes[dtype])
+
+
+def weight_files(name: str) -> list[Path]:
+    """Downloaded, for a model on the hub. Those that are missing are left for the loading to report."""
+    first = next(filter(None, (_fetched(name, candidate) for candidate in _WEIGHT_FILES)), None)
+    if first is None or first.suffix != ".json":
+        return [first] if first else []
+    shards = sorted(set(json.loads(first.read_text())["weight_map"].values()))
+    with ThreadPoolExecutor(8) as threads:
+        return list(filter(None, threads.map(functools.partial(_fetched, name), shards)))
 
 
 def _fetched(name: str, filename: str) -> Path | None:
     try:
-        path = cached_file(name, filename, local_files_only=True)
+        path = cached_file(name, filename)
     except OSError:
         return None
     return Path(path) if path else None

@@ -1,0 +1,177 @@
+"""Saves checkpoints at intervals, at the end and on a signal, and restores what one holds beside the weights."""
+
+import contextlib
+import enum
+import tempfile
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from composer import Callback, Logger, State
+
+from llmft import signals
+from llmft.callbacks.intervals import Interval, is_last_step, is_within_epoch
+from llmft.checkpoint import training_state, tree
+from llmft.checkpoint.model_files import write_model_files
+from llmft.checkpoint.run_folder import RunFolder
+from llmft.checkpoint.saver import Contents, Saver
+from llmft.checkpoint.scratch import scratch_folder
+from llmft.checkpoint.start import Start
+from llmft.checkpoint.storage import storage_errors
+from llmft.compat import VERSIONS
+from llmft.config import Config
+from llmft.console import say
+from llmft.errors import RunError
+from llmft.model.causal_lm import CausalLM
+from llmft.parallel import ranks
+from llmft.parallel.tensors import are_finite
+
+
+class _Need(enum.IntEnum):
+    """What a rank asks for between steps. The highest holds for all."""
+
+    NOTHING, SAVE, STOP, FAIL = range(4)
+
+
+class Checkpoints(Callback):
+    """It must stand after the callbacks whose state it saves. Signals reach it within `stop_between_steps`."""
+
+    def __init__(
+        self,
+        config: Config,
+        folder: RunFolder,
+        start: Start,
+        export_dtype: torch.dtype,
+        stop_token_ids: Collection[int],
+    ):
+        self._folder = folder
+        self._start = start
+        self._export_dtype = export_dtype
+        self._stop_token_ids = stop_token_ids
+        self._interval = None if config.save_interval == "never" else Interval(config.save_interval, start.clock)
+        self._saver = Saver(folder, config.save_num_checkpoints_to_keep, start.damaged)
+        self._model_files = Path(tempfile.mkdtemp(dir=scratch_folder()))
+        self._saved_step = start.step
+
+    def after_load(self, state: State, logger: Logger) -> None:
+        self._optimizer = training_state.OptimizerState(state.optimizers[0], state.model)
+        if (checkpoint := self._start.state) is not None:
+            state.timestamp = self._start.clock
+            with ranks.together():
+                self._optimizer.load(checkpoint)
+                training_state.load_objects(checkpoint, _stateful_objects(state), state.model)
+        if self._start.weights is not None:
+            self._start.weights.storage.forget_copies()
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        if self._interval is None:
+            return
+        assert isinstance(state.model, CausalLM)
+        with ranks.together(), storage_errors(RunError, f"cannot write to {self._model_files}", "set TMPDIR"):
+            if ranks.rank() == 0:
+                write_model_files(state.model, self._model_files, self._export_dtype, self._stop_token_ids)
+
+    def batch_checkpoint(self, state: State, logger: Logger) -> None:
+        if is_within_epoch(state):
+            self._after_step(state)
+
+    def epoch_checkpoint(self, state: State, logger: Logger) -> None:
+        self._after_step(state)
+
+    def eval_before_all(self, state: State, logger: Logger) -> None:
+        # The last evaluation may fail, and must not take the training with it.
+        if is_last_step(state):
+            self._save(state, background=False, owes_evaluation=True)
+
+    def eval_batch_start(self, state: State, logger: Logger) -> None:
+        # An evaluation can take longer than a signal leaves.
+        if ranks.largest(bool(signals.stop_requests)):
+            self._stop(state, owes_evaluation=True)
+
+    def fit_end(self, state: State, logger: Logger) -> None:
+        self._save(state, background=False)
+
+    @contextlib.contextmanager
+    def finishing_its_save(self) -> Iterator[None]:
+        """If training fails within this, a checkpoint that is on its way is still committed."""
+        try:
+            yield
+        except Exception:
+            with contextlib.suppress(Exception):
+                self._saver.wait()
+            raise
+
+    def _after_step(self, state: State) -> None:
+        need = ranks.largest(self._need(state))
+        if need == _Need.FAIL:
+            self._saver.wait()
+        elif is_last_step(state):
+            # The end saves anyway, and is no further off than a stop.
+            return
+        elif need == _Need.STOP:
+            self._stop(state, owes_evaluation=False)
+        elif need == _Need.SAVE:
+            self._save(state, background=True)
+        elif self._interval is not None and state.timestamp.batch == self._start.step + 1:
+            # The optimizer has its state now. What cannot be saved shall fail here, and not hours later.
+            tensors = self._contents(state, owes_evaluation=False).tensors
+            if self._interval.passes_within(state):
+                self._saver.prepare(tensors)
+
+    def _need(self, state: State) -> _Need:
+        if self._saver.has_failed():
+            return _Need.FAIL
+        if signals.stop_requests:
+            return _Need.STOP
+        is_due = self._interval is not None and self._interval.has_passed(state.timestamp)
+        # One rank's clock decides a wall time.
+        return _Need.SAVE if is_due and ranks.rank() == 0 else _Need.NOTHING
+
+    def _stop(self, state: State, owes_evaluation: bool) -> None:
+        self._save(state, background=False, owes_evaluation=owes_evaluation)
+        step = state.timestamp.batch.value
+        if self._interval is None:
+            say(f"Stopped after step {step}. Nothing is saved, because save_interval is never.")
+        else:
+            say(f"Stopped after step {step}. The same command continues from there.")
+        signals.stop_requests.times.clear()
+        raise signals.Stopped
+
+    def _save(self, state: State, background: bool, owes_evaluation: bool = False) -> None:
+        self._saver.wait()
+        step = state.timestamp.batch.value
+        if self._interval is None or step == self._saved_step:
+            return
+        contents = self._contents(state, owes_evaluation)
+        trained = [
+            *state.model.parameters(),
+            *(tensor for name, tensor in contents.tensors.items() if name.startswith("optimizer.")),
+        ]
+        if ranks.largest(not are_finite(trained)):
+            raise RunError(
+                f"step {step}: the update has made a weight or the optimizer's state infinite or NaN, so it is not "
+                "saved; lower optimizer.lr."
+            )
+        self._saver.save(contents, background)
+        self._saved_step = step
+
+    def _contents(self, state: State, owes_evaluation: bool) -> Contents:
+        tensors: tree.Tensors = {}
+        with ranks.together():
+            values = {
+                "versions": VERSIONS,
+                "identity": self._start.identity,
+                "clock": tree.split(state.timestamp.state_dict(), "clock", tensors),
+                "owes_evaluation": owes_evaluation,
+                "export_dtype": str(self._export_dtype).removeprefix("torch."),
+                "weights": training_state.capture_weights(state.model, tensors),
+                "objects": training_state.capture_objects(_stateful_objects(state), tensors),
+            }
+        values["optimizer"] = self._optimizer.capture(tensors)
+        metrics = self._folder.metrics() if ranks.rank() == 0 else b""
+        return Contents(state.timestamp.batch.value, tensors, values, metrics, self._model_files)
+
+
+def _stateful_objects(state: State) -> dict[str, Any]:
+    return training_state.named_by_class([*state.algorithms, *state.callbacks])

@@ -1,0 +1,99 @@
+"""What decides a run's result, in a form that tells what has changed since a checkpoint."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from llmft.config import Config
+from llmft.config.dump import dump_config
+
+# Compared by their content, so that files may move.
+_FINGERPRINTED = ("model", "tokenizer", "train_loader.dataset", "eval_loader.dataset", "max_seq_len")
+# With any of these changed, the saved state or the data's position would mean something else.
+_FIXED = (
+    "model",
+    "model.name",
+    "tokenizer",
+    "train_loader.dataset",
+    "train_loader.dataset.shuffle",
+    "train_loader.drop_last",
+    "global_train_batch_size",
+    "seed",
+    "optimizer.name",
+)
+# These change the speed, a name or how often the run saves, and never the result.
+_NEUTRAL = (
+    "autoresume",
+    "compile",
+    "device_train_microbatch_size",
+    "device_train_microbatch_tokens",
+    "dist_timeout",
+    "eval_loader.num_workers",
+    "fsdp_config",
+    "fused_loss",
+    "packing",
+    "run_name",
+    "save_folder",
+    "save_interval",
+    "save_num_checkpoints_to_keep",
+    "train_loader.num_workers",
+    "variables",
+)
+_LEAVE_THE_WEIGHTS = ("eval_first", "eval_interval", "eval_loader", "export", "max_duration")
+
+Identity = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    before: Any
+    now: Any
+
+    def __str__(self) -> str:
+        if self.key in _FINGERPRINTED:
+            return f"{self.key} (other content)"
+        before, now = ("unset" if value is None else json.dumps(value).strip('"') for value in (self.before, self.now))
+        return f"{self.key} (was {before}, is {now})"
+
+    @property
+    def forbids_resuming(self) -> bool:
+        return self.key in _FIXED
+
+    @property
+    def affects_the_weights(self) -> bool:
+        return not _is_under(self.key, _LEAVE_THE_WEIGHTS)
+
+
+def run_identity(config: Config, fingerprints: Mapping[str, str | None]) -> Identity:
+    """JSON values by dotted keys. `fingerprints` are those of the model, the tokenizer and each dataset."""
+    settings = {
+        key: value
+        for key, value in _flattened(dump_config(config))
+        if key in _FIXED or not _is_under(key, _FINGERPRINTED + _NEUTRAL)
+    }
+    if config.model.name == "hf_causal_lm":
+        settings["model.name"] = "auto"
+    return json.loads(json.dumps(settings | dict(fingerprints), default=str))
+
+
+def changes(before: Identity, now: Identity) -> list[Change]:
+    """A `load_path` that has been taken out is none: it has done its work."""
+    keys = [key for key in now | before if now.get("load_path") or not key.startswith("load_")]
+    return [Change(key, before.get(key), now.get(key)) for key in keys if before.get(key) != now.get(key)]
+
+
+def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        # An algorithm or a callback counts even without arguments.
+        if prefix in ("algorithms.", "callbacks."):
+            yield f"{prefix}{key}", value or {}
+        elif isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", value
+
+
+def _is_under(key: str, sections: tuple[str, ...]) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)

@@ -1,0 +1,137 @@
+"""Decides where a run starts: anew, from its own newest checkpoint, from `load_path`, or not at all."""
+
+import json
+import shlex
+from dataclasses import dataclass, field
+
+from composer import Timestamp
+
+from llmft.checkpoint import tree
+from llmft.checkpoint.claim import require_shared
+from llmft.checkpoint.identity import Change, Identity, changes
+from llmft.checkpoint.locations import open_storage
+from llmft.checkpoint.manifest import METRICS, saved_steps
+from llmft.checkpoint.reader import Checkpoint, find_checkpoint, newest_whole
+from llmft.checkpoint.run_folder import RunFolder, Status
+from llmft.checkpoint.storage import storage_errors
+from llmft.config import Config
+from llmft.console import say
+from llmft.errors import ConfigError, listed
+from llmft.parallel import ranks
+
+
+@dataclass
+class Start:
+    identity: Identity
+    is_finished: bool = False
+    weights: Checkpoint | None = None
+    state: Checkpoint | None = None
+    """Where the clock, the optimizer and all else but the weights come from."""
+    damaged: list[int] = field(default_factory=list)
+    """The steps of the run's own checkpoints that were passed over."""
+    metrics: bytes = b""
+
+    @property
+    def step(self) -> int:
+        return 0 if self.state is None else self.state.step
+
+    @property
+    def clock(self) -> Timestamp:
+        return Timestamp() if self.state is None else Timestamp(**tree.join(self.state.state["clock"]))
+
+    def owes_evaluation(self, total_steps: int) -> bool:
+        """Whether the checkpoint was saved before the evaluation of its step."""
+        if self.state is None or not (self.state.state["owes_evaluation"] or self.step == total_steps):
+            return False
+        return "eval_loss" not in json.loads(self.metrics.splitlines()[-1])
+
+
+def find_start(folder: RunFolder, config: Config, identity: Identity, total_steps: int) -> Start:
+    """Every rank must call this. It claims the folder, and refuses whatever would lose work in it."""
+    found = None
+    with ranks.together(), storage_errors(ConfigError, f"save_folder: cannot use {folder}", _access_fix(folder)):
+        if ranks.rank() == 0:
+            if not saved_steps(folder.checkpoints) and folder.status() is None:
+                folder.require_nothing_to_lose()
+            folder.claim()
+            found = folder.status(), saved_steps(folder.checkpoints)
+    status, steps = ranks.from_rank_zero(found)  # type: ignore[misc]
+    has_result = status and status.is_finished and (status.has_export or config.export is None)
+    if has_result and not changes(status.identity, identity):
+        return Start(identity, is_finished=True)
+    if folder.path is not None and ranks.world_size() > 1 and (steps or config.save_interval != "never"):
+        require_shared(folder.path)
+
+    if steps:
+        checkpoint = _own_checkpoint(folder, steps, config, identity)
+        return _resume(checkpoint, identity, total_steps, [step for step in steps if step > checkpoint.step])
+    _protect_result(folder, status, identity)
+    if config.load_path is None:
+        return Start(identity)
+    checkpoint = find_checkpoint(config.load_path, "load_path")
+    if config.load_weights_only:
+        say(f"Starting from the weights of {checkpoint}")
+        return Start(identity, weights=checkpoint)
+    return _resume(checkpoint, identity, total_steps, damaged=[])
+
+
+def _access_fix(folder: RunFolder) -> str:
+    if folder.path is None:
+        return "check the bucket's name, the AWS credentials and, for a server of your own, S3_ENDPOINT_URL"
+    return "name a folder that you can write to"
+
+
+def _protect_result(folder: RunFolder, status: Status | None, identity: Identity) -> None:
+    if status and (status.is_finished or status.has_export) and (changed := changes(status.identity, identity)):
+        raise ConfigError(
+            f"save_folder: {folder} holds the result of a run that differs in {listed(changed, 'and', 4)}, and no "
+            "checkpoint to go on from; name another folder, or delete this one."
+        )
+
+
+def _own_checkpoint(folder: RunFolder, steps: list[int], config: Config, identity: Identity) -> Checkpoint:
+    named = None if config.load_path is None or config.load_weights_only else open_storage(config.load_path)
+    asks_for_newest = named in (folder.storage, folder.checkpoints, folder.checkpoints / f"ba{steps[-1]}")
+    if not config.autoresume and not asks_for_newest:
+        raise ConfigError(
+            f"autoresume: it is false, and training anew would overwrite the checkpoints in {folder}; "
+            "set it to true, or name another save_folder."
+        )
+    fix = "restore one from a copy, or to start again delete that folder or name another save_folder"
+    checkpoint = newest_whole(folder.checkpoints, steps, fix)
+    if not asks_for_newest and any(map(_is_load_key, changes(checkpoint.state["identity"], identity))):
+        raise ConfigError(
+            f"load_path: {folder} holds the checkpoints of a run that did not start from {config.load_path} in this "
+            "way; name another save_folder, or remove load_path to continue that run."
+        )
+    return checkpoint
+
+
+def _resume(checkpoint: Checkpoint, identity: Identity, total_steps: int, damaged: list[int]) -> Start:
+    changed = [change for change in changes(checkpoint.state["identity"], identity) if not _is_load_key(change)]
+    anew = f"load_path={shlex.quote(str(checkpoint))} load_weights_only=true and another save_folder"
+    if refused := [change for change in changed if change.forbids_resuming]:
+        raise ConfigError(
+            f"cannot resume from {checkpoint}, because this run differs in {listed(refused, 'and')}; "
+            f"undo that, or start anew from its weights with {anew}."
+        )
+    if checkpoint.step > total_steps:
+        raise ConfigError(
+            f"max_duration: it ends at step {total_steps}, but {checkpoint} has come further; "
+            "raise it, or name another save_folder."
+        )
+    if checkpoint.step == total_steps and (late := [change for change in changed if change.affects_the_weights]):
+        raise ConfigError(
+            f"{checkpoint} is the end of a run that differs in {listed(late, 'and', 4)}, and no step is left to apply "
+            "that to; raise max_duration to go on, or name another save_folder."
+        )
+    say(f"Resuming from {checkpoint}, after step {checkpoint.step} of {total_steps}")
+    if changed:
+        say(f"Changed since then, and applied from here on: {listed(changed, 'and', len(changed))}")
+    with ranks.together():
+        metrics = checkpoint.file(METRICS).read_bytes()
+    return Start(identity, weights=checkpoint, state=checkpoint, damaged=damaged, metrics=metrics)
+
+
+def _is_load_key(change: Change) -> bool:
+    return change.key.startswith("load_")

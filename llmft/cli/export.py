@@ -1,0 +1,44 @@
+"""Turn a checkpoint into a Hugging Face folder, in one CPU process."""
+
+import argparse
+import typing
+
+from llmft.config.schema import ExportDtype
+from llmft.config.validate import check_location
+from llmft.entry import quieten_libraries
+from llmft.errors import ConfigError
+
+_SOURCE = "RUN_OR_CHECKPOINT"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar=_SOURCE, help="a checkpoint, or a run's folder for its newest whole one")
+    parser.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
+    parser.add_argument("--dtype", choices=typing.get_args(ExportDtype), default="auto", help="default: the run's")
+    parser.add_argument("--max-shard-size", metavar="GB", type=float, default=2, help="bounds memory too (default: 2)")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the code that the model brought")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    check_location(arguments.source, _SOURCE)
+    check_location(arguments.out, "--out")
+    if not 0 < arguments.max_shard_size < 1e6:
+        raise ConfigError(f"--max-shard-size: {arguments.max_shard_size} is not valid; use gigabytes, such as 2.")
+    # Imported only now, so that `llmft --help` answers at once.
+    from llmft.checkpoint.export_checkpoint import export_checkpoint
+    from llmft.checkpoint.locations import open_storage
+    from llmft.checkpoint.reader import find_checkpoint
+    from llmft.checkpoint.storage import storage_errors
+    from llmft.model.source_files import named_dtype
+
+    quieten_libraries()
+    destination = open_storage(arguments.out)
+    with storage_errors(ConfigError, f"--out: cannot use {destination}", "name a new or empty folder"):
+        is_taken = bool(destination.names())
+    if is_taken:
+        raise ConfigError(f"--out: the files in {destination} would be lost; name a new or empty folder.")
+    checkpoint = find_checkpoint(arguments.source, _SOURCE)
+    dtype = None if arguments.dtype == "auto" else named_dtype(arguments.dtype)
+    export_checkpoint(checkpoint, destination, dtype, arguments.trust_remote_code, int(arguments.max_shard_size * 1e9))
+    print(f"Exported {checkpoint} to {destination}")
+    return 0

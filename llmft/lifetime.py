@@ -1,0 +1,67 @@
+"""How a rank ends when its launcher or another rank has gone, so that the output shows the cause alone."""
+
+import os
+import re
+import signal
+import sys
+import threading
+import time
+from typing import NoReturn
+
+import psutil
+
+from llmft.errors import first_line
+from llmft.signals import STOPPED, stop_requests
+
+LOST_CONTACT = 75
+# Composer's launcher sets these for each rank.
+_LAUNCHER_VARIABLES = {"LOCAL_WORLD_SIZE", "NODE_RANK", "PYTHONUNBUFFERED", "TORCH_NCCL_ASYNC_ERROR_HANDLING"}
+_LOST_CONNECTION = re.compile(
+    r"(gloo|nccl|c10d).*(connection (reset|closed)|broken pipe|remote process exited|ncclRemoteError)",
+    re.IGNORECASE | re.DOTALL,
+)
+_SECONDS_FOR_THE_LAUNCHER, _SECONDS_TO_CLEAN_UP = 10, 20
+
+
+def end_with_launcher() -> None:
+    """A rank that outlived a killed launcher would hold its GPU and the run's folder."""
+    if not os.environ.keys() >= _LAUNCHER_VARIABLES:
+        return
+    launcher = os.getppid()
+    if launcher == 1 and not re.search("composer|llmft", " ".join(psutil.Process(1).cmdline())):
+        os._exit(STOPPED)
+
+    def watch() -> None:
+        while os.getppid() == launcher:
+            time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, name="launcher watch", daemon=True).start()
+
+
+def is_lost_contact(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and bool(_LOST_CONNECTION.search(f"{type(error).__name__} {error}"))
+
+
+def end_as_bystander(error: BaseException) -> NoReturn:
+    """Wait for the launcher's SIGTERM. It then names the rank that failed first, and prints only that one's log."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if signal.SIGTERM in stop_requests.times:
+        signal.raise_signal(signal.SIGTERM)
+    time.sleep(_SECONDS_FOR_THE_LAUNCHER)
+    cause = re.sub(r"^\[.*?\] ", "", first_line(error)).partition(". ")[0]
+    print(
+        f"error: rank {os.environ.get('RANK')} lost contact with another rank ({cause}); "
+        "the cause is in the output of the node that stopped first.",
+        file=sys.stderr,
+        flush=True,
+    )
+    os._exit(LOST_CONTACT)
+
+
+def exit_soon(status: int) -> NoReturn:
+    """Exit, even if a library's clean-up waits for ranks that are stuck in a collective."""
+    timer = threading.Timer(_SECONDS_TO_CLEAN_UP, os._exit, [status])
+    timer.daemon = True
+    timer.start()
+    sys.exit(status)

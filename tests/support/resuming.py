@@ -1,0 +1,75 @@
+"""Stops a job as a scheduler would, and looks at its state."""
+
+import functools
+import signal
+
+import composer
+import pytest
+import torch
+
+import llmft
+from llmft.parallel import ranks
+from llmft.parallel.shard import reshard
+from tests.support.jobs import train, whole
+
+
+class Probe(composer.Callback):
+    """Notes each step's examples, and the whole state before the first step and after the last."""
+
+    def __init__(self, stop_after):
+        self.stop_after = stop_after
+        self.examples = {}
+        self.first = self.last = None
+
+    def fit_start(self, state, logger):
+        self.first = whole_state(state)
+
+    def batch_start(self, state, logger):
+        shares = ranks.gather([example.input_ids.tolist() for example in state.batch])
+        self.examples[state.timestamp.batch.value + 1] = sorted(ids for share in shares for ids in share)
+
+    def batch_end(self, state, logger):
+        step = state.timestamp.batch.value
+        if step in (self.stop_after, state.max_duration.value):
+            self.last = whole_state(state)
+        if step == self.stop_after and ranks.rank() == ranks.world_size() - 1:
+            signal.raise_signal(signal.SIGUSR1)
+
+
+def whole_state(state):
+    reshard(state.model)
+    tensors = {}
+    for name, weight in state.model.named_parameters():
+        tensors[name] = whole(weight)
+        moments = state.optimizers[0].state.get(weight, {})
+        tensors |= {f"{name}:{key}": whole(moments[key]) for key in sorted(moments) if torch.is_tensor(moments[key])}
+    return tensors
+
+
+class ProbedRecipe(llmft.Recipe):
+    def __init__(self, config, stop_after=None):
+        super().__init__(config)
+        self.probe = Probe(stop_after)
+
+    def build_callbacks(self):
+        return [*super().build_callbacks(), self.probe]
+
+
+def train_until(step, config, *overrides, recipe=ProbedRecipe, **placement):
+    """With `step` None, to the end."""
+    job = train(config, *overrides, recipe=functools.partial(recipe, stop_after=step), **placement)
+    assert job.was_stopped == (step is not None)
+    return job
+
+
+def assert_bit_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def assert_same_records(actual, expected, tolerance=1e-5):
+    """Lines of `metrics.jsonl`, but for what the hardware decides."""
+
+    def results(records):
+        return [{key: record[key] for key in record.keys() - {"tokens_per_second", "world_size"}} for record in records]
+
+    assert results(actual) == [pytest.approx(record, rel=tolerance, abs=1e-12) for record in results(expected)]

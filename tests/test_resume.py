@@ -1,0 +1,382 @@
+"""A run that stops and goes on is the unbroken run, on any world size."""
+
+import contextlib
+import datetime
+import functools
+import io
+import json
+import shutil
+import signal
+import threading
+from collections import Counter
+
+import composer
+import numpy as np
+import pytest
+import torch
+
+from llmft import ConfigError
+from llmft.checkpoint import saver, write_shards
+from tests.support.jobs import batches_of, job_config, token_rows, train, whole, write_rows
+from tests.support.models import CHATML, save_with_tokenizer, tiny_model
+from tests.support.reference import load_plain, plain_loss, plain_steps, relative_distance
+from tests.support.resuming import ProbedRecipe, assert_bit_equal, assert_same_records, train_until
+
+
+@pytest.fixture
+def config(saved_model, tmp_path):
+    """Three steps an epoch, with warm-up."""
+    config = job_config(tmp_path, saved_model("llama"))
+    config["train_loader"]["dataset"]["shuffle"] = True
+    return config | {
+        "max_duration": "8ba",
+        "optimizer": {"name": "adamw", "lr": 3e-3, "weight_decay": 0.1},
+        "scheduler": {"name": "cosine_with_warmup", "t_warmup": "4ba"},
+        "eval_loader": {"dataset": {"path": write_rows(tmp_path / "eval.jsonl", token_rows(9, seed=1))}},
+        "eval_first": True,
+    }
+
+
+@pytest.fixture
+def unbroken(config, tmp_path):
+    return lambda *overrides, **placement: train_until(
+        None, config, *overrides, f"save_folder={tmp_path / 'unbroken'}", **placement
+    )
+
+
+@pytest.mark.parametrize(("optimizer", "tolerance"), [("adamw", 1e-5), ("adamw_8bit", 1e-3)])
+@pytest.mark.parametrize("stops", [(2, 5), (3, 6)], ids=["within epochs", "at their edges"])
+def test_two_then_one_then_three_ranks_equal_the_unbroken_run(optimizer, tolerance, stops, config, unbroken):
+    config["optimizer"]["name"] = optimizer
+    expected = unbroken()
+
+    legs = [train_until(stop, config, ranks=ranks) for stop, ranks in zip([*stops, None], (2, 1, 3), strict=True)]
+
+    assert [item for leg in legs for item in leg.probe.examples.items()] == list(expected.probe.examples.items())
+    assert_same_records(legs[2].records, expected.records, tolerance)
+    assert [step["lr"] for step in legs[2].steps] == [step["lr"] for step in expected.steps]
+    assert [step["world_size"] for step in legs[2].steps] == [2] * stops[0] + [1] * 3 + [3] * (5 - stops[0])
+    assert_bit_equal(legs[1].probe.first, legs[0].probe.last)
+    assert_bit_equal(legs[2].probe.first, legs[1].probe.last)
+    assert_bit_equal(
+        load_plain(legs[2].folder / "hf").lm_head.weight, legs[2].probe.last["model.model.embed_tokens.weight"]
+    )
+
+
+def test_8_bit_state_from_one_rank_loads_bit_for_bit_on_two(config):
+    config["optimizer"]["name"] = "adamw_8bit"
+    first, second = train_until(2, config), train_until(3, config, ranks=2)
+
+    assert first.probe.last["model.model.embed_tokens.weight:root_codes"].dtype == torch.uint8
+    assert_bit_equal(second.probe.first, first.probe.last)
+
+
+def test_a_resumed_run_equals_the_plain_loop(config, saved_model):
+    settings = [
+        "train_loader.dataset.shuffle=false",
+        "scheduler={name: constant, t_warmup: null}",
+        "max_duration=1ep",
+        "optimizer.eps=1e-4",
+    ]
+    train_until(1, config, *settings, ranks=3)
+    job = train_until(None, config, *settings, ranks=2)
+    plain = load_plain(saved_model("llama"))
+    plain_steps(
+        plain, batches_of(token_rows()), torch.optim.AdamW(plain.parameters(), 3e-3, eps=1e-4, weight_decay=0.1)
+    )
+
+    assert relative_distance(load_plain(job.folder / "hf").state_dict(), plain.state_dict()) < 1e-5
+
+
+def test_the_sharding_strategy_and_the_microbatch_size_may_change(config, unbroken):
+    hybrid = "HYBRID_SHARD" if torch.__version__ >= "2.8" else "FULL_SHARD"
+    first = train_until(2, config, f"fsdp_config.sharding_strategy={hybrid}", ranks=4, ranks_per_node=2)
+    second = train_until(4, config, "fsdp_config.sharding_strategy=NO_SHARD", "device_train_microbatch_size=1", ranks=2)
+    third = train_until(
+        None, config, "fsdp_config={sharding_strategy: SHARD_GRAD_OP, activation_checkpointing: true}", ranks=2
+    )
+
+    assert_bit_equal(second.probe.first, first.probe.last)
+    assert_bit_equal(third.probe.first, second.probe.last)
+    assert_same_records(third.records, unbroken().records)
+
+
+def test_a_weight_with_fewer_rows_than_ranks_resumes(config, tmp_path):
+    tiny_model("mixtral", num_local_experts=2).save_pretrained(tmp_path / "model")
+    settings = [f"model.pretrained_model_name_or_path={tmp_path / 'model'}", "optimizer.name=adamw_8bit"]
+    first, second = train_until(2, config, *settings, ranks=3), train_until(3, config, *settings)
+
+    assert_bit_equal(second.probe.first, first.probe.last)
+    assert_bit_equal(train_until(4, config, *settings, ranks=3).probe.first, second.probe.last)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adamw_8bit"])
+def test_with_dropout_the_same_world_size_ends_bit_for_bit(optimizer, config, unbroken, tmp_path):
+    tiny_model("gpt2", attn_pdrop=0.1, resid_pdrop=0.1, embd_pdrop=0.1).save_pretrained(tmp_path / "model")
+    config["model"]["pretrained_model_name_or_path"] = str(tmp_path / "model")
+    config["optimizer"]["name"] = optimizer
+    train_until(4, config, ranks=2)
+
+    assert_bit_equal(train_until(None, config, ranks=2).probe.last, unbroken(ranks=2).probe.last)
+
+
+class HoldsTheSave(ProbedRecipe):
+    """Lets no file of step 2's checkpoint be written until training is two steps further."""
+
+    def build_callbacks(self):
+        moved_on, write_file = threading.Event(), write_shards.write_file
+
+        def write_late(*arguments):
+            assert moved_on.wait(60), "training waits for the save"
+            return write_file(*arguments)
+
+        class Release(composer.Callback):
+            def batch_end(self, state, logger):
+                if state.timestamp.batch == 4:
+                    moved_on.set()
+
+        write_shards.write_file = write_late
+        return [*super().build_callbacks(), Release()]
+
+
+def test_a_background_save_holds_the_state_of_its_own_step(config, tmp_path):
+    train_until(None, config, "save_interval=2ba", "save_num_checkpoints_to_keep=-1", ranks=2, recipe=HoldsTheSave)
+    expected = train_until(2, config, f"save_folder={tmp_path / 'other'}", ranks=2).probe.last
+
+    job = train_until(None, config, f"save_folder={tmp_path / 'new'}", f"load_path={tmp_path / 'run/checkpoints/ba2'}")
+
+    assert_bit_equal(job.probe.first, expected)
+    assert [step["step"] for step in job.steps] == list(range(1, 9))
+
+
+class ShortOfMemory(ProbedRecipe):
+    def build_callbacks(self):
+        saver.available_host_memory = lambda: 1000
+        saver.Staging.allocate = None
+        checkpoints = self.folder.checkpoints
+
+        class ExpectCommitted(composer.Callback):
+            def batch_start(self, state, logger):
+                assert state.timestamp.batch < 2 or checkpoints.names() >= {"ba2"}
+
+        return [*super().build_callbacks(), ExpectCommitted()]
+
+
+def test_a_save_blocks_where_a_copy_would_not_fit(config):
+    job = train_until(None, config, "save_interval=2ba", "max_duration=4ba", ranks=2, recipe=ShortOfMemory)
+
+    assert job.checkpoints == ["ba2", "ba4"]
+
+
+@pytest.mark.parametrize(
+    ("interval", "keep", "steps"),
+    [
+        ("3ba", 2, [6, 8]),
+        ("1ep", -1, [3, 6, 8]),
+        ("2ba", 1, [8]),
+        ("0.001s", 3, [6, 7, 8]),
+        ("15min", 2, [8]),
+        ("never", 2, []),
+    ],
+)
+def test_which_checkpoints_are_saved_and_kept(interval, keep, steps, config):
+    job = train(config, f"save_interval={interval}", f"save_num_checkpoints_to_keep={keep}")
+
+    assert job.checkpoints == [f"ba{step}" for step in steps]
+
+
+class Remembers(composer.Callback):
+    """State of many kinds, and a running sum of a sharded weight."""
+
+    def __init__(self):
+        self.values = {"events": Counter(), "steps": (), 7: {np.float32(0.5)}, "time": datetime.timedelta(seconds=1.5)}
+        self.total = None
+
+    def init(self, state, logger):
+        self.total = torch.zeros_like(state.model.model.lm_head.weight)
+
+    def run_event(self, event, state, logger):
+        super().run_event(event, state, logger)
+        if event.value in ("batch_end", "epoch_start", "epoch_end", "eval_end"):
+            self.values["events"][event.value] += 1
+
+    def after_train_batch(self, state, logger):
+        self.total += state.model.model.lm_head.weight.detach()
+        self.values["steps"] += (state.timestamp.batch,)
+
+    def state_dict(self):
+        return {"values": self.values, "total": self.total}
+
+    def load_state_dict(self, state):
+        self.values, self.total = state["values"], state["total"]
+
+
+class WithMemories(ProbedRecipe):
+    def build_callbacks(self):
+        self.memories = [Remembers(), Remembers()]
+        self.memories[1].values["events"]["second"] = 1
+        return [*super().build_callbacks(), *self.memories]
+
+    def run(self):
+        super().run()
+        self.probe = [(memory.values, whole(memory.total)) for memory in self.memories]
+
+
+def test_callbacks_get_their_state_back_and_see_each_event_once(config, unbroken):
+    train_until(2, config, recipe=WithMemories)
+    train_until(3, config, recipe=WithMemories, ranks=2)
+    resumed = train_until(None, config, recipe=WithMemories, ranks=3).probe
+
+    for (values, total), (expected_values, expected_total) in zip(
+        resumed, unbroken(recipe=WithMemories).probe, strict=True
+    ):
+        assert values == expected_values
+        torch.testing.assert_close(total, expected_total, rtol=0, atol=1e-4)
+
+
+class StopsInEvaluation(ProbedRecipe):
+    def build_callbacks(self):
+        step, self.probe.stop_after = self.probe.stop_after, None
+
+        class Signal(composer.Callback):
+            def eval_batch_end(self, state, logger):
+                if state.timestamp.batch == step:
+                    signal.raise_signal(signal.SIGTERM)
+
+        return [*super().build_callbacks(), Signal()]
+
+
+@pytest.mark.parametrize("step", [0, 3, 4, 8])
+def test_an_evaluation_that_a_signal_cuts_short_is_made_up_for(step, config, unbroken):
+    config["eval_interval"] = "3ba" if step == 3 else "4ba"
+    stopped = train_until(step, config, recipe=StopsInEvaluation)
+    assert step not in [record["step"] for record in stopped.evaluations]
+
+    job = train_until(None, config, ranks=2)
+
+    assert_same_records(job.records, unbroken().records)
+    assert (job.folder / "hf/model.safetensors").exists()
+
+
+def test_a_finished_run_does_nothing_but_mends_a_lost_export(config):
+    first = train(config)
+    records, weights = first.records, load_plain(first.folder / "hf").state_dict()
+    assert train(config, ranks=2).fast_paths is None
+
+    shutil.rmtree(first.folder / "hf")
+    train(config, ranks=2)
+
+    assert_same_records(first.records, records)
+    assert_bit_equal(load_plain(first.folder / "hf").state_dict(), weights)
+
+
+def test_raising_max_duration_continues_on_the_longer_schedule(config):
+    config["scheduler"] = {"name": "linear_decay_with_warmup"}
+    train(config, "max_duration=4ba")
+    job = train(config, ranks=2)
+
+    assert [step["lr"] / 3e-3 for step in job.steps] == pytest.approx(
+        [1, 3 / 4, 2 / 4, 1 / 4, 4 / 8, 3 / 8, 2 / 8, 1 / 8]
+    )
+    assert [record["step"] for record in job.evaluations] == [0, 3, 4, 6, 8]
+
+
+class Says(ProbedRecipe):
+    def run(self):
+
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            super().run()
+        self.probe = output.getvalue()
+
+
+def test_a_changed_learning_rate_is_applied_and_announced(config, saved_model):
+    config |= {
+        "optimizer": {"name": "sgd", "lr": 0.1, "momentum": 0.9},
+        "scheduler": {"name": "constant"},
+        "max_duration": "1ep",
+    }
+    config["train_loader"]["dataset"]["shuffle"] = False
+    train_until(1, config)
+    job = train_until(None, config, "optimizer.lr=0.02", "optimizer.momentum=0.5", recipe=Says)
+    plain, batches = load_plain(saved_model("llama")), batches_of(token_rows())
+    optimizer = torch.optim.SGD(plain.parameters(), 0.1, momentum=0.9)
+    plain_steps(plain, batches[:1], optimizer)
+    optimizer.param_groups[0].update(lr=0.02, momentum=0.5)
+    plain_steps(plain, batches[1:], optimizer)
+
+    assert "applied from here on: optimizer.lr (was 0.1, is 0.02) and optimizer.momentum (was 0.9, is 0.5)" in job.probe
+    assert relative_distance(load_plain(job.folder / "hf").state_dict(), plain.state_dict()) < 1e-5
+
+
+def test_a_run_that_would_no_longer_be_the_same_is_refused_by_name(config, tmp_path):
+    model = save_with_tokenizer("llama", tmp_path / "model")
+    config["model"]["pretrained_model_name_or_path"] = str(model)
+    other = load_plain(shutil.copytree(model, tmp_path / "other"))
+    other.model.layers[1].mlp.up_proj.weight.data *= 2
+    other.save_pretrained(tmp_path / "other")
+    (tmp_path / "chat.jinja").write_text(CHATML)
+    job = train_until(2, config)
+    files = {path: path.read_bytes() for path in job.folder.rglob("[!.]*.*")}
+    anew = f"load_path={job.folder}/checkpoints/ba2 load_weights_only=true"
+
+    for override, message in {
+        f"train_loader.dataset.path={tmp_path / 'eval.jsonl'}": f"differs in train_loader.dataset .*{anew}",
+        f"tokenizer.chat_template={tmp_path / 'chat.jinja'}": r"differs in tokenizer \(other content\);",
+        f"model.pretrained_model_name_or_path={tmp_path / 'other'}": r"differs in model \(other content\);",
+        "model.config_overrides.rms_norm_eps=0.1": "differs in model",
+        "global_train_batch_size=8": r"differs in global_train_batch_size \(was 7, is 8\)",
+        "seed=1": "differs in seed",
+        "optimizer.name=adamw_8bit": "differs in optimizer.name",
+        "max_duration=1ba": "max_duration: it ends at step 1",
+        "autoresume=false": "would overwrite the checkpoints",
+        f"load_path={tmp_path}": "holds the checkpoints of a run that did not start from",
+    }.items():
+        with pytest.raises(ConfigError, match=message):
+            train(config, override)
+    with pytest.raises(ConfigError, match=r"differs in optimizer\.lr .* no step is left"):
+        train(config, "max_duration=2ba", "optimizer.lr=1", ranks=2)
+    assert {path: path.read_bytes() for path in files} == files
+
+
+def test_the_model_the_data_and_the_run_may_move(config, saved_model, tmp_path):
+    train_until(2, config)
+    job = train_until(
+        3,
+        config,
+        f"model.pretrained_model_name_or_path={shutil.copytree(saved_model('llama'), tmp_path / 'moved')}",
+        f"train_loader.dataset.path={(tmp_path / 'train.jsonl').rename(tmp_path / 'moved.jsonl')}",
+        f"save_folder={(tmp_path / 'run').rename(tmp_path / 'moved run')}",
+    )
+
+    assert list(job.probe.examples) == [3]
+
+
+def test_starting_anew_from_a_checkpoints_weights_and_resuming_that(config, saved_model, tmp_path):
+    source, rows = train(config, ranks=2), token_rows(6, seed=5)
+    (tmp_path / "next").mkdir()
+    anew = job_config(tmp_path / "next", saved_model("llama"), rows) | {
+        "load_path": str(source.folder),
+        "load_weights_only": True,
+        "max_duration": "3ba",
+    }
+
+    train_until(1, anew, ranks=3)
+    job = train_until(None, anew)
+
+    assert job.steps[0]["loss"] == pytest.approx(plain_loss(load_plain(source.folder / "hf"), rows)[0].item(), abs=1e-5)
+    assert list(job.probe.examples) == [2, 3]
+
+
+def test_a_load_path_that_does_not_fit_is_refused(config, saved_model, tmp_path):
+    source = train(config).folder
+    start = functools.partial(train, config | {"save_folder": str(tmp_path / "new"), "load_weights_only": True})
+
+    with pytest.raises(ConfigError, match="is a Hugging Face model and no checkpoint"):
+        start(f"load_path={source / 'hf'}")
+    with pytest.raises(ConfigError, match="load_path: there is no checkpoint in"):
+        start(f"load_path={tmp_path / 'absent'}")
+    with pytest.raises(ConfigError, match=r"has other tensor names than the model: .*decoder"):
+        start(f"load_path={source}", f"model.pretrained_model_name_or_path={saved_model('opt')}", ranks=2)
+    with pytest.raises(ConfigError, match=r"has other shapes than the model: .*mlp"):
+        start(f"load_path={source}", "model.pretrained=false", "model.config_overrides.intermediate_size=8")
+    assert json.loads((source / "run.json").read_text())["finished"]

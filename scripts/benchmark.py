@@ -6,11 +6,12 @@ import json
 import multiprocessing
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from benchmarking.work import WARM_UP_STEPS, WORKS, Stopwatch
 
 BASELINE = "trl-tuned"
@@ -19,14 +20,23 @@ CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
     "llmft": ("with_llmft", {}),
     "llmft-full-shard": ("with_llmft", {"sharding_strategy": "FULL_SHARD"}),
     BASELINE: ("with_trl", {"tuned": True}),
+    "llmft-8bit": ("with_llmft", {"optimizer": "adamw_8bit"}),
+    "llmft-saving": ("with_llmft", {"saves": True}),
     "trl-default": ("with_trl", {}),
     "composer": ("with_composer", {}),
 }
 
 
+def import_contender(contender: str) -> None:
+    importlib.import_module(f"benchmarking.{CONTENDERS[contender][0]}")
+    if CONTENDERS[contender][0] != "with_trl":
+        # Composer's model class imports every architecture.
+        list(transformers.MODEL_FOR_CAUSAL_LM_MAPPING.values())
+
+
 def measure(contender: str, work: str, steps: int) -> dict[str, Any]:
     module, arguments = CONTENDERS[contender]
-    stopwatch = Stopwatch()
+    stopwatch = Stopwatch(steps)
     with tempfile.TemporaryDirectory() as folder:
         importlib.import_module(f"benchmarking.{module}").train(
             WORKS[work], steps, Path(folder), stopwatch, **arguments
@@ -38,7 +48,9 @@ def measure(contender: str, work: str, steps: int) -> dict[str, Any]:
         "device": torch.cuda.get_device_name() if on_gpu else "CPU",
         "tokens_per_second": stopwatch.tokens_per_second(),
         "peak_gib": torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None,
-        "step_rates": stopwatch.rates,
+        "steps": stopwatch.steps,
+        "blocking_save_seconds": stopwatch.blocking_save_seconds,
+        "background_save_stall_seconds": stopwatch.blocking_save_seconds and stopwatch.seconds_lost_afterwards(),
     }
 
 
@@ -49,6 +61,12 @@ def table(results: dict[str, dict[str, Any]]) -> str:
         ratio = f"{rate / results[BASELINE]['tokens_per_second']:.2f}" if BASELINE in results else ""
         peak = "" if result["peak_gib"] is None else f"{result['peak_gib']:.1f}"
         lines.append(f"| {name} | {result['device']} | {rate:,.0f} | {ratio} | {peak} |")
+    for result in results.values():
+        if blocking := result["blocking_save_seconds"]:
+            stall = result["background_save_stall_seconds"]
+            lines.append(
+                f"\nA background save stalls training for {stall:.2f} s. A blocking one takes {blocking:.2f} s."
+            )
     return "\n".join(lines)
 
 
@@ -62,17 +80,20 @@ def main() -> None:
     if arguments.steps <= WARM_UP_STEPS:
         parser.error(f"--steps must be above {WARM_UP_STEPS}")
 
+    processes = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in arguments.contenders}
+    # Side by side, and all over before any timing.
+    wait([process.submit(import_contender, name) for name, process in processes.items()])
     results = {}
-    for contender in arguments.contenders:
+    for contender, process in processes.items():
         print(f"== {contender}", flush=True)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        with process:
             try:
                 results[contender] = process.submit(measure, contender, arguments.work, arguments.steps).result()
             except Exception as error:
                 print(f"{contender} failed: {error.__cause__ or error}", file=sys.stderr)
+        if arguments.json:
+            arguments.json.write_text(json.dumps(results, indent=2) + "\n")
     print(table(results))
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results, indent=2) + "\n")
     sys.exit(len(results) < len(arguments.contenders))
 
 

@@ -14,6 +14,20 @@ import torch
 from tests.support.models import tiny_model
 
 
+def pytest_configure():
+    # No test may reach AWS or use someone's keys. Those of S3 name their own server on top of this.
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        del os.environ[name]
+    os.environ.update(
+        AWS_ACCESS_KEY_ID="test",
+        AWS_SECRET_ACCESS_KEY="test-secret",
+        AWS_DEFAULT_REGION="us-east-1",
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_CONFIG_FILE=os.devnull,
+        S3_ENDPOINT_URL="http://127.0.0.1:9",
+    )
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

@@ -22,6 +22,7 @@ import llmft
 from llmft import ConfigError
 from llmft.checkpoint import claim, tree, write_shards
 from llmft.checkpoint.manifest import FORMAT_VERSION, DamagedCheckpoint, entry_of
+from llmft.checkpoint.read_shards import read_index
 from llmft.checkpoint.reader import Checkpoint, find_checkpoint
 from llmft.checkpoint.storage import LocalStorage
 from llmft.errors import RunError
@@ -126,16 +127,16 @@ def test_loading_runs_no_code_from_the_index(newest, tmp_path):
 
 
 def test_an_entry_that_torch_would_unpickle_is_refused(newest):
-    index = dcp.FileSystemReader(newest).read_metadata()
+    index = read_index(newest / ".metadata")
     index.state_dict_metadata["model.model.model.norm.weight"] = dcp.BytesStorageMetadata()
     replace_with_valid_checksum(newest / ".metadata", pickle.dumps(index))
 
-    with pytest.raises(DamagedCheckpoint, match=r"\.metadata is refused"):
+    with pytest.raises(DamagedCheckpoint, match="lists something that is no tensor"):
         Checkpoint(LocalStorage(newest))
 
 
 def test_loading_runs_no_code_from_a_shard(newest, tmp_path):
-    name, index = "model.model.model.norm.weight", dcp.FileSystemReader(newest).read_metadata()
+    name, index = "model.model.model.norm.weight", read_index(newest / ".metadata")
     torch.save(MakesFolder(tmp_path / "ran"), tmp_path / "payload")
     place = next(place for key, place in index.storage_data.items() if key.fqn == name)
     shard, payload = newest / place.relative_path, (tmp_path / "payload").read_bytes()

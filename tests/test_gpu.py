@@ -1,5 +1,8 @@
 """The GPU path: flash attention, bf16, the compiler and NCCL."""
 
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
 import composer
 import numpy as np
 import pytest
@@ -15,6 +18,7 @@ from tests.support.jobs import LR, RecordingRecipe, assert_equals_plain_loop, ba
 from tests.support.models import CORE_FAMILIES, tiny_model
 from tests.support.ranks import run_ranks
 from tests.support.reference import load_plain, plain_steps, relative_distance
+from tests.support.resuming import assert_bit_equal, assert_same_records, train_until
 
 pytestmark = pytest.mark.gpu
 
@@ -140,3 +144,25 @@ def test_no_gpu_holds_the_whole_model_while_loading_or_exporting(tmp_path):
 
     assert max(peaks) < 0.75 * 4 * model.num_parameters()
     assert relative_distance(load_plain(tmp_path / "run" / "hf").state_dict(), model.state_dict()) == 0
+
+
+@pytest.mark.parametrize(("optimizer", "tolerance"), [("adamw", 1e-5), ("adamw_8bit", 1e-3)])
+def test_two_then_one_then_three_nccl_ranks_equal_the_unbroken_run(optimizer, tolerance, saved_model, tmp_path):
+    config = job_config(tmp_path, saved_model("llama")) | {
+        "precision": "fp32",
+        "compile": False,
+        "max_duration": "8ba",
+        "optimizer": {"name": optimizer, "lr": 3e-3},
+        "scheduler": {"name": "cosine_with_warmup", "t_warmup": "4ba"},
+        "save_interval": "2ba",
+    }
+    with ThreadPoolExecutor(1) as beside:
+        unbroken = beside.submit(train_until, None, config, f"save_folder={tmp_path / 'unbroken'}", gpu=True)
+        train_until(3, config, ranks=2, gpu=True)
+        # So that the next leg starts from the save that the ranks made in the background.
+        shutil.rmtree(tmp_path / "run/checkpoints/ba3")
+        second, third = train_until(5, config, gpu=True), train_until(None, config, ranks=3, gpu=True)
+
+    assert [step["world_size"] for step in third.steps] == [2, 2, 1, 1, 1, 3, 3, 3]
+    assert_same_records(third.records, unbroken.result().records, tolerance)
+    assert_bit_equal(third.probe.first, second.probe.last)

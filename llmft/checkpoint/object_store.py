@@ -21,7 +21,7 @@ from llmft.errors import first_line
 Result = TypeVar("Result")
 
 # A store that has never answered is more likely misnamed than down.
-_PATIENCE_AT_FIRST, _PATIENCE_LATER = 20, 900
+PATIENCE_AT_FIRST, PATIENCE_LATER = 20, 900
 _TRANSIENT_CODES = ("RequestTimeout", "SlowDown", "Throttling", "NoSuchUpload")
 _URL = re.compile(r"\w+://\S+")
 
@@ -44,9 +44,9 @@ class _Bucket:
             failed_at.append(attempt.seconds_since_start or 0)
             if len(failed_at) == 1 and self.has_answered:
                 warnings.warn(
-                    f"s3://{self.name} does not answer; trying again for {_PATIENCE_LATER // 60} minutes.", stacklevel=1
+                    f"s3://{self.name} does not answer; trying again for {PATIENCE_LATER // 60} minutes.", stacklevel=1
                 )
-            return failed_at[-1] - failed_at[0] > (_PATIENCE_LATER if self.has_answered else _PATIENCE_AT_FIRST)
+            return failed_at[-1] - failed_at[0] > (PATIENCE_LATER if self.has_answered else PATIENCE_AT_FIRST)
 
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_is_transient),

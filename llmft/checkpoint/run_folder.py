@@ -8,7 +8,7 @@ from typing import IO, Any
 from omegaconf import OmegaConf
 
 from llmft.checkpoint.claim import lock_folder
-from llmft.checkpoint.identity import Identity
+from llmft.checkpoint.identity import Identity, changes
 from llmft.checkpoint.locations import open_storage
 from llmft.checkpoint.manifest import METRICS
 from llmft.checkpoint.scratch import scratch_folder
@@ -26,6 +26,10 @@ class Status:
     identity: Identity
     is_finished: bool
     has_export: bool
+
+    def has_result_of(self, identity: Identity) -> bool:
+        lacks_export = "export.dtype" in identity and not self.has_export
+        return self.is_finished and not lacks_export and not changes(self.identity, identity)
 
 
 class RunFolder:

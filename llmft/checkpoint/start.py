@@ -56,8 +56,7 @@ def find_start(folder: RunFolder, config: Config, identity: Identity, total_step
             folder.claim()
             found = folder.status(), saved_steps(folder.checkpoints)
     status, steps = ranks.from_rank_zero(found)  # type: ignore[misc]
-    has_result = status and status.is_finished and (status.has_export or config.export is None)
-    if has_result and not changes(status.identity, identity):
+    if status and status.has_result_of(identity):
         return Start(identity, is_finished=True)
     if folder.path is not None and ranks.world_size() > 1 and (steps or config.save_interval != "never"):
         require_shared(folder.path)

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from llmft.errors import first_line
+from llmft.errors import ConfigError, RunError, first_line
 
 
 class Storage(abc.ABC):
@@ -138,6 +138,8 @@ def storage_errors(kind: type[Exception], failure: str, fix: str) -> Iterator[No
     """Raise a failure to read or write as `kind`, with the message `failure (cause); fix.`"""
     try:
         yield
+    except (ConfigError, RunError):
+        raise
     except Exception as error:
         if (cause := _storage_cause(error)) is None:
             raise

@@ -94,7 +94,7 @@ def _is_quantized(weight: torch.Tensor) -> bool:
 
 
 def _new_state(weight: torch.Tensor) -> dict[str, torch.Tensor]:
-    state = {"step": torch.zeros((), dtype=torch.float64)}
+    state = {"step": torch.zeros((), device="cpu")}
     if _is_quantized(weight):
         return state | _zero_moments(weight)._asdict()
     return state | {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}

@@ -1,6 +1,7 @@
 """llmft, through the same `Recipe` that `train.py` runs."""
 
 import json
+import time
 from pathlib import Path
 
 import composer
@@ -10,22 +11,58 @@ from benchmarking.with_composer import TimeSteps
 from benchmarking.work import LEARNING_RATE, Stopwatch, Work
 
 
-def train(work: Work, steps: int, folder: Path, stopwatch: Stopwatch, sharding_strategy: str = "auto") -> None:
+class TimeLastSave(composer.Callback):
+    """The save at a run's end blocks. It comes after this callback's `fit_end`, and before its `close`."""
+
+    def __init__(self, stopwatch: Stopwatch, earlier_checkpoint: Path):
+        self.stopwatch = stopwatch
+        self.earlier_checkpoint = earlier_checkpoint
+        self.started = 0.0
+
+    def fit_end(self, state: composer.State, logger: composer.Logger) -> None:
+        # Or the rest of the background save would count. A failed one removes its draft.
+        while not self.earlier_checkpoint.exists() and any(self.earlier_checkpoint.parent.iterdir()):
+            time.sleep(0.01)
+        self.started = time.perf_counter()
+
+    def close(self, state: composer.State, logger: composer.Logger) -> None:
+        self.stopwatch.blocking_save_seconds = time.perf_counter() - self.started
+
+
+def train(
+    work: Work,
+    steps: int,
+    folder: Path,
+    stopwatch: Stopwatch,
+    sharding_strategy: str = "auto",
+    optimizer: str = "adamw",
+    saves: bool = False,
+) -> None:
+    """With `saves`, a background save follows the timed steps, and as many steps again follow that."""
+    total_steps = 2 * steps if saves else steps
+
     class TimedRecipe(llmft.Recipe):
+        def build_model(self) -> llmft.CausalLM:
+            # As for the peers: a CPU takes 20 s to draw a billion random weights.
+            with self.hardware.device:
+                return super().build_model()
+
         def build_callbacks(self) -> list[composer.Callback]:
-            return [TimeSteps(stopwatch)]
+            last_save = TimeLastSave(stopwatch, folder / f"run/checkpoints/ba{steps}")
+            return [TimeSteps(stopwatch), last_save] if saves else [TimeSteps(stopwatch)]
 
     work.architecture().save_pretrained(folder / "model")
-    (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in work.rows(steps)))
+    (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in work.rows(total_steps)))
     config = {
         "model": {"pretrained_model_name_or_path": str(folder / "model"), "pretrained": False},
         "train_loader": {"dataset": {"path": str(folder / "train.jsonl"), "shuffle": False}},
         "global_train_batch_size": work.examples_per_step,
         "device_train_microbatch_tokens": work.microbatch_tokens,
-        "optimizer": {"lr": LEARNING_RATE},
+        "optimizer": {"name": optimizer, "lr": LEARNING_RATE, "weight_decay": 0},
         "algorithms": {"gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 1.0}},
         "fsdp_config": {"sharding_strategy": sharding_strategy},
         "save_folder": str(folder / "run"),
+        "save_interval": f"{steps}ba" if saves else "never",
         "export": None,
     }
     TimedRecipe(llmft.load_config(config)).run()

@@ -62,15 +62,22 @@ WORKS = {
 class Stopwatch:
     """Call `step_ended` after each optimizer step, with that step's real tokens."""
 
-    rates: list[float] = field(default_factory=list)
+    timed_steps: int
+    steps: list[tuple[int, float]] = field(default_factory=list)
+    """Each one's tokens and seconds."""
+    blocking_save_seconds: float | None = None
     _last: float = field(default_factory=time.perf_counter)
 
     def step_ended(self, tokens: int) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         now = time.perf_counter()
-        self.rates.append(tokens / (now - self._last))
+        self.steps.append((tokens, now - self._last))
         self._last = now
 
     def tokens_per_second(self) -> float:
-        return statistics.median(self.rates[WARM_UP_STEPS:])
+        return statistics.median(tokens / seconds for tokens, seconds in self.steps[WARM_UP_STEPS : self.timed_steps])
+
+    def seconds_lost_afterwards(self) -> float:
+        """By the steps after the timed ones, against the speed of those."""
+        return sum(seconds - tokens / self.tokens_per_second() for tokens, seconds in self.steps[self.timed_steps :])

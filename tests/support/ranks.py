@@ -15,7 +15,7 @@ multiprocessing.set_forkserver_preload(["tests.support.warm"])
 _SECONDS = 600
 
 
-def run_ranks(world_size, function, *args, ranks_per_node=None, gpu=False):
+def run_ranks(world_size, function, *args, ranks_per_node=None, gpu=False, variables=None):
     """Each rank's result. With `gpu`, all ranks share GPU 0 as if each were on a node of its own."""
     port, ranks_per_node = get_free_tcp_port(), 1 if gpu else ranks_per_node or world_size
     # A fork cannot use CUDA once its parent has, and importing transformers' models is enough for that.
@@ -33,7 +33,7 @@ def run_ranks(world_size, function, *args, ranks_per_node=None, gpu=False):
             "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo"),
         }
         nccl = {"NCCL_HOSTID": f"node{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
-        environment |= nccl if gpu else {}
+        environment |= (nccl if gpu else {}) | (variables or {})
         receiver, sender = context.Pipe(duplex=False)
         processes.append(context.Process(target=_rank, args=(environment, sender, function, args)))
         processes[-1].start()

@@ -1,0 +1,129 @@
+"""`save_folder: s3://...`, against a server on loopback."""
+
+import contextlib
+import json
+import tempfile
+import uuid
+
+import pytest
+
+from llmft import ConfigError, cli
+from llmft.checkpoint import object_store
+from tests.support.jobs import job_config, train
+from tests.support.ranks import run_ranks
+from tests.support.reference import load_plain
+from tests.support.resuming import ProbedRecipe, assert_bit_equal, assert_same_records, train_until
+
+pytest.importorskip("moto")
+
+from tests.support.s3 import BUCKET, Relay, client_for, s3_server
+
+
+@pytest.fixture(scope="module")
+def port(tmp_path_factory):
+    with s3_server(tmp_path_factory.mktemp("s3")) as port:
+        yield port
+
+
+class Remote:
+    """A run's folder on the server. Each job on it gets an empty disk."""
+
+    def __init__(self, port, config, tmp_path):
+        self.port, self.prefix, self.tmp_path = port, f"team/run {uuid.uuid4().hex}", tmp_path
+        self.client = client_for(port)
+        self.config = config | {"save_folder": f"s3://{BUCKET}/{self.prefix}"}
+
+    def variables(self, port=None):
+        disk = tempfile.mkdtemp(dir=self.tmp_path)
+        return {"S3_ENDPOINT_URL": f"http://127.0.0.1:{port or self.port}", "TMPDIR": disk, "HOME": disk}
+
+    def train_until(self, step, *overrides, port=None, **placement):
+        return train_until(step, self.config, *overrides, variables=self.variables(port), **placement)
+
+    def names(self):
+        found = self.client.list_objects_v2(Bucket=BUCKET, Prefix=f"{self.prefix}/")["Contents"]
+        return [entry["Key"].removeprefix(f"{self.prefix}/") for entry in found]
+
+    def checkpoints(self):
+        return sorted({name.split("/")[1] for name in self.names() if name.startswith("checkpoints/")})
+
+    def read(self, name):
+        return self.client.get_object(Bucket=BUCKET, Key=f"{self.prefix}/{name}")["Body"].read()
+
+    def write(self, name, content):
+        self.client.put_object(Bucket=BUCKET, Key=f"{self.prefix}/{name}", Body=content)
+
+    def records(self):
+        return [json.loads(line) for line in self.read("metrics.jsonl").splitlines()]
+
+
+@pytest.fixture
+def config(saved_model, tmp_path):
+    settings = {"optimizer": {"name": "adamw", "lr": 1e-3}, "max_duration": "6ba", "save_interval": "2ba"}
+    return job_config(tmp_path, saved_model("llama")) | settings
+
+
+@pytest.fixture
+def remote(port, config, tmp_path):
+    return Remote(port, config, tmp_path)
+
+
+def _export(*arguments):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["export", *arguments])
+
+
+def test_a_node_with_an_empty_disk_resumes_on_another_world_size(remote, config, tmp_path):
+    first = remote.train_until(3, ranks=2)
+    second = remote.train_until(None, ranks=3)
+
+    assert_bit_equal(second.probe.first, first.probe.last)
+    assert_same_records(remote.records(), train(config).records)
+    assert remote.checkpoints() == ["ba4", "ba6"]
+    assert remote.train_until(None).fast_paths is None
+
+    run_ranks(1, _export, remote.config["save_folder"], "--out", str(tmp_path / "out"), variables=remote.variables())
+    assert (tmp_path / "out/model.safetensors").read_bytes() == remote.read("hf/model.safetensors")
+    assert_bit_equal(load_plain(tmp_path / "out").model.norm.weight, second.probe.last["model.model.norm.weight"])
+
+
+def test_an_upload_outlasts_a_server_that_goes_away(remote, port):
+    with contextlib.closing(Relay(port, b"ba2/__1_0.distcp", seconds=5)) as relay:
+        first = remote.train_until(2, ranks=2, port=relay.port)
+
+    assert relay.outages == 1
+    assert_bit_equal(remote.train_until(3).probe.first, first.probe.last)
+
+
+class GivesUpSoon(ProbedRecipe):
+    def __init__(self, config, stop_after):
+        object_store.PATIENCE_AT_FIRST = object_store.PATIENCE_LATER = 1
+        super().__init__(config, stop_after)
+
+
+def test_a_checkpoint_counts_only_with_its_mark_and_only_if_whole(remote):
+    remote.train_until(4)
+    remote.write("checkpoints/ba5/__0_0.distcp", b"an upload that was cut short")
+    remote.write("checkpoints/ba4/__0_0.distcp", remote.read("checkpoints/ba4/__0_0.distcp")[:-1] + b"!")
+
+    job = remote.train_until(None, "save_interval=500ba", ranks=2)
+
+    assert list(job.probe.examples) == [3, 4, 5, 6]
+    assert remote.checkpoints() == ["ba2", "ba6"]
+
+
+def test_a_server_that_stays_away_fails_the_save_and_leaves_no_mark(remote, port):
+    with (
+        contextlib.closing(Relay(port, b"ba4/state.json", seconds=600)) as relay,
+        pytest.raises(RuntimeError, match=r"cannot save s3://.*ba4 \(Could not connect"),
+    ):
+        remote.train_until(None, "save_num_checkpoints_to_keep=1", port=relay.port, recipe=GivesUpSoon)
+
+    assert [name for name in remote.names() if name.endswith("manifest.json")] == ["checkpoints/ba2/manifest.json"]
+
+
+def test_a_store_that_cannot_be_used_is_said_at_start_up(remote):
+    with pytest.raises(ConfigError, match=r"cannot use s3://absent/run \(.*NoSuchBucket.*check the bucket's name"):
+        remote.train_until(None, "save_folder=s3://absent/run", ranks=2)
+    with pytest.raises(ConfigError, match=r"Could not connect.*S3_ENDPOINT_URL"):
+        remote.train_until(None, port=9, recipe=GivesUpSoon)

@@ -91,3 +91,8 @@ def reduce_scatter_averages(device: torch.device) -> bool:
     result = torch.empty(1, device=device)
     dist.reduce_scatter_tensor(result, torch.ones(dist.get_world_size(), device=device), op=dist.ReduceOp.AVG)
     return round(result.item()) == 1
+
+
+def count_edits(tensors: Iterable[torch.Tensor]) -> int:
+    """Grows whenever one of the tensors is changed in place."""
+    return sum(tensor._version for tensor in tensors)

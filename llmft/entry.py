@@ -38,7 +38,7 @@ def main(recipe_class: "type[Recipe] | None" = None, argv: Sequence[str] | None 
         lifetime.exit_soon(signals.STOPPED)
     except Exception as error:
         if lifetime.is_lost_contact(error):
-            lifetime.end_as_bystander(error)
+            lifetime.end_as_bystander()
         exit_for(error)
 
 

@@ -10,7 +10,6 @@ from typing import NoReturn
 
 import psutil
 
-from llmft.errors import first_line
 from llmft.signals import STOPPED, stop_requests
 
 LOST_CONTACT = 75
@@ -43,16 +42,14 @@ def is_lost_contact(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and bool(_LOST_CONNECTION.search(f"{type(error).__name__} {error}"))
 
 
-def end_as_bystander(error: BaseException) -> NoReturn:
+def end_as_bystander() -> NoReturn:
     """Wait for the launcher's SIGTERM. It then names the rank that failed first, and prints only that one's log."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if signal.SIGTERM in stop_requests.times:
-        signal.raise_signal(signal.SIGTERM)
-    time.sleep(_SECONDS_FOR_THE_LAUNCHER)
-    cause = re.sub(r"^\[.*?\] ", "", first_line(error)).partition(". ")[0]
+    # If that has come already, it may have been a scheduler's, and the save that it asked for has failed.
+    time.sleep(1 if signal.SIGTERM in stop_requests.times else _SECONDS_FOR_THE_LAUNCHER)
     print(
-        f"error: rank {os.environ.get('RANK')} lost contact with another rank ({cause}); "
-        "the cause is in the output of the node that stopped first.",
+        f"error: rank {os.environ.get('RANK')} has lost contact with another rank, and stops without saving; "
+        "the cause is in the output of the rank that ended first.",
         file=sys.stderr,
         flush=True,
     )

@@ -50,7 +50,6 @@ def measure(contender: str, work: str, steps: int) -> dict[str, Any]:
         "peak_gib": torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None,
         "steps": stopwatch.steps,
         "blocking_save_seconds": stopwatch.blocking_save_seconds,
-        "background_save_stall_seconds": stopwatch.blocking_save_seconds and stopwatch.seconds_lost_afterwards(),
     }
 
 
@@ -61,13 +60,18 @@ def table(results: dict[str, dict[str, Any]]) -> str:
         ratio = f"{rate / results[BASELINE]['tokens_per_second']:.2f}" if BASELINE in results else ""
         peak = "" if result["peak_gib"] is None else f"{result['peak_gib']:.1f}"
         lines.append(f"| {name} | {result['device']} | {rate:,.0f} | {ratio} | {peak} |")
-    for result in results.values():
-        if blocking := result["blocking_save_seconds"]:
-            stall = result["background_save_stall_seconds"]
-            lines.append(
-                f"\nA background save stalls training for {stall:.2f} s. A blocking one takes {blocking:.2f} s."
-            )
     return "\n".join(lines)
+
+
+def cost_of_saving(saving: dict[str, Any], plain: dict[str, Any]) -> str:
+    """Against the run that does not save. The two have the same rows until the save."""
+    steps, until_save = saving["steps"], len(plain["steps"])
+    set_up = sum(seconds for _, seconds in steps[1:until_save]) - sum(seconds for _, seconds in plain["steps"][1:])
+    stall = sum(seconds - tokens / plain["tokens_per_second"] for tokens, seconds in steps[until_save:])
+    return (
+        f"A blocking save takes {saving['blocking_save_seconds']:.2f} s. One in the background stalls training for "
+        f"{stall:.2f} s, after {set_up:.2f} s once a run for its buffers."
+    )
 
 
 def main() -> None:
@@ -94,6 +98,8 @@ def main() -> None:
         if arguments.json:
             arguments.json.write_text(json.dumps(results, indent=2) + "\n")
     print(table(results))
+    if results.keys() >= {"llmft", "llmft-saving"}:
+        print(f"\n{cost_of_saving(results['llmft-saving'], results['llmft'])}")
     sys.exit(len(results) < len(arguments.contenders))
 
 

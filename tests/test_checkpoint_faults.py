@@ -128,7 +128,7 @@ def test_loading_runs_no_code_from_the_index(newest, tmp_path):
 
 def test_an_entry_that_torch_would_unpickle_is_refused(newest):
     index = read_index(newest / ".metadata")
-    index.state_dict_metadata["model.model.model.norm.weight"] = dcp.BytesStorageMetadata()
+    index.state_dict_metadata["model.model.model.norm.weight"] = "bytes"
     replace_with_valid_checksum(newest / ".metadata", pickle.dumps(index))
 
     with pytest.raises(DamagedCheckpoint, match="lists something that is no tensor"):

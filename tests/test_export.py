@@ -12,22 +12,11 @@ import transformers
 from safetensors.torch import load_file
 
 import llmft
-from llmft import cli
-from tests.support.jobs import job_config, train
+from tests.support.jobs import export, export_here, job_config, train
 from tests.support.models import CHATML, save_with_tokenizer, tiny_config, tiny_model
 from tests.support.ranks import run_ranks
 from tests.support.reference import load_plain
 from tests.support.resuming import assert_bit_equal, train_until
-
-
-def _command(*arguments):
-    with pytest.raises(SystemExit) as exit:
-        cli.main(["export", *map(str, arguments)])
-    return exit.value.code
-
-
-def export(*arguments):
-    return run_ranks(1, _command, *arguments)[0]
 
 
 def stored_tensors(folder):
@@ -57,6 +46,8 @@ def finished(tmp_path_factory):
 
 
 def test_the_last_checkpoint_exports_as_the_run_did(finished, tmp_path):
+    folder_before = tmp_path.stat().st_ino
+
     assert export(finished / "checkpoints/ba1", "--out", tmp_path) == 0
 
     def contents(folder):
@@ -66,6 +57,7 @@ def test_the_last_checkpoint_exports_as_the_run_did(finished, tmp_path):
         }
 
     assert contents(tmp_path) == contents(finished / "hf")
+    assert tmp_path.stat().st_ino == folder_before
 
 
 def test_the_dtype_can_be_chosen(finished, tmp_path):
@@ -124,7 +116,7 @@ def _growth_in_export(*arguments):
             time.sleep(0.002)
 
     threading.Thread(target=watch, daemon=True).start()
-    assert _command(*arguments) == 0
+    assert export_here(*arguments) == 0
     return max(sizes) - sizes[0]
 
 

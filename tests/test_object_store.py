@@ -5,12 +5,13 @@ import json
 import tempfile
 import uuid
 
+import botocore.stub
 import pytest
 
-from llmft import ConfigError, cli
+from llmft import ConfigError
 from llmft.checkpoint import object_store
-from tests.support.jobs import job_config, train
-from tests.support.ranks import run_ranks
+from llmft.checkpoint.reader import Checkpoint
+from tests.support.jobs import export, job_config, train
 from tests.support.reference import load_plain
 from tests.support.resuming import ProbedRecipe, assert_bit_equal, assert_same_records, train_until
 
@@ -68,11 +69,6 @@ def remote(port, config, tmp_path):
     return Remote(port, config, tmp_path)
 
 
-def _export(*arguments):
-    with pytest.raises(SystemExit, match="0"):
-        cli.main(["export", *arguments])
-
-
 def test_a_node_with_an_empty_disk_resumes_on_another_world_size(remote, config, tmp_path):
     first = remote.train_until(3, ranks=2)
     second = remote.train_until(None, ranks=3)
@@ -82,22 +78,28 @@ def test_a_node_with_an_empty_disk_resumes_on_another_world_size(remote, config,
     assert remote.checkpoints() == ["ba4", "ba6"]
     assert remote.train_until(None).fast_paths is None
 
-    run_ranks(1, _export, remote.config["save_folder"], "--out", str(tmp_path / "out"), variables=remote.variables())
+    assert export(remote.config["save_folder"], "--out", tmp_path / "out", variables=remote.variables()) == 0
     assert (tmp_path / "out/model.safetensors").read_bytes() == remote.read("hf/model.safetensors")
     assert_bit_equal(load_plain(tmp_path / "out").model.norm.weight, second.probe.last["model.model.norm.weight"])
 
 
+class ImpatientAtFirst(ProbedRecipe):
+    def __init__(self, config, stop_after):
+        object_store.PATIENCE_AT_FIRST = 1
+        super().__init__(config, stop_after)
+
+
 def test_an_upload_outlasts_a_server_that_goes_away(remote, port):
     with contextlib.closing(Relay(port, b"ba2/__1_0.distcp", seconds=5)) as relay:
-        first = remote.train_until(2, ranks=2, port=relay.port)
+        first = remote.train_until(2, ranks=2, port=relay.port, recipe=ImpatientAtFirst)
 
     assert relay.outages == 1
     assert_bit_equal(remote.train_until(3).probe.first, first.probe.last)
 
 
-class GivesUpSoon(ProbedRecipe):
+class GivesUpSoon(ImpatientAtFirst):
     def __init__(self, config, stop_after):
-        object_store.PATIENCE_AT_FIRST = object_store.PATIENCE_LATER = 1
+        object_store.PATIENCE_LATER = 1
         super().__init__(config, stop_after)
 
 
@@ -127,3 +129,13 @@ def test_a_store_that_cannot_be_used_is_said_at_start_up(remote):
         remote.train_until(None, "save_folder=s3://absent/run", ranks=2)
     with pytest.raises(ConfigError, match=r"Could not connect.*S3_ENDPOINT_URL"):
         remote.train_until(None, port=9, recipe=GivesUpSoon)
+
+
+def test_a_refusal_to_read_is_not_taken_for_damage(remote, monkeypatch):
+    monkeypatch.setenv("S3_ENDPOINT_URL", f"http://127.0.0.1:{remote.port}")
+    storage = object_store.S3Storage.from_url(remote.config["save_folder"])
+
+    with botocore.stub.Stubber(storage._bucket.store.client) as server:
+        server.add_client_error("head_object", "403", http_status_code=403)
+        with pytest.raises(ConfigError, match=r"cannot read .*manifest\.json \(access is denied\)"):
+            Checkpoint(storage)

@@ -1,9 +1,7 @@
 """A run that stops and goes on is the unbroken run, on any world size."""
 
-import contextlib
 import datetime
 import functools
-import io
 import json
 import shutil
 import signal
@@ -258,6 +256,36 @@ def test_an_evaluation_that_a_signal_cuts_short_is_made_up_for(step, config, unb
     assert (job.folder / "hf/model.safetensors").exists()
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_weights_that_a_model_rescales_for_evaluation_are_never_saved(ranks, config, unbroken, tmp_path):
+    tiny_model("rwkv").save_pretrained(tmp_path / "model")
+    config |= {"max_duration": "5ba", "eval_interval": "1ba", "save_interval": "3ba"}
+    config["model"]["pretrained_model_name_or_path"] = str(tmp_path / "model")
+
+    assert train_until(1, config, recipe=StopsInEvaluation, ranks=ranks).checkpoints == ["ba2"]
+    train_until(3, config, recipe=StopsInEvaluation)
+
+    assert_same_records(train_until(None, config).records, unbroken().records)
+
+
+class SumsOverShards(torch.optim.SGD):
+    """Keeps state that is partial on each rank."""
+
+    def step(self, closure):
+        super().step(closure)
+        for weight in self.param_groups[0]["params"]:
+            self.state[weight]["size"] = weight.grad.square().sum()
+
+
+@pytest.mark.slow
+def test_optimizer_state_that_is_spread_over_ranks_is_saved_whole(config):
+    config["optimizer"] = {"name": f"{__name__}.SumsOverShards", "lr": 0.1}
+    # Ranks that start anew order a set of names each in its own way. Forked ones do not.
+    first = train_until(1, config, ranks=2, gpu=True, variables={"CUDA_VISIBLE_DEVICES": ""})
+
+    assert_bit_equal(train_until(2, config).probe.first, first.probe.last)
+
+
 def test_a_finished_run_does_nothing_but_mends_a_lost_export(config):
     first = train(config)
     records, weights = first.records, load_plain(first.folder / "hf").state_dict()
@@ -281,14 +309,6 @@ def test_raising_max_duration_continues_on_the_longer_schedule(config):
     assert [record["step"] for record in job.evaluations] == [0, 3, 4, 6, 8]
 
 
-class Says(ProbedRecipe):
-    def run(self):
-
-        with contextlib.redirect_stdout(io.StringIO()) as output:
-            super().run()
-        self.probe = output.getvalue()
-
-
 def test_a_changed_learning_rate_is_applied_and_announced(config, saved_model):
     config |= {
         "optimizer": {"name": "sgd", "lr": 0.1, "momentum": 0.9},
@@ -297,14 +317,16 @@ def test_a_changed_learning_rate_is_applied_and_announced(config, saved_model):
     }
     config["train_loader"]["dataset"]["shuffle"] = False
     train_until(1, config)
-    job = train_until(None, config, "optimizer.lr=0.02", "optimizer.momentum=0.5", recipe=Says)
+    job = train_until(None, config, "optimizer.lr=0.02", "optimizer.momentum=0.5")
     plain, batches = load_plain(saved_model("llama")), batches_of(token_rows())
     optimizer = torch.optim.SGD(plain.parameters(), 0.1, momentum=0.9)
     plain_steps(plain, batches[:1], optimizer)
     optimizer.param_groups[0].update(lr=0.02, momentum=0.5)
     plain_steps(plain, batches[1:], optimizer)
 
-    assert "applied from here on: optimizer.lr (was 0.1, is 0.02) and optimizer.momentum (was 0.9, is 0.5)" in job.probe
+    assert (
+        "applied from here on: optimizer.lr (was 0.1, is 0.02) and optimizer.momentum (was 0.9, is 0.5)" in job.output
+    )
     assert relative_distance(load_plain(job.folder / "hf").state_dict(), plain.state_dict()) < 1e-5
 
 

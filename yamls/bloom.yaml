@@ -24,3 +24,4 @@ fsdp_config:
   activation_checkpointing: auto  # true saves most activation memory for about a third more compute
 
 save_folder: runs/bloom
+save_interval: 500ba  # or 1ep, or 15min; the same command resumes from the newest checkpoint

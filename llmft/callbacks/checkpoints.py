@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from composer import Callback, Logger, State
 
-from llmft import signals
+from llmft import compat, signals
 from llmft.callbacks.intervals import Interval, is_last_step, is_within_epoch
 from llmft.checkpoint import training_state, tree
 from llmft.checkpoint.model_files import write_model_files
@@ -19,7 +19,6 @@ from llmft.checkpoint.saver import Contents, Saver
 from llmft.checkpoint.scratch import scratch_folder
 from llmft.checkpoint.start import Start
 from llmft.checkpoint.storage import storage_errors
-from llmft.compat import VERSIONS
 from llmft.config import Config
 from llmft.console import say
 from llmft.errors import RunError
@@ -52,7 +51,8 @@ class Checkpoints(Callback):
         self._interval = None if config.save_interval == "never" else Interval(config.save_interval, start.clock)
         self._saver = Saver(folder, config.save_num_checkpoints_to_keep, start.damaged)
         self._model_files = Path(tempfile.mkdtemp(dir=scratch_folder()))
-        self._saved_step = start.step
+        self._saved_step = self._handled_step = start.step
+        self._edits = 0
 
     def after_load(self, state: State, logger: Logger) -> None:
         self._optimizer = training_state.OptimizerState(state.optimizers[0], state.model)
@@ -72,22 +72,23 @@ class Checkpoints(Callback):
             if ranks.rank() == 0:
                 write_model_files(state.model, self._model_files, self._export_dtype, self._stop_token_ids)
 
-    def batch_checkpoint(self, state: State, logger: Logger) -> None:
-        if is_within_epoch(state):
-            self._after_step(state)
-
-    def epoch_checkpoint(self, state: State, logger: Logger) -> None:
-        self._after_step(state)
-
     def eval_before_all(self, state: State, logger: Logger) -> None:
-        # The last evaluation may fail, and must not take the training with it.
+        # Before, because an evaluation may fail, and some models rescale their weights for one until the next step.
         if is_last_step(state):
             self._save(state, background=False, owes_evaluation=True)
+        self._after_step(state, owes_evaluation=True)
 
     def eval_batch_start(self, state: State, logger: Logger) -> None:
         # An evaluation can take longer than a signal leaves.
-        if ranks.largest(bool(signals.stop_requests)):
+        if ranks.largest(bool(signals.stop_requests)) and not ranks.largest(self._would_save_other_weights(state)):
             self._stop(state, owes_evaluation=True)
+
+    def batch_checkpoint(self, state: State, logger: Logger) -> None:
+        if is_within_epoch(state):
+            self._after_step(state, owes_evaluation=False)
+
+    def epoch_checkpoint(self, state: State, logger: Logger) -> None:
+        self._after_step(state, owes_evaluation=False)
 
     def fit_end(self, state: State, logger: Logger) -> None:
         self._save(state, background=False)
@@ -102,7 +103,11 @@ class Checkpoints(Callback):
                 self._saver.wait()
             raise
 
-    def _after_step(self, state: State) -> None:
+    def _after_step(self, state: State, owes_evaluation: bool) -> None:
+        """Acts at the first of a step's events that calls it."""
+        if self._handled_step == state.timestamp.batch.value:
+            return
+        self._handled_step, self._edits = state.timestamp.batch.value, _count_edits(state)
         need = ranks.largest(self._need(state))
         if need == _Need.FAIL:
             self._saver.wait()
@@ -110,14 +115,17 @@ class Checkpoints(Callback):
             # The end saves anyway, and is no further off than a stop.
             return
         elif need == _Need.STOP:
-            self._stop(state, owes_evaluation=False)
+            self._stop(state, owes_evaluation)
         elif need == _Need.SAVE:
-            self._save(state, background=True)
+            self._save(state, background=True, owes_evaluation=owes_evaluation)
         elif self._interval is not None and state.timestamp.batch == self._start.step + 1:
             # The optimizer has its state now. What cannot be saved shall fail here, and not hours later.
-            tensors = self._contents(state, owes_evaluation=False).tensors
+            tensors = self._contents(state, owes_evaluation).tensors
             if self._interval.passes_within(state):
                 self._saver.prepare(tensors)
+
+    def _would_save_other_weights(self, state: State) -> bool:
+        return state.timestamp.batch != self._saved_step and _count_edits(state) != self._edits
 
     def _need(self, state: State) -> _Need:
         if self._saver.has_failed():
@@ -160,7 +168,7 @@ class Checkpoints(Callback):
         tensors: tree.Tensors = {}
         with ranks.together():
             values = {
-                "versions": VERSIONS,
+                "versions": compat.VERSIONS,
                 "identity": self._start.identity,
                 "clock": tree.split(state.timestamp.state_dict(), "clock", tensors),
                 "owes_evaluation": owes_evaluation,
@@ -175,3 +183,7 @@ class Checkpoints(Callback):
 
 def _stateful_objects(state: State) -> dict[str, Any]:
     return training_state.named_by_class([*state.algorithms, *state.callbacks])
+
+
+def _count_edits(state: State) -> int:
+    return compat.count_edits(weight for group in state.optimizers[0].param_groups for weight in group["params"])

@@ -58,6 +58,9 @@ class _Bucket:
             result = retrying(request)
         # boto3's errors share no base class.
         except Exception as error:
+            # Composer reports a refusal as a missing file, which would count as damage.
+            if isinstance(error, FileNotFoundError) and _status_of(error.__cause__) == 403:
+                raise PermissionError(errno.EACCES, "access is denied") from None
             if isinstance(error, OSError):
                 raise
             # An endpoint's URL may hold a password.
@@ -66,10 +69,14 @@ class _Bucket:
         return result
 
 
+def _status_of(error: BaseException | None) -> int:
+    return getattr(error, "response", {}).get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+
+
 def _is_transient(error: BaseException | None) -> bool:
     while error is not None:
         if isinstance(error, botocore.exceptions.ClientError):
-            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+            status = _status_of(error)
             return status >= 500 or status == 429 or error.response.get("Error", {}).get("Code") in _TRANSIENT_CODES
         if isinstance(error, botocore.exceptions.ConnectionError | botocore.exceptions.HTTPClientError):
             return True

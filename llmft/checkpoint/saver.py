@@ -86,8 +86,8 @@ class Saver:
         return self._planned[1]
 
     def _can_stage(self, parts: Tensors) -> bool:
-        needed = self._staging.bytes_missing(parts) * dist.get_local_world_size()
-        is_short = ranks.largest(needed > 0 and needed > _HOST_MEMORY_SHARE * available_host_memory())
+        needed = self._staging.bytes_missing(parts)
+        is_short = ranks.largest(needed > 0 and needed > _host_memory_a_rank())
         if is_short and not self._has_said_why_blocking:
             self._has_said_why_blocking = True
             say("Host memory has no room for a copy of the state, so training waits for each checkpoint.")
@@ -96,7 +96,7 @@ class Saver:
     def _write(self, contents: Contents, plan: write_shards.ShardPlan, parts: Tensors) -> None:
         storage = self._checkpoints / f"ba{contents.step}"
         try:
-            with self._failing_together(storage), ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
+            with self._failing_together(storage), ThreadPoolExecutor(_files_at_once()) as threads:
                 written = list(threads.map(lambda file: _write_file(storage, file, parts), plan.files))
             by_rank = ranks.to_rank_zero(written, self._group)
             with self._failing_together(storage):
@@ -127,6 +127,15 @@ class Saver:
                     (self._checkpoints / f"ba{step}").remove(manifest.MANIFEST)
         except OSError as error:
             warnings.warn(f"cannot delete old checkpoints in {self._checkpoints} ({error.strerror}).", stacklevel=1)
+
+
+def _host_memory_a_rank() -> float:
+    return _HOST_MEMORY_SHARE * available_host_memory() / dist.get_local_world_size()
+
+
+def _files_at_once() -> int:
+    # Writing straight from a GPU, torch holds a whole file's tensors on the host.
+    return _FILES_AT_ONCE if _host_memory_a_rank() > 2 * _FILES_AT_ONCE * write_shards.FILE_BYTES else 1
 
 
 _Written = tuple[str, manifest.Entry, list[Any]]

@@ -1,5 +1,7 @@
 """The copy in host memory from which a checkpoint is written while training goes on."""
 
+import contextlib
+
 import torch
 
 from llmft.checkpoint.tree import Tensors
@@ -19,9 +21,7 @@ class Staging:
     def allocate(self, parts: Tensors) -> None:
         for name, part in parts.items():
             if not self._holds(name, part):
-                # A new thread starts on GPU 0, and would leave a context there.
-                with torch.cuda.device(part.device if part.is_cuda else -1):
-                    self._buffers[name] = torch.empty(part.shape, dtype=part.dtype, pin_memory=part.is_cuda)
+                self._buffers[name] = _buffer_for(part)
 
     def copy(self, parts: Tensors) -> Tensors:
         self.allocate(parts)
@@ -33,3 +33,11 @@ class Staging:
     def _holds(self, name: str, part: torch.Tensor) -> bool:
         buffer = self._buffers.get(name)
         return buffer is not None and (buffer.shape, buffer.dtype) == (part.shape, part.dtype)
+
+
+def _buffer_for(part: torch.Tensor) -> torch.Tensor:
+    if part.is_cuda:
+        # A host may limit pinned memory. A new thread starts on GPU 0, and would leave a context there.
+        with contextlib.suppress(RuntimeError), torch.cuda.device(part.device):
+            return torch.empty(part.shape, dtype=part.dtype, pin_memory=True)
+    return torch.empty(part.shape, dtype=part.dtype)

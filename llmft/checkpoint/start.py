@@ -10,7 +10,7 @@ from llmft.checkpoint import tree
 from llmft.checkpoint.claim import require_shared
 from llmft.checkpoint.identity import Change, Identity, changes
 from llmft.checkpoint.locations import open_storage
-from llmft.checkpoint.manifest import METRICS, saved_steps
+from llmft.checkpoint.manifest import MANIFEST, METRICS, saved_steps
 from llmft.checkpoint.reader import Checkpoint, find_checkpoint, newest_whole
 from llmft.checkpoint.run_folder import RunFolder, Status
 from llmft.checkpoint.storage import storage_errors
@@ -50,6 +50,8 @@ def find_start(folder: RunFolder, config: Config, identity: Identity, total_step
     """Every rank must call this. It claims the folder, and refuses whatever would lose work in it."""
     found = None
     with ranks.together(), storage_errors(ConfigError, f"save_folder: cannot use {folder}", _access_fix(folder)):
+        # On every rank, so that one that cannot reach an object store fails now and not at the first save.
+        folder.checkpoints.is_committed(MANIFEST)
         if ranks.rank() == 0:
             if not saved_steps(folder.checkpoints) and folder.status() is None:
                 folder.require_nothing_to_lose()

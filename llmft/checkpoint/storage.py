@@ -121,6 +121,24 @@ class LocalStorage(Storage):
         return self._absolute.with_name(f".{self._absolute.name}.{stage}")
 
 
+class EmptyFolder(LocalStorage):
+    """One that the user has made, and that must stay: it may be a mount, a link or their working directory."""
+
+    def names(self) -> set[str]:
+        return super().names() - {self._beside("partial").name}
+
+    def commit(self, mark: str) -> None:
+        for path in sorted(self.draft().iterdir(), key=lambda path: path.name == mark):
+            _flush(path.rename(self._absolute / path.name))
+        self.discard_draft()
+
+    def remove(self, mark: str) -> None:
+        pass
+
+    def _beside(self, stage: str) -> Path:
+        return self._absolute / f".{stage}"
+
+
 def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -78,7 +78,8 @@ class OptimizerState:
     def capture(self, tensors: Tensors) -> dict[str, Any]:
         values, names = self._optimizer.state_dict(), dict(enumerate(self._weights))
         states = {names.get(key, key): state for key, state in values.pop("state").items()}
-        for name in states.keys() & self._weights.keys():
+        # In one order on all ranks, since `_by_rows` may reduce.
+        for name in sorted(states.keys() & self._weights.keys()):
             states[name] = {key: _by_rows(value, self._weights[name], key) for key, value in states[name].items()}
         del values["param_groups"]
         groups = [
@@ -141,8 +142,11 @@ def named_by_class(objects: Iterable[Any]) -> dict[str, Any]:
 
 
 def capture_objects(objects: Mapping[str, Any], tensors: Tensors) -> dict[str, Any]:
-    """The `state_dict` of each object that has any state."""
-    return {name: tree.split(state, name, tensors) for name, item in objects.items() if (state := item.state_dict())}
+    """The `state_dict` of each object that has any state. Composer gives every algorithm one of its `repr` alone."""
+    states = {name: item.state_dict() for name, item in objects.items()}
+    return {
+        name: tree.split(state, name, tensors) for name, state in states.items() if state and list(state) != ["repr"]
+    }
 
 
 def load_objects(checkpoint: Checkpoint, objects: Mapping[str, Any], model: nn.Module) -> None:

@@ -18,7 +18,7 @@ from llmft.parallel import ranks
 from llmft.parallel.tensors import local_part
 
 # Several files a rank can be written, checked and uploaded side by side.
-_FILE_BYTES = 2**30
+FILE_BYTES = 2**29
 
 
 @dataclass
@@ -66,7 +66,7 @@ def _as_files(plan: dcp.SavePlan) -> list[dcp.SavePlan]:
     files: list[list[dcp.WriteItem]] = []
     size = math.inf
     for item in plan.items:
-        if size >= _FILE_BYTES:
+        if size >= FILE_BYTES:
             files.append([])
             size = 0
         assert item.tensor_data is not None

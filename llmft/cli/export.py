@@ -2,6 +2,7 @@
 
 import argparse
 import typing
+from pathlib import Path
 
 from llmft.config.schema import ExportDtype
 from llmft.config.validate import check_location
@@ -28,11 +29,11 @@ def run(arguments: argparse.Namespace) -> int:
     from llmft.checkpoint.export_checkpoint import export_checkpoint
     from llmft.checkpoint.locations import open_storage
     from llmft.checkpoint.reader import find_checkpoint
-    from llmft.checkpoint.storage import storage_errors
+    from llmft.checkpoint.storage import EmptyFolder, storage_errors
     from llmft.model.source_files import named_dtype
 
     quieten_libraries()
-    destination = open_storage(arguments.out)
+    destination = EmptyFolder(Path(arguments.out)) if Path(arguments.out).is_dir() else open_storage(arguments.out)
     with storage_errors(ConfigError, f"--out: cannot use {destination}", "name a new or empty folder"):
         is_taken = bool(destination.names())
     if is_taken:

@@ -20,8 +20,9 @@ class TimeLastSave(composer.Callback):
         self.started = 0.0
 
     def fit_end(self, state: composer.State, logger: composer.Logger) -> None:
-        # Or the rest of the background save would count. A failed one removes its draft.
-        while not self.earlier_checkpoint.exists() and any(self.earlier_checkpoint.parent.iterdir()):
+        # Or the rest of the background save would count. If that has failed, the run says so after this.
+        deadline = time.monotonic() + 300
+        while not self.earlier_checkpoint.exists() and time.monotonic() < deadline:
             time.sleep(0.01)
         self.started = time.perf_counter()
 

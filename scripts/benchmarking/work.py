@@ -77,7 +77,3 @@ class Stopwatch:
 
     def tokens_per_second(self) -> float:
         return statistics.median(tokens / seconds for tokens, seconds in self.steps[WARM_UP_STEPS : self.timed_steps])
-
-    def seconds_lost_afterwards(self) -> float:
-        """By the steps after the timed ones, against the speed of those."""
-        return sum(seconds - tokens / self.tokens_per_second() for tokens, seconds in self.steps[self.timed_steps :])

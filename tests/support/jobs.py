@@ -1,5 +1,7 @@
 """Runs the real `Recipe` on ranks, and compares it with the reference."""
 
+import contextlib
+import io
 import json
 import random
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 import llmft
+from llmft import cli
 from llmft.signals import Stopped
 from tests.support.models import VOCAB_SIZE
 from tests.support.ranks import run_ranks
@@ -74,8 +77,9 @@ class Job:
     folder: Path
     fast_paths: object
     gradients: list
-    was_stopped: bool = False
-    probe: object = None
+    was_stopped: bool
+    probe: object
+    output: str
 
     @property
     def records(self):
@@ -96,19 +100,36 @@ class Job:
 
 def _train(recipe_class, config, overrides):
     recipe = recipe_class(llmft.load_config(config, overrides))
-    was_stopped = False
+    was_stopped, output = False, io.StringIO()
     try:
-        recipe.run()
+        with contextlib.redirect_stdout(output):
+            recipe.run()
     except Stopped:
         was_stopped = True
     recorded = recipe.recorder.steps if hasattr(recipe, "recorder") else None
     return Job(
-        recipe.folder.path, getattr(recipe, "fast_paths", None), recorded, was_stopped, getattr(recipe, "probe", None)
+        recipe.folder.path,
+        getattr(recipe, "fast_paths", None),
+        recorded,
+        was_stopped,
+        getattr(recipe, "probe", None),
+        output.getvalue(),
     )
 
 
 def train(config, *overrides, ranks=1, recipe=RecordingRecipe, **placement):
     return run_ranks(ranks, _train, recipe, config, overrides, **placement)[0]
+
+
+def export_here(*arguments):
+    """The exit status of `llmft export`."""
+    with pytest.raises(SystemExit) as exit:
+        cli.main(["export", *map(str, arguments)])
+    return exit.value.code
+
+
+def export(*arguments, **placement):
+    return run_ranks(1, export_here, *arguments, **placement)[0]
 
 
 def batches_of(rows):

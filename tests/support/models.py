@@ -51,6 +51,7 @@ UNTESTED_FAMILIES = {
     "gpt_oss": _LLAMA | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8},
     "llama4_text": _LLAMA
     | {"head_dim": 8, "intermediate_size_mlp": 40, "num_local_experts": 2, "attention_chunk_size": 32},
+    "rwkv": {"hidden_size": 32, "num_hidden_layers": 3, "rescale_every": 1},
     "xglm": {
         "d_model": 32,
         "num_layers": 2,

@@ -77,10 +77,12 @@ def kill_once(folder: Path, rng: random.Random) -> str:
     """Start the job and kill it. Returns what was done."""
     ranks, [moment] = rng.randint(1, 3), rng.choices(list(MOMENTS), [5, 4, 1])
     victim, delay = rng.choice([None, rng.randrange(ranks)]), rng.uniform(0, MOMENTS[moment])
+    steps_first = rng.randint(1, STEPS_A_KILL)
     job = launch(folder, ranks)
 
     def is_training() -> bool:
-        return (folder / f"examples-{job.pid}-0.jsonl").exists()
+        notes = folder / f"examples-{job.pid}-0.jsonl"
+        return notes.exists() and notes.read_text().count("\n") >= steps_first
 
     def is_saving() -> bool:
         return is_training() and any(folder.glob("run/checkpoints/.*.partial"))

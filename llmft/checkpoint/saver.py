@@ -54,7 +54,7 @@ class Saver:
         self._has_said_why_blocking = False
 
     def prepare(self, tensors: Tensors) -> None:
-        """Allocate the staged copy in the background, so that the first save does not wait for that."""
+        """Allocate the staged copy before any save needs it. A GPU waits while its memory is pinned, once a run."""
         parts = self._plan(tensors).parts(tensors)
         if self._can_stage(parts):
             self._pending = self._thread.submit(self._staging.allocate, parts)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,10 +25,11 @@ from llmft.config.components import instantiate, resolve
 from llmft.config.duration import Duration
 from llmft.config.schema import ExportConfig, LoaderConfig
 from llmft.console import say
-from llmft.data.dataset import Dataset, load_dataset
+from llmft.data.dataset import Dataset
+from llmft.data.sets import build_datasets, read_dataset
 from llmft.data.spec import Splitter, build_data_spec
 from llmft.data.steps import StepLoader, Steps
-from llmft.data.tokenizer import load_tokenizer, tokenizer_fingerprint
+from llmft.data.tokenizer import borrowed_token_ids, load_tokenizer, tokenizer_fingerprint
 from llmft.errors import ConfigError
 from llmft.model.architecture import load_architecture, resolve_max_seq_len
 from llmft.model.causal_lm import CausalLM
@@ -93,8 +93,10 @@ class Recipe:
 
     @functools.cached_property
     def steps(self) -> dict[str, Steps]:
-        """Those of `train_loader`, and of `eval_loader` if there is one."""
-        return {key: self._steps(loader, key) for key, loader in self.config.loaders().items()}
+        """Those of `train_loader`, and of `eval_loader` if there is anything to evaluate on."""
+        return {
+            key: self._steps(dataset, key) for key, dataset in build_datasets(self.config, self.build_dataset).items()
+        }
 
     @property
     def train_steps(self) -> Steps:
@@ -156,15 +158,12 @@ class Recipe:
 
     def build_dataset(self, loader: LoaderConfig, key: str) -> Dataset:
         """`key` is `train_loader` or `eval_loader`. Every rank must return the same examples."""
-        assert self.config.max_seq_len is not None
-        vocab_size = self.architecture.get_text_config().vocab_size
-        return load_dataset(
-            loader.dataset, f"{key}.dataset", self.tokenizer, max_seq_len=self.config.max_seq_len, vocab_size=vocab_size
-        )
+        return read_dataset(self.config, loader, key, self.tokenizer, self.architecture)
 
     def build_model(self) -> CausalLM:
         """Not yet sharded, and with real weights on rank 0 alone."""
-        return self._model_class()(load_model(self.config.model, self.architecture, self.config.seed), self.tokenizer)
+        model = load_model(self.config.model, self.architecture, self.config.seed, borrowed_token_ids(self.tokenizer))
+        return self._model_class()(model, self.tokenizer)
 
     def build_fsdp_plan(self, model: CausalLM) -> FSDPPlan:
         return build_fsdp_plan(
@@ -216,7 +215,7 @@ class Recipe:
         if step == self.total_steps and self._export is not None:
             self._export.fit_end(trainer.state, trainer.logger)
         owes_evaluation = self.start.owes_evaluation(self.total_steps) if step else self.config.eval_first
-        if owes_evaluation and self.config.eval_loader is not None:
+        if owes_evaluation and "eval_loader" in self.steps:
             trainer.eval()
         if step < self.total_steps:
             trainer.fit()
@@ -232,15 +231,10 @@ class Recipe:
         if type(self).build_schedule is Recipe.build_schedule:
             build_schedule(self.config.scheduler, total_steps=0, count_steps=lambda duration: 0)
 
-    def _steps(self, loader: LoaderConfig, key: str) -> Steps:
-        dataset, batch_size = self.build_dataset(loader, key), self.config.global_train_batch_size
-        say(f"{'Training' if key == 'train_loader' else 'Evaluation'} data: {dataset.describe()}")
-        if dataset.unstopped_replies and key == "train_loader":
-            warnings.warn(
-                f"tokenizer.chat_template: {dataset.unstopped_replies:,} replies end with no special token, so the "
-                "model will not learn to stop there; make the template write the tokenizer's EOS after each reply.",
-                stacklevel=1,
-            )
+    def _steps(self, dataset: Dataset, key: str) -> Steps:
+        batch_size = self.config.global_train_batch_size
+        if (loader := self.config.loaders().get(key)) is None:
+            return Steps(dataset, batch_size)
         if loader.drop_last and len(dataset) < batch_size:
             raise ConfigError(
                 f"{key}.drop_last: {len(dataset)} examples do not fill one batch of {batch_size}; set it to false."

@@ -8,6 +8,7 @@ import transformers
 from llmft import ConfigError
 from llmft.config.schema import DatasetConfig
 from llmft.data.dataset import load_dataset
+from llmft.data.findings import Finding
 from tests.support.jobs import write_rows
 from tests.support.models import CHATML, tiny_tokenizer
 
@@ -116,7 +117,7 @@ def test_with_a_template_a_prompt_and_its_response_are_two_turns(load):
 def test_replies_that_the_template_ends_with_no_stop_token_are_counted(load):
     tokenizer = tiny_tokenizer(chat_template=CHATML.replace("<|im_end|>", "[end]"))
 
-    assert load([{"messages": CHAT}], tokenizer).unstopped_replies == 2
+    assert load([{"messages": CHAT}], tokenizer).findings.rows == {Finding.NO_STOP_TOKEN: 1}
 
 
 def test_columns_of_two_shapes_are_refused_rather_than_one_dropped(load):
@@ -187,26 +188,28 @@ def test_a_folder_or_a_glob_is_read_in_name_order_past_boms_and_blank_lines(load
     ("line", "message"),
     [
         (b'{"text": "a', "not valid JSON"),
-        (b'{"text": "\xe9"}', "not UTF-8"),
+        (b'{"text": "\xc3\xa9 \xe9"}', "mixes encodings"),
         (b'["a"]', "not a JSON object"),
         (b'{"question": "a", "answer": "b"}', 'columns: {prompt: "question", response: "answer"}'),
         (b'{"prompt": "a", "response": null}', "response is null"),
         (b'{"prompt": "a", "response": null, "text": "b"}', "response is null"),
-        (b'{"prompt": "a", "response": 7}', "response is 7, not text"),
+        (b'{"prompt": "a", "response": true}', "response is true, not text"),
         (b'{"text": "\\ud83d"}', "surrogate"),
         (b'{"messages": [{"role": "Assitant", "content": "a"}]}', 'role "Assitant" is unknown; use system, user'),
-        (
-            b'{"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}',
-            "tool calls .* not supported yet",
-        ),
-        (b'{"conversations": [{"from": "gpt", "value": "a"}]}', "ShareGPT rows .* not supported yet"),
-        (b'{"conversations": [{"from": "gpt", "value": "a"}], "text": "a"}', "ShareGPT rows .* not supported yet"),
+        (b'{"messages": [{"role": "assistant", "tool_calls": [{}]}]}', "a tool call in message 1 has no name"),
+        (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', 'a part of type "image"'),
+        (b'{"conversations": [{"from": "gpt"}], "text": "a"}', "message 1 has no content"),
+        (b'{"text": "a", "text": "b"}', 'the key "text" stands twice'),
+        (b'{"text": "a", "Text": "b"}', "stands in two spellings"),
+        (b'{"text": "a", "more": ' + b"[" * 70 + b"]" * 70 + b"}", "nested too deeply"),
+        (b'{"text": ' + b"[" * 5000, "nested too deeply"),
         (b'{"messages": [{"role": "assistant", "content": "a"}]}', "no chat template"),
         (b'{"input_ids": [1, 2], "labels": [2]}', "1 labels for 2 input_ids"),
         (b'{"input_ids": [1, -100]}', "not a list of token ids"),
         (b'{"input_ids": [1, 400]}', "token id 400 is outside the model's vocabulary of 400"),
         (b'{"input_ids": [1, 2, 0], "attention_mask": [1, 1, 0]}', "attention_mask marks padding"),
     ],
+    ids=lambda value: str(value)[:40],
 )
 def test_a_wrong_row_is_named_by_file_and_line(load, tmp_path, line, message):
     (tmp_path / "bad.jsonl").write_bytes(b'{"text": "fine"}\n\n' + line + b"\n")

@@ -4,7 +4,7 @@ model:
 
 train_loader:
   dataset:
-    path: llmft/starter/data/train.jsonl  # generated cafe orders; put your own JSONL here
+    path: llmft/starter/data/train.jsonl  # generated cafe orders; put your own file here
 eval_loader:
   dataset:
     path: llmft/starter/data/eval.jsonl

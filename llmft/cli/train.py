@@ -11,6 +11,10 @@ from llmft.errors import ConfigError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-n", "--nproc", metavar="N", type=int, help="ranks on this node (default: one a GPU, or one)")
+    add_config_arguments(parser)
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a YAML file")
     parser.add_argument("overrides", metavar="key=value", nargs="*", help="values that replace the file's")
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from llmft.config.types import (
     Component,
     Count,
+    Holdout,
     Interval,
     KeepCount,
     Natural,
@@ -22,7 +23,19 @@ Auto = Literal["auto"]
 ShardingStrategy = Literal["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "NO_SHARD"]
 ExportDtype = Literal["auto", "float32", "bfloat16", "float16", "fp32", "bf16", "fp16"]
 Column = Literal[
-    "text", "prompt", "response", "completion", "instruction", "input", "output", "messages", "input_ids", "labels"
+    "text",
+    "prompt",
+    "response",
+    "completion",
+    "instruction",
+    "input",
+    "output",
+    "system",
+    "messages",
+    "conversations",
+    "tools",
+    "input_ids",
+    "labels",
 ]
 
 
@@ -63,7 +76,7 @@ class DatasetConfig:
     columns: dict[Column, Text] = field(default_factory=dict)
     preprocessing_fn: Text | None = None
     shuffle: bool = True
-    holdout: float = 0
+    holdout: Holdout = 0
     target_responses: Literal["all", "last"] = "all"
     overlong: Literal["truncate", "drop", "error"] = "truncate"
 

@@ -53,3 +53,7 @@ RunLength = Annotated[str, Rule("a duration such as 3ep, 500ba or 1000000tok", _
 Interval = Annotated[str, Rule("an interval such as 1ep, 500ba or 1000000tok", _is_interval)]
 SaveInterval = Annotated[str, Rule("an interval such as 500ba, 1ep or 15min, or never", _is_save_interval)]
 KeepCount = Annotated[int, Rule("a whole number above 0, or -1 for all", lambda number: number > 0 or number == -1)]
+Holdout = Annotated[
+    float,
+    Rule("a fraction below 1, or a count of rows", lambda amount: 0 <= amount < 1 or (amount > 0 and amount % 1 == 0)),
+]

@@ -28,7 +28,6 @@ _RESERVED_IN_LOADER: _Reserved = {
     "dataset.local": ("streaming", [None]),
     "dataset.remote": ("streaming", [None]),
     "dataset.streams": ("streaming", [None]),
-    "dataset.holdout": ("holding rows out", [0]),
     "num_workers": ("loading in worker processes", ["auto", 0]),
 }
 _RESERVED_IN_EXPORT: _Reserved = {"merge_adapter": ("LoRA", [True])}
@@ -41,7 +40,7 @@ def validate(config: Config) -> None:
     for key, loader in config.loaders().items():
         _refuse_reserved(loader, _RESERVED_IN_LOADER, f"{key}.")
         if loader.dataset.path is None:
-            raise ConfigError(f"{key}.dataset.path: missing; name a JSONL file, a folder of them or a glob.")
+            raise ConfigError(f"{key}.dataset.path: missing; name a data file, a folder of them or a glob.")
     for name, value in config.tokenizer.kwargs.items():
         if name != "token" and is_secret(name, value):
             raise ConfigError(
@@ -53,9 +52,23 @@ def validate(config: Config) -> None:
         check_location(config.load_path, "load_path")
     elif config.load_weights_only:
         raise ConfigError("load_weights_only: there is nothing to load; set load_path, or remove load_weights_only.")
-    if config.eval_loader is None and (config.eval_first or config.eval_interval != Config.eval_interval):
+    holdout = config.train_loader.dataset.holdout
+    if config.eval_loader is not None and (holdout or config.eval_loader.dataset.holdout):
+        key = "train_loader" if holdout else "eval_loader"
+        raise ConfigError(
+            f"{key}.dataset.holdout: eval_loader is the evaluation set already; remove holdout, "
+            "or set it in train_loader with eval_loader=null."
+        )
+    if (
+        config.eval_loader is None
+        and not holdout
+        and (config.eval_first or config.eval_interval != Config.eval_interval)
+    ):
         key = "eval_first" if config.eval_first else "eval_interval"
-        raise ConfigError(f"{key}: there is nothing to evaluate on; set eval_loader.dataset.path, or remove {key}.")
+        raise ConfigError(
+            f"{key}: there is nothing to evaluate on; set eval_loader.dataset.path or "
+            f"train_loader.dataset.holdout, or remove {key}."
+        )
 
 
 def check_location(location: str, key: str) -> None:

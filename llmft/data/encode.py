@@ -1,15 +1,18 @@
 """Rows to examples: the token ids, and which of them are trained."""
 
 import bisect
+import re
 from os.path import commonprefix
 from typing import Literal
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from llmft.data.chat import render_chat, reply_span
+from llmft.data.chat import RenderedChat
 from llmft.data.example import IGNORED, Example
-from llmft.data.rows import ChatRow, PromptRow, Row, RowError, TextRow, TokenRow
+from llmft.data.findings import Finding
+from llmft.data.rows import ChatRow, PromptRow, Row, TextRow, TokenRow
+from llmft.data.values import RowError
 
 
 class Encoder:
@@ -20,7 +23,8 @@ class Encoder:
         self._control_ids = _control_ids(tokenizer) if tokenizer else set()
         self.stop_token_ids: set[int] = set()
         """The tokens that have ended a trained reply so far."""
-        self.unstopped_replies = 0
+        self._special_token = _special_token_pattern(tokenizer)
+        self._found: set[Finding] = set()
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -28,21 +32,36 @@ class Encoder:
             raise RowError("the row holds text, but the model comes without a tokenizer; set tokenizer.name.")
         return self._tokenizer
 
-    def encode(self, row: Row) -> Example:
+    def encode(self, row: Row) -> tuple[Example, set[Finding]]:
+        self._found = set()
+        return self._example_of(row), self._found
+
+    def _example_of(self, row: Row) -> Example:
         match row:
             case TokenRow(input_ids, labels):
                 return Example(np.array(input_ids, np.int32), np.array(labels, np.int32))
             case TextRow(text):
-                return self._plain("", text) if text else _example([], [])
-            case PromptRow(prompt, response) if self.tokenizer.chat_template:
-                return self._chat(
-                    ChatRow([{"role": "user", "content": prompt}, {"role": "assistant", "content": response}])
+                # A document may well bring its own first and last token.
+                self._look_at(
+                    [text.removeprefix(self.tokenizer.bos_token or "").removesuffix(self.tokenizer.eos_token or "")], []
                 )
-            case PromptRow(prompt, response):
+                return self._plain("", text) if text else _example([], [])
+            case PromptRow(prompt, response, system) if self.tokenizer.chat_template:
+                turns = [("system", system)] * bool(system) + [("user", prompt), ("assistant", response)]
+                return self._chat(ChatRow([{"role": role, "content": content} for role, content in turns]))
+            case PromptRow(prompt, response, system):
+                self._look_at([system, prompt, response.removesuffix(self.tokenizer.eos_token or "")], [response])
+                prompt = "\n\n".join(filter(None, [system, prompt]))
                 is_apart = not prompt or prompt[-1].isspace() or response[:1].isspace()
                 return self._plain(prompt if is_apart else f"{prompt}\n", response)
             case ChatRow():
                 return self._chat(row)
+
+    def _look_at(self, texts: list[str], answers: list[str]) -> None:
+        if self._special_token and any(map(self._special_token.search, texts)):
+            self._found.add(Finding.SPECIAL_TOKEN)
+        if not all(map(str.strip, answers)):
+            self._found.add(Finding.EMPTY_REPLY)
 
     def _plain(self, prompt: str, answer: str) -> Example:
         eos = self.tokenizer.eos_token_id
@@ -61,16 +80,18 @@ class Encoder:
         if not self.tokenizer.chat_template:
             raise RowError(
                 "the row is a chat, but the tokenizer has no chat template; "
-                "set tokenizer.chat_template to a .jinja file, or use prompt and response rows."
+                "set tokenizer.chat_template to a .jinja file or a chat model's name, or use prompt and response rows."
             )
         replies = [turn for turn, message in enumerate(row.messages) if message["role"] == "assistant"]
         replies = replies[-1:] if self._target_responses == "last" else replies
         replies = [turn for turn in replies if row.messages[turn].get("weight") != 0]
         if not replies:
             return _example([], [])
-        text = render_chat(self.tokenizer, row.messages)
-        tokens = _Tokens(self.tokenizer, text)
-        spans = [reply_span(self.tokenizer, row.messages, turn, text) for turn in replies]
+        spoken = [row.messages[turn]["content"] for turn in replies if "tool_calls" not in row.messages[turn]]
+        self._look_at([message["content"] for message in row.messages], spoken)
+        chat = RenderedChat(self.tokenizer, row)
+        tokens = _Tokens(self.tokenizer, chat.text)
+        spans = map(chat.reply_span, replies)
         return _example(
             tokens.ids, [slice(tokens.count_before(start), self._reply_end(tokens, end)) for start, end in spans]
         )
@@ -78,14 +99,16 @@ class Encoder:
     def _reply_end(self, tokens: "_Tokens", end: int) -> int:
         """The index after a reply's last trained token: its stop token, if the template writes one."""
         after_content = tokens.count_reaching(end)
-        for index in range(after_content, len(tokens.ids)):
+        # Where a tool call has a stop token of its own, the span ends inside that token.
+        ends_inside = tokens.count_before(end) < after_content and tokens.ids[after_content - 1] in self._control_ids
+        for index in range(after_content - ends_inside, len(tokens.ids)):
             token = tokens.ids[index]
             if str(self.tokenizer.decode([token])).strip():
                 if token not in self._control_ids:
                     break
                 self.stop_token_ids.add(token)
                 return index + 1
-        self.unstopped_replies += 1
+        self._found.add(Finding.NO_STOP_TOKEN)
         return after_content
 
 
@@ -129,3 +152,11 @@ def _opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
 
 def _control_ids(tokenizer: PreTrainedTokenizerBase) -> set[int]:
     return {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
+
+
+def _special_token_pattern(tokenizer: PreTrainedTokenizerBase | None) -> re.Pattern[str] | None:
+    if tokenizer is None:
+        return None
+    added = (token.content for token in getattr(tokenizer, "added_tokens_decoder", {}).values() if token.special)
+    tokens = sorted({*tokenizer.all_special_tokens, *added})
+    return re.compile("|".join(map(re.escape, tokens))) if tokens else None

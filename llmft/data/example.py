@@ -12,6 +12,8 @@ class Example:
     input_ids: np.ndarray
     labels: np.ndarray
     """Lined up with `input_ids`, not shifted. `IGNORED` marks a token that gets no loss."""
+    continues: bool = False
+    """Whether it is a later piece of the document that the example before it is from."""
 
     def __len__(self) -> int:
         return len(self.input_ids)

@@ -1,26 +1,43 @@
-"""Files to records: finds a dataset's files and reads them, keeping each record's place."""
+"""Files to records: finds a dataset's files, and gives each to the reader of its kind."""
 
-import codecs
 import glob
-import json
-from collections.abc import Iterator
+import lzma
+import re
+import zlib
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from llmft.errors import ConfigError, nearest
+from llmft.data.formats.json_records import read_json
+from llmft.data.formats.lines import COMPRESSIONS
+from llmft.data.formats.parquet import read_parquet
+from llmft.data.formats.plain_text import read_plain_text
+from llmft.data.formats.tables import read_table
+from llmft.errors import ConfigError, first_line, listed, nearest
 
-_JSONL_SUFFIXES = (".jsonl", ".ndjson")
-_OTHER_SUFFIXES = (".csv", ".tsv", ".parquet", ".txt", ".xlsx", ".gz", ".bz2", ".xz", ".zst", ".zip")
+_READERS = {
+    ".jsonl": read_json,
+    ".ndjson": read_json,
+    ".json": read_json,
+    ".csv": read_table,
+    ".tsv": read_table,
+    ".parquet": read_parquet,
+    ".txt": read_plain_text,
+    ".md": read_plain_text,
+}
+# Data that we cannot read. In a folder it would otherwise be left out unseen.
+_UNREADABLE = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".arrow")
+_ABOUT_THE_DATA = re.compile(r"[._~]|(readme|license|licence|notice|dataset_infos?)\b", re.IGNORECASE)
 
 
 def find_files(pattern: str, key: str) -> list[Path]:
     """The files that a path, a folder or a glob stands for, in an order that is the same everywhere."""
     path = Path(pattern).expanduser()
     if path.is_dir():
-        candidates = [
-            file for file in path.iterdir() if file.suffix.lower() in (*_JSONL_SUFFIXES, *_OTHER_SUFFIXES, ".json")
-        ]
-        candidates = [file for file in candidates if not file.name.startswith(".")]
+        visible = (
+            file for file in path.rglob("*") if not any(map(_ABOUT_THE_DATA.match, file.relative_to(path).parts))
+        )
+        candidates = [file for file in visible if _kind(file) in (*_READERS, *_UNREADABLE)]
     else:
         candidates = [path] if path.exists() else [Path(match) for match in glob.glob(str(path), recursive=True)]
     files = sorted(file for file in candidates if file.is_file())
@@ -30,40 +47,24 @@ def find_files(pattern: str, key: str) -> list[Path]:
         advice = f"did you mean {path.with_name(close)}?" if close else f"relative paths start at {Path.cwd()}."
         raise ConfigError(f"{key}: no data file is found at {pattern}; {advice}")
     for file in files:
-        if file.suffix.lower() in _OTHER_SUFFIXES:
-            raise ConfigError(
-                f"{key}: {file} is of a kind that is not supported yet; use JSONL, one JSON object a line."
-            )
+        if _kind(file) not in _READERS:
+            raise ConfigError(f"{key}: {file} is of no kind that llmft reads; save or name it as {listed(_READERS)}.")
     return files
 
 
-def read_records(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each line's object, with its place for error messages."""
+def read_records(file: Path, headings: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each record, with its place for error messages. `headings` are the keys that a table's header may have."""
     try:
-        with file.open("rb") as lines:
-            for number, line in enumerate(lines, start=1):
-                line = line.removeprefix(codecs.BOM_UTF8)
-                if line.strip():
-                    place = f"{file} line {number}"
-                    yield place, _parse(line, place)
-    except OSError as error:
-        raise ConfigError(f"{file}: {error.strerror}; make the file readable.") from None
+        yield from _READERS[_kind(file)](file, headings)
+    except ConfigError:
+        raise
+    # pyarrow's errors are ValueErrors and OSErrors.
+    except (OSError, EOFError, ValueError, lzma.LZMAError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise ConfigError(
+            f"{file}: cannot be read ({cause}); check that it is whole, and what its name says."
+        ) from None
 
 
-def _parse(line: bytes, place: str) -> dict[str, Any]:
-    try:
-        record = json.loads(line.decode("utf-8"))
-    except UnicodeDecodeError:
-        raise ConfigError(f"{place}: the text is not UTF-8; save the file with that encoding.") from None
-    except json.JSONDecodeError as error:
-        raise ConfigError(
-            f"{place}: not valid JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1}); "
-            "write one whole JSON object a line."
-        ) from None
-    except (RecursionError, ValueError):
-        raise ConfigError(
-            f"{place}: the JSON is nested too deeply or holds a huge number; mend or remove the row."
-        ) from None
-    if not isinstance(record, dict):
-        raise ConfigError(f'{place}: the line is not a JSON object; write one a line, such as {{"text": "..."}}.')
-    return record
+def _kind(file: Path) -> str:
+    return (file.with_suffix("") if file.suffix.lower() in COMPRESSIONS else file).suffix.lower()

@@ -1,25 +1,13 @@
 """Records to rows: recognises a record's shape from its keys, and checks its values."""
 
-import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from llmft.data.example import IGNORED
+from llmft.data.messages import Message, parse_messages, parse_tools
+from llmft.data.values import RowError, as_structure, as_text, plain_key, shown, with_plain_keys
 from llmft.errors import listed
-
-ROLES = ("system", "user", "assistant", "tool", "developer")
-# Keys that are ignored on their own would silently change what is trained on.
-_NOT_YET = {
-    "conversations": "ShareGPT rows",
-    "tools": "tools",
-    "tool_calls": "tool calls",
-    "function_call": "tool calls",
-}
-
-
-class RowError(Exception):
-    """A row is wrong. The message gives the cause and the fix; the reader adds the place."""
 
 
 @dataclass(frozen=True)
@@ -31,11 +19,13 @@ class TextRow:
 class PromptRow:
     prompt: str
     response: str
+    system: str = ""
 
 
 @dataclass(frozen=True)
 class ChatRow:
-    messages: list[dict[str, Any]]
+    messages: list[Message]
+    tools: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -49,6 +39,10 @@ Row = TextRow | PromptRow | ChatRow | TokenRow
 
 def parse_row(record: Mapping[str, Any], columns: Mapping[Any, str]) -> Row:
     """`columns` maps our key names to the record's. A shape that it names wins over any other in the record."""
+    columns = {ours: theirs if theirs in record else plain_key(theirs) for ours, theirs in columns.items()}
+    record = with_plain_keys(
+        record, {*KEYS, *columns.values()} - set(map(plain_key, set(columns.values()) & record.keys()))
+    )
     for ours, theirs in columns.items():
         if theirs not in record:
             raise RowError(
@@ -63,8 +57,8 @@ def parse_row(record: Mapping[str, Any], columns: Mapping[Any, str]) -> Row:
     fields = {name: value for name, value in record.items() if name not in columns.values()}
     fields |= {ours: record[theirs] for ours, theirs in columns.items()}
     present = {name: value for name, value in fields.items() if value is not None}
-    if not columns and "messages" not in present:
-        _refuse_unsupported(present, "conversations")
+    # A table has no null, and fills the other shapes' cells with nothing.
+    shapes.sort(key=lambda shape: all(present.get(name) == "" for name in shape[0] - _OPTIONAL))
     for keys, parse in shapes:
         required = keys - _OPTIONAL
         if required <= present.keys():
@@ -74,54 +68,43 @@ def parse_row(record: Mapping[str, Any], columns: Mapping[Any, str]) -> Row:
             break
     if empty := [name for keys, _ in _SHAPES for name in sorted(keys - _OPTIONAL) if fields.get(name, "") is None]:
         raise RowError(f"{empty[0]} is null; give it a value or remove the row.")
-    first, second = [*(json.dumps(name, ensure_ascii=False) for name in record), "A", "B"][:2]
+    first, second = [*map(shown, record), "A", "B"][:2]
     raise RowError(
-        f"the keys ({listed(record, 'and')}) match no known shape: text, prompt with response, messages or input_ids. "
+        f"the keys ({listed(record, 'and')}) match no known shape: text, prompt with response, messages, "
+        "conversations or input_ids. "
         f"Map them in the dataset's section, such as columns: {{prompt: {first}, response: {second}}}"
     )
 
 
-def _refuse_unsupported(fields: Mapping[str, Any], *names: str) -> None:
-    for name in names:
-        if fields.get(name):
-            raise RowError(
-                f'{_NOT_YET[name]} ("{name}") are not supported yet; use plain messages with role and content.'
-            )
-
-
 def _text(fields: Mapping[str, Any], name: str) -> str:
-    value = fields.get(name)
-    if not isinstance(value, str):
-        raise RowError(f"{name} is {json.dumps(value, default=str)[:40]}, not text; write it as a JSON string.")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise RowError(f"{name} holds half of a \\u surrogate pair, which is no character; remove it.") from None
-    return value
+    return as_text(fields.get(name, ""), name)
+
+
+def _prompt(fields: Mapping[str, Any], prompt: str, answer_key: str) -> PromptRow:
+    return PromptRow(prompt, _text(fields, answer_key), _text(fields, "system"))
 
 
 def _instruction(fields: Mapping[str, Any]) -> PromptRow:
-    parts = [_text(fields, name) for name in ("instruction", "input") if name in fields]
-    return PromptRow("\n\n".join(filter(None, parts)), _text(fields, "output"))
+    return _prompt(fields, "\n\n".join(filter(None, [_text(fields, "instruction"), _text(fields, "input")])), "output")
 
 
-def _chat(fields: Mapping[str, Any]) -> ChatRow:
-    _refuse_unsupported(fields, "tools")
-    messages = fields["messages"]
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise RowError('messages is not a list of objects; write [{"role": "user", "content": "..."}, ...].')
-    for message in messages:
-        _refuse_unsupported(message, "tool_calls", "function_call")
-        if (role := message.get("role")) not in ROLES:
-            raise RowError(f"role {json.dumps(role, default=str)} is unknown; use {listed(ROLES)}.")
-        if message.get("weight") not in (None, 0, 1):
-            raise RowError(f"weight {message['weight']!r} is not valid; use 0 to leave a turn untrained, or 1.")
-        _text(message, "content")
-    return ChatRow(messages)
+def _pair(fields: Mapping[str, Any], answer_key: str) -> PromptRow | ChatRow:
+    if not isinstance(fields["prompt"], list):
+        return _prompt(fields, _text(fields, "prompt"), answer_key)
+    # Both are lists of messages, and only the second is trained.
+    context = [message | {"weight": 0} for message in parse_messages(fields["prompt"], "prompt")]
+    return _chat(fields, context + parse_messages(fields[answer_key], answer_key))
+
+
+def _chat(fields: Mapping[str, Any], messages: list[Message]) -> ChatRow:
+    if (system := _text(fields, "system")) and not any(message["role"] == "system" for message in messages):
+        messages = [{"role": "system", "content": system}, *messages]
+    return ChatRow(messages, parse_tools(fields.get("tools") or fields.get("functions")))
 
 
 def _tokens(fields: Mapping[str, Any]) -> TokenRow:
-    input_ids, labels = fields["input_ids"], fields.get("labels", fields["input_ids"])
+    input_ids = as_structure(fields["input_ids"], "input_ids")
+    labels = as_structure(fields.get("labels", input_ids), "labels")
     for name, values, allowed in (("input_ids", input_ids, 0), ("labels", labels, IGNORED)):
         if not isinstance(values, list) or not all(
             type(id_) is int and (0 <= id_ < 2**31 or id_ == allowed) for id_ in values
@@ -133,19 +116,24 @@ def _tokens(fields: Mapping[str, Any]) -> TokenRow:
         raise RowError(
             f"there are {len(labels)} labels for {len(input_ids)} input_ids; give one label a token, unshifted."
         )
-    mask = fields.get("attention_mask", [])
+    mask = as_structure(fields.get("attention_mask", []), "attention_mask")
     if not isinstance(mask, list) or not all(mask):
         raise RowError("attention_mask marks padding; leave the padding out of input_ids and labels.")
     return TokenRow(input_ids, labels)
 
 
-_OPTIONAL = {"labels", "input"}
+_OPTIONAL = {"labels", "input", "system", "tools"}
 # In order of precedence: many datasets carry a rendered `text` beside the fields that say what to train on.
 _SHAPES: list[tuple[set[str], Callable[[Mapping[str, Any]], Row]]] = [
     ({"input_ids", "labels"}, _tokens),
-    ({"messages"}, _chat),
-    ({"prompt", "response"}, lambda fields: PromptRow(_text(fields, "prompt"), _text(fields, "response"))),
-    ({"prompt", "completion"}, lambda fields: PromptRow(_text(fields, "prompt"), _text(fields, "completion"))),
-    ({"instruction", "input", "output"}, _instruction),
+    ({"messages", "system", "tools"}, lambda fields: _chat(fields, parse_messages(fields["messages"], "messages"))),
+    (
+        {"conversations", "system", "tools"},
+        lambda fields: _chat(fields, parse_messages(fields["conversations"], "conversations")),
+    ),
+    ({"prompt", "response", "system"}, lambda fields: _pair(fields, "response")),
+    ({"prompt", "completion", "system"}, lambda fields: _pair(fields, "completion")),
+    ({"instruction", "input", "output", "system"}, _instruction),
     ({"text"}, lambda fields: TextRow(_text(fields, "text"))),
 ]
+KEYS = frozenset(name for keys, _ in _SHAPES for name in keys)

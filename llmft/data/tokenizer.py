@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +34,18 @@ def load_tokenizer(config: Config) -> PreTrainedTokenizerBase | None:
     arguments: dict[str, Any] = {"trust_remote_code": config.model.trust_remote_code, **settings.kwargs}
     with loading_errors(key, name), muted("transformers"):
         tokenizer = AutoTokenizer.from_pretrained(name, **arguments)
-    if settings.chat_template != "auto":
-        tokenizer.chat_template = _chat_template(settings.chat_template)
+    if settings.chat_template == "none":
+        tokenizer.chat_template = None
+    elif settings.chat_template.endswith(".jinja"):
+        tokenizer.chat_template = _read_template(settings.chat_template)
+    elif settings.chat_template != "auto":
+        _borrow_template(tokenizer, settings.chat_template, config.model.trust_remote_code)
     return tokenizer
+
+
+def borrowed_token_ids(tokenizer: PreTrainedTokenizerBase | None) -> list[int]:
+    """Of the tokens that a borrowed chat template has brought, which the model has never seen."""
+    return getattr(tokenizer, "borrowed_token_ids", [])
 
 
 def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase | None) -> str | None:
@@ -45,14 +55,29 @@ def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase | None) -> str | No
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def _chat_template(setting: str) -> str | None:
-    if setting == "none":
-        return None
-    if not setting.endswith(".jinja"):
+def _borrow_template(tokenizer: PreTrainedTokenizerBase, name: str, trust_remote_code: bool) -> None:
+    if "{" in name:
         raise ConfigError(
-            "tokenizer.chat_template: borrowing another tokenizer's template is not supported yet; "
-            "use auto, none or the path of a .jinja file."
+            "tokenizer.chat_template: this is a template itself; save it as a .jinja file, and name that."
         )
+    with loading_errors("tokenizer.chat_template", name), muted("transformers"):
+        lender = AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=trust_remote_code)
+    if not lender.chat_template:
+        raise ConfigError(f"tokenizer.chat_template: {name} has no chat template; name a chat model or a .jinja file.")
+    tokenizer.chat_template, known = lender.chat_template, tokenizer.get_vocab()
+    templates = lender.chat_template.values() if isinstance(lender.chat_template, dict) else [lender.chat_template]
+    used = [
+        token
+        for token in lender.added_tokens_decoder.values()
+        if token.content.strip() and any(token.content in template for template in templates)
+    ]
+    for token in used:
+        tokenizer.add_tokens([token], special_tokens=token.special)
+    vocabulary = tokenizer.get_vocab()
+    tokenizer.borrowed_token_ids = [vocabulary[token.content] for token in used if token.content not in known]
+
+
+def _read_template(setting: str) -> str:
     try:
         return Path(setting).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,13 +17,16 @@ from llmft.console import muted, say
 from llmft.errors import ConfigError, listed
 from llmft.hub import loading_errors
 from llmft.model.architecture import SOURCE_KEY
+from llmft.model.new_tokens import add_token_rows
 from llmft.parallel import ranks
 
 # Older checkpoints store constants that models now compute.
 _STORED_CONSTANT = re.compile(r"\.((attn|attention)\.bias|masked_bias|causal_mask|inv_freq|position_ids)$")
 
 
-def load_model(config: ModelConfig, architecture: PretrainedConfig, seed: int) -> PreTrainedModel:
+def load_model(
+    config: ModelConfig, architecture: PretrainedConfig, seed: int, new_token_ids: Sequence[int] = ()
+) -> PreTrainedModel:
     """Every rank must call this. `apply_fsdp_plan` later sends rank 0's weights to the others."""
     # Building a model writes to its config.
     architecture = copy.deepcopy(architecture)
@@ -39,6 +42,7 @@ def load_model(config: ModelConfig, architecture: PretrainedConfig, seed: int) -
     tie(model, ranks.from_rank_zero(_tied_names(model)))
     if _head_came_untied(model):
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    add_token_rows(model, new_token_ids)
     return model
 
 

@@ -3,7 +3,7 @@
 model:
   pretrained_model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name or a local folder
 
-# The sample rows are generated cafe orders. Yours can hold prompt and response, messages, text or input_ids.
+# The sample rows are generated cafe orders. Yours can be JSONL, JSON, CSV or Parquet; `llmft inspect train.yaml` shows them.
 train_loader:
   dataset:
     path: data/train.jsonl

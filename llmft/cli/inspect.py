@@ -1,0 +1,45 @@
+"""Show what a config trains on, without loading weights."""
+
+import argparse
+import contextlib
+import io
+import json
+import sys
+
+from llmft.cli.train import add_config_arguments
+from llmft.config import load_config
+from llmft.entry import quieten_libraries
+from llmft.errors import ConfigError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--limit", metavar="N", type=int, default=3, help="examples to show (default: 3)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.limit < 0:
+        raise ConfigError(f"--limit {arguments.limit}: use a number from 0.")
+    config = load_config(arguments.config, arguments.overrides)
+    # Imported only now, so that a wrong config fails at once.
+    from llmft.data import preview
+    from llmft.data.sets import build_datasets, read_dataset
+    from llmft.data.tokenizer import load_tokenizer
+    from llmft.model.architecture import load_architecture, resolve_max_seq_len
+
+    quieten_libraries()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+        architecture = load_architecture(config.model)
+        config.max_seq_len = resolve_max_seq_len(architecture, config.max_seq_len)
+        tokenizer = load_tokenizer(config)
+        datasets = build_datasets(
+            config, lambda loader, key: read_dataset(config, loader, key, tokenizer, architecture)
+        )
+    if arguments.json:
+        print(json.dumps(preview.as_json(datasets["train_loader"], arguments.limit)))
+    else:
+        preview.show(datasets["train_loader"], tokenizer, arguments.limit)
+    return 0

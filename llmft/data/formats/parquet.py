@@ -1,0 +1,25 @@
+"""Parquet, a batch of rows at a time."""
+
+import datetime
+import decimal
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+
+def read_parquet(path: Path, headings: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    import pyarrow.parquet
+
+    with pyarrow.parquet.ParquetFile(path) as file:
+        rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist(maps_as_pydicts="strict"))
+        for number, row in enumerate(rows, start=1):
+            yield f"{path} row {number}", {name: _as_written(value) for name, value in row.items()}
+
+
+def _as_written(value: Any) -> Any:
+    if isinstance(value, dict):
+        # Parquet gives every object in a column the keys of all the others, with null.
+        return {name: _as_written(item) for name, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_as_written(item) for item in value]
+    return str(value) if isinstance(value, datetime.date | datetime.time | decimal.Decimal) else value

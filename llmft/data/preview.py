@@ -1,0 +1,63 @@
+"""A dataset as `llmft inspect` shows it."""
+
+import itertools
+import re
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+from transformers import PreTrainedTokenizerBase
+
+from llmft.data.dataset import Dataset
+from llmft.data.example import IGNORED, Example
+
+_PERCENTILES = {"shortest": 0, "median": 50, "90%": 90, "99%": 99, "longest": 100}
+# In a terminal these would act, and not show.
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def as_json(dataset: Dataset, limit: int) -> dict[str, Any]:
+    return {
+        "read": dataset.read,
+        "kept": dataset.kept,
+        "truncated": dataset.truncated,
+        "split": dataset.split,
+        "held_out": dataset.held_out,
+        "dropped": dict(dataset.dropped),
+        "examples": [
+            {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
+            for example in dataset.examples[:limit]
+        ],
+    }
+
+
+def show(dataset: Dataset, tokenizer: PreTrainedTokenizerBase | None, limit: int) -> None:
+    console, lengths = Console(highlight=False, markup=False, emoji=False, soft_wrap=True), dataset.lengths()
+    spread = ", ".join(
+        f"{name} {np.percentile(lengths, share, method='higher'):,}" for name, share in _PERCENTILES.items()
+    )
+    console.print(
+        f"Tokens: {lengths.sum():,}, of which {sum(example.num_targets for example in dataset.examples):,} are trained"
+    )
+    console.print(f"Tokens an example: {spread}")
+    for number, example in enumerate(dataset.examples[:limit], start=1):
+        console.print(f"\nExample {number}, with the trained tokens in ⟦ ⟧:", style="bold")
+        console.print(_highlighted(example, tokenizer))
+
+
+def _highlighted(example: Example, tokenizer: PreTrainedTokenizerBase | None) -> Text:
+    text, ids, end, shown = Text(), example.input_ids.tolist(), 0, ""
+    for is_trained, run in itertools.groupby([False, *(example.labels[1:] != IGNORED)]):
+        end += len(list(run))
+        # From the start each time: decoded alone, a run can lose its leading space.
+        so_far = (
+            str(tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False))
+            if tokenizer
+            else " ".join(map(str, ids[:end]))
+        )
+        so_far = so_far.rstrip("\ufffd") if end < len(ids) else so_far
+        piece = _CONTROL_CHARACTER.sub(lambda found: repr(found[0])[1:-1], so_far[len(shown) :])
+        text.append(f"⟦{piece}⟧" if is_trained else piece, style="green" if is_trained else "dim")
+        shown = so_far
+    return text

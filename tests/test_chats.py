@@ -10,7 +10,16 @@ from llmft.config.schema import DatasetConfig
 from llmft.data.dataset import load_dataset
 from tests.support.jobs import write_rows
 from tests.support.models import CHATML, tiny_tokenizer
-from tests.support.templates import ARGUMENTS_AS_TEXT, CALLS_WITH_THEIR_OWN_STOP, SPECIAL_TOKENS, TEMPLATES
+from tests.support.templates import (
+    ALWAYS_OPENS_REASONING,
+    ARGUMENTS_AS_TEXT,
+    CALLS_WITH_THEIR_OWN_STOP,
+    LAST_TURN_ENDS_OTHERWISE,
+    NULL_BESIDE_CALLS,
+    RESULTS_NEED_THEIR_CALL,
+    SPECIAL_TOKENS,
+    TEMPLATES,
+)
 
 # Words that are also in the templates, or that merge with what stands beside them.
 WORDS = ["hello", "assistant", "user", "model", "ab", "a", "b", "é", "[INST]", "###", "{", '"', "\n", "\n\n", " "]
@@ -83,6 +92,7 @@ def test_every_spelling_of_a_tool_call_gives_the_templates_own_rendering(encode)
         with_call({"content": None, "tool_calls": [{"id": "1", "function": as_text}]}),
         with_call({"tool_calls": [CALL]}, tools=[TOOL]),
         with_call({"function_call": as_text}),
+        with_call({"tool_calls": [{"name": "weather", "args": CALL["arguments"]}]}),
         {"conversations": [{"from": role, "value": value} for role, value in sharegpt], "tools": json.dumps([TOOL])},
     ]
     dataset, tokenizer = encode(rows, TEMPLATES["tools"][0])
@@ -99,14 +109,47 @@ def test_every_spelling_of_a_tool_call_gives_the_templates_own_rendering(encode)
     [
         (CALLS_WITH_THEIR_OWN_STOP, [f"So{RENDERED_CALL}<|eom_id|>", "A<|eot_id|>"]),
         (ARGUMENTS_AS_TEXT, [f"So<call>weather {json.dumps(CALL['arguments'])}</call><|im_end|>", "A<|im_end|>"]),
+        (RESULTS_NEED_THEIR_CALL, [f"So{RENDERED_CALL}<|im_end|>", "A<|im_end|>"]),
     ],
-    ids=["own stop token", "arguments as text"],
+    ids=["own stop token", "arguments as text", "results need their call"],
 )
 def test_other_ways_of_rendering_a_call(template, expected, encode):
     dataset, tokenizer = encode([with_call({"content": "So", "tool_calls": [CALL]})], template)
 
     assert trained_texts(dataset[0], tokenizer) == expected
     assert len(dataset.stop_token_ids) == len({text.rpartition("<")[2] for text in expected})
+
+
+def test_a_template_may_want_null_beside_a_call_and_gets_a_result_as_json(encode):
+    row = with_call({"tool_calls": [CALL]})
+    row["messages"][2]["content"] = [{"text": "a", "likes": 3}]
+    dataset, tokenizer = encode([row], NULL_BESIDE_CALLS)
+
+    assert trained_texts(dataset[0], tokenizer)[0] == f"<call>weather {json.dumps(CALL['arguments'])}</call><|im_end|>"
+    assert '[{"text": "a", "likes": 3}]' in tokenizer.decode(dataset[0].input_ids)
+
+
+def test_a_call_that_changes_earlier_turns_trains_none_of_them(encode):
+    template = "{{ 'busy' if messages[-1].tool_calls else 'done' }}" + TEMPLATES["tools"][0]
+    row = with_call({"tool_calls": [CALL]})
+    dataset, tokenizer = encode([row | {"messages": row["messages"][:2]}], template)
+
+    assert trained_texts(dataset[0], tokenizer) == [f"{RENDERED_CALL}<|im_end|>"]
+
+
+def test_only_what_ends_a_last_turn_is_a_stop_token(encode):
+    turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+    dataset, tokenizer = encode([{"messages": turns * 2}], LAST_TURN_ENDS_OTHERWISE)
+
+    assert trained_texts(dataset[0], tokenizer) == ["A<|eom_id|>", "A<|eot_id|>"]
+    assert dataset.stop_token_ids == {tokenizer.convert_tokens_to_ids("<|eot_id|>")}
+
+
+def test_reasoning_is_trained_with_its_opening(encode):
+    turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A", "reasoning_content": "so"}]
+    dataset, tokenizer = encode([{"messages": turns}], ALWAYS_OPENS_REASONING)
+
+    assert trained_texts(dataset[0], tokenizer) == ["<think>\nso</think>A<|im_end|>"]
 
 
 def test_other_spellings_of_a_plain_chat(encode):
@@ -122,6 +165,7 @@ def test_other_spellings_of_a_plain_chat(encode):
         {"messages": [*turns[:2], {"role": "assistant", "content": [{"type": "text", "text": "1"}, "2"]}]},
         {"system": "S", "conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": 12}]},
         {"prompt": turns[:2], "completion": turns[2:]},
+        {"prompt": json.dumps(turns[:2]), "completion": json.dumps(turns[2:])},
         {"system": "S", "instruction": "Q", "output": "12"},
     ]
 
@@ -143,8 +187,14 @@ def test_other_spellings_of_a_plain_chat(encode):
             CHATML.replace("in messages", "in messages[1:]"),
             "the content of message 1",
         ),
+        ({"prompt": "Q", "response": "A", "tools": [TOOL]}, CHATML, "the row's tools"),
+        (
+            {"prompt": "Q", "response": "<think>so</think>A"},
+            CHATML.replace("content", "content.split('>')[-1]"),
+            "the last reply's reasoning",
+        ),
     ],
-    ids=["calls", "tools", "a second call", "system"],
+    ids=["calls", "tools", "a second call", "system", "tools beside a prompt", "reasoning"],
 )
 def test_a_row_that_the_template_would_cut_is_refused(row, template, dropped, encode):
     with pytest.raises(ConfigError, match=f"line 1: the chat template drops {dropped}.*set tokenizer.chat_template"):

@@ -45,11 +45,12 @@ VARIANTS = {
     "no mark.jsonl": JSONL.encode("utf-16-le"),
     "number.jsonl": JSONL.replace('"1.50"', "1.50"),
     "commas.jsonl": JSONL.replace("\n", ",\r\n\r\n"),
-    "lines.json": JSONL,
+    "lines.json": JSONL.replace("{", '{"examples": [{"text": "other"}], '),
+    "no suffix": JSONL,
     "list.json": json.dumps(RECORDS),
     "indented.json": json.dumps(RECORDS, indent=2).encode("utf-8-sig"),
     "list.jsonl": json.dumps(RECORDS, indent=2),
-    "wrapped.json": json.dumps({"data": RECORDS}, indent=1),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}, indent=1),
     "rows.jsonl.gz": gzip.compress(JSONL.encode()),
     "rows.csv.bz2": bz2.compress(CSV.encode()),
     "rows.json.xz": lzma.compress(json.dumps(RECORDS).encode()),
@@ -77,6 +78,20 @@ def test_columns_name_a_tables_header_in_any_case(read):
     ]
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "cells"),
+    [
+        ("a.csv", 'text\none\n"has\nid,text,labels\nin it"\n', [["one"], ["has\nid,text,labels\nin it"]]),
+        ("a.csv", "question,answer\na,b\nc,output\n", [["a", "b"], ["c", "output"]]),
+        ("a.tsv", 'prompt\tresponse\n"Emma" by?\ta\n"b\tc\nd\t5"\n', [['"Emma" by?', "a"], ['"b', "c"], ["d", '5"']]),
+    ],
+)
+def test_no_cell_is_taken_for_a_header_or_an_opening_quote(name, content, cells, tmp_path):
+    (tmp_path / name).write_text(content)
+
+    assert [list(record.values()) for _, record in read_records(tmp_path / name, KEYS)] == cells
+
+
 def test_parquet_adds_no_arguments_and_keeps_dates(read, tmp_path):
     def chat(arguments):
         return {"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": arguments}]}]}
@@ -91,6 +106,13 @@ def test_parquet_adds_no_arguments_and_keeps_dates(read, tmp_path):
     assert read("dates.parquet", parquet([{"prompt": "a", "response": datetime.date(2024, 1, 5)}])) == [
         PromptRow("a", "2024-01-05")
     ]
+
+
+def test_parquet_may_hold_floats_and_nanoseconds(read, tmp_path):
+    columns = {"prompt": ["a"], "response": [1.5], "time": pyarrow.array([1], pyarrow.timestamp("ns"))}
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "table")
+
+    assert read("a.parquet", (tmp_path / "table").read_bytes()) == [PromptRow("a", "1.5")]
 
 
 def test_plain_text_is_one_document_until_it_is_huge(read):
@@ -123,8 +145,12 @@ def test_a_broken_file_is_named_with_its_line(name, content, message, read):
 
 
 def test_a_folder_is_its_data_files_at_any_depth(tmp_path):
-    for name in ("b/2.csv", "1.jsonl.gz", "README.md", ".hidden/3.json", "~$lock.xlsx", "picture.png"):
+    for name in ("b/2.csv", "1.jsonl.gz", "notice.json", "README.md", ".hidden/3.json", "~$lock.xlsx", "picture.png"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
 
-    assert find_files(str(tmp_path), "path") == [tmp_path / "1.jsonl.gz", tmp_path / "b/2.csv"]
+    assert find_files(str(tmp_path), "path") == [
+        tmp_path / "1.jsonl.gz",
+        tmp_path / "b/2.csv",
+        tmp_path / "notice.json",
+    ]

@@ -21,8 +21,7 @@ class Encoder:
         self._target_responses = target_responses
         self._opening = _opening_ids(tokenizer) if tokenizer else []
         self._control_ids = _control_ids(tokenizer) if tokenizer else set()
-        self.stop_token_ids: set[int] = set()
-        """The tokens that have ended a trained reply so far."""
+        self._stops: dict[str, set[int]] = {"last": set(), "earlier": set(), "call": set()}
         self._special_token = _special_token_pattern(tokenizer)
         self._found: set[Finding] = set()
 
@@ -31,6 +30,11 @@ class Encoder:
         if self._tokenizer is None:
             raise RowError("the row holds text, but the model comes without a tokenizer; set tokenizer.name.")
         return self._tokenizer
+
+    @property
+    def stop_token_ids(self) -> set[int]:
+        """Those that have ended trained replies. What ends only earlier turns is not what the model will write."""
+        return self._stops["call"] | (self._stops["last"] or self._stops["earlier"])
 
     def encode(self, row: Row) -> tuple[Example, set[Finding]]:
         self._found = set()
@@ -73,7 +77,7 @@ class Encoder:
         opening = [] if tokens.ids[: len(self._opening)] == self._opening else self._opening
         closing = [] if answer and tokens.ids[-1:] == [eos] else [eos]
         ids = [*opening, *tokens.ids, *closing]
-        self.stop_token_ids.add(eos)
+        self._stops["last"].add(eos)
         return _example(ids, [slice(len(opening) + tokens.count_before(len(prompt)) if prompt else 0, None)])
 
     def _chat(self, row: ChatRow) -> Example:
@@ -91,25 +95,37 @@ class Encoder:
         self._look_at([message["content"] for message in row.messages], spoken)
         chat = RenderedChat(self.tokenizer, row)
         tokens = _Tokens(self.tokenizer, chat.text)
-        spans = map(chat.reply_span, replies)
-        return _example(
-            tokens.ids, [slice(tokens.count_before(start), self._reply_end(tokens, end)) for start, end in spans]
-        )
+        trained = []
+        for turn in replies:
+            if "tool_calls" in row.messages[turn]:
+                start, end = chat.call_span(turn)
+                after, kind = self._before_own_stop(tokens, end), "call"
+            else:
+                start, end = chat.reply_span(turn)
+                after, kind = tokens.count_reaching(end), "last" if turn == len(row.messages) - 1 else "earlier"
+            trained.append(slice(tokens.count_before(start), self._past_stop(tokens, after, self._stops[kind])))
+        return _example(tokens.ids, trained)
 
-    def _reply_end(self, tokens: "_Tokens", end: int) -> int:
+    def _before_own_stop(self, tokens: "_Tokens", end: int) -> int:
+        """For a span that may include its stop token."""
+        count = tokens.count_before(end)
+        while self._is_blank(tokens.ids[count - 1]):
+            count -= 1
+        return count - (tokens.ids[count - 1] in self._control_ids)
+
+    def _past_stop(self, tokens: "_Tokens", after_content: int, stops: set[int]) -> int:
         """The index after a reply's last trained token: its stop token, if the template writes one."""
-        after_content = tokens.count_reaching(end)
-        # Where a tool call has a stop token of its own, the span ends inside that token.
-        ends_inside = tokens.count_before(end) < after_content and tokens.ids[after_content - 1] in self._control_ids
-        for index in range(after_content - ends_inside, len(tokens.ids)):
-            token = tokens.ids[index]
-            if str(self.tokenizer.decode([token])).strip():
+        for index in range(after_content, len(tokens.ids)):
+            if not self._is_blank(token := tokens.ids[index]):
                 if token not in self._control_ids:
                     break
-                self.stop_token_ids.add(token)
+                stops.add(token)
                 return index + 1
         self._found.add(Finding.NO_STOP_TOKEN)
         return after_content
+
+    def _is_blank(self, token: int) -> bool:
+        return not str(self.tokenizer.decode([token])).strip()
 
 
 class _Tokens:

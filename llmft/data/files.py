@@ -3,11 +3,13 @@
 import glob
 import lzma
 import re
+import warnings
 import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from llmft.console import say
 from llmft.data.formats.json_records import read_json
 from llmft.data.formats.lines import COMPRESSIONS
 from llmft.data.formats.parquet import read_parquet
@@ -27,7 +29,7 @@ _READERS = {
 }
 # Data that we cannot read. In a folder it would otherwise be left out unseen.
 _UNREADABLE = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".arrow")
-_ABOUT_THE_DATA = re.compile(r"[._~]|(readme|license|licence|notice|dataset_infos?)\b", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(r"[.~]|(readme|licen[cs]e|notice)[^.]*\.(md|txt)$|dataset_infos?\.json$", re.IGNORECASE)
 
 
 def find_files(pattern: str, key: str) -> list[Path]:
@@ -46,20 +48,26 @@ def find_files(pattern: str, key: str) -> list[Path]:
         close = nearest(path.name, neighbours)
         advice = f"did you mean {path.with_name(close)}?" if close else f"relative paths start at {Path.cwd()}."
         raise ConfigError(f"{key}: no data file is found at {pattern}; {advice}")
-    for file in files:
-        if _kind(file) not in _READERS:
-            raise ConfigError(f"{key}: {file} is of no kind that llmft reads; save or name it as {listed(_READERS)}.")
+    if unreadable := [file for file in files if _kind(file) in _UNREADABLE]:
+        raise ConfigError(f"{key}: {unreadable[0]} is of no kind that llmft reads; save it as {listed(_READERS)}.")
+    if files != [path]:
+        say(f"{key}: reading {listed(files, 'and', limit=8)}")
+    prose = [file for file in files if _READERS.get(_kind(file)) is read_plain_text]
+    if prose and prose != files:
+        warnings.warn(
+            f"{key}: {prose[0]} is trained on too, as a document. If it is no data, name a glob.", stacklevel=1
+        )
     return files
 
 
 def read_records(file: Path, headings: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each record, with its place for error messages. `headings` are the keys that a table's header may have."""
     try:
-        yield from _READERS[_kind(file)](file, headings)
+        yield from _READERS.get(_kind(file), read_json)(file, headings)
     except ConfigError:
         raise
-    # pyarrow's errors are ValueErrors and OSErrors.
-    except (OSError, EOFError, ValueError, lzma.LZMAError, zlib.error) as error:
+    # pyarrow's errors are ValueErrors, KeyErrors and OSErrors.
+    except (OSError, EOFError, ValueError, KeyError, lzma.LZMAError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
         raise ConfigError(
             f"{file}: cannot be read ({cause}); check that it is whole, and what its name says."

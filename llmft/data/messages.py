@@ -15,6 +15,8 @@ _OTHER_ROLES = {
     **dict.fromkeys(["gpt", "chatgpt", "model", "bot", "function_call"], "assistant"),
     **dict.fromkeys(["observation", "function", "function_response", "ipython"], "tool"),
 }
+_TEXT_TYPES = ("text", "input_text", "output_text")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _KEYS = {"role", "content", "from", "value", "weight", "tool_calls", "function_call"}
 
 
@@ -52,16 +54,24 @@ def _message(turn: Mapping[str, Any], name: str) -> Message:
         message["tool_calls"] = [_call(call, name) for call in (calls if isinstance(calls, list) else [calls])]
     elif content is None:
         raise RowError(f"{name} has no content; give it some, or remove it.")
-    if role == "tool" and isinstance(content, dict):
+    if role == "tool" and isinstance(content, dict | list) and not _is_text_parts(content):
         content = json.dumps(content, ensure_ascii=False)
     return {"role": role, "content": "" if content is None else _content(content, name), **message}
+
+
+def _is_text_parts(content: Any) -> bool:
+    return (
+        isinstance(content, list)
+        and bool(content)
+        and all(isinstance(part, Mapping) and part.get("type") in _TEXT_TYPES for part in content)
+    )
 
 
 def _content(content: Any, name: str) -> str:
     if not isinstance(content, list):
         return as_text(content, f"the content of {name}")
     for part in content:
-        if isinstance(part, Mapping) and part.get("type") not in (None, "text", "input_text", "output_text"):
+        if isinstance(part, Mapping) and part.get("type") not in (None, *_TEXT_TYPES):
             raise RowError(f"{name} has a part of type {shown(part['type'])}, and only text trains; remove that part.")
     return "".join(
         as_text(part.get("text") if isinstance(part, Mapping) else part, f"a part of {name}") for part in content
@@ -73,6 +83,6 @@ def _call(call: Any, name: str) -> dict[str, Any]:
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise RowError(f'a tool call in {name} has no name; write {{"name": "...", "arguments": {{...}}}}.')
     # As text, a template would encode them a second time.
-    arguments = as_structure(function.get("arguments") or function.get("parameters") or {}, f"arguments in {name}")
+    arguments = as_structure(next(filter(None, map(function.get, _ARGUMENT_KEYS)), {}), f"arguments in {name}")
     identity = {"id": call["id"]} if "id" in call else {}
     return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -1,5 +1,6 @@
 """Records to rows: recognises a record's shape from its keys, and checks its values."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,8 @@ from llmft.data.example import IGNORED
 from llmft.data.messages import Message, parse_messages, parse_tools
 from llmft.data.values import RowError, as_structure, as_text, plain_key, shown, with_plain_keys
 from llmft.errors import listed
+
+_MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content)"')
 
 
 @dataclass(frozen=True)
@@ -80,16 +83,20 @@ def _text(fields: Mapping[str, Any], name: str) -> str:
     return as_text(fields.get(name, ""), name)
 
 
-def _prompt(fields: Mapping[str, Any], prompt: str, answer_key: str) -> PromptRow:
-    return PromptRow(prompt, _text(fields, answer_key), _text(fields, "system"))
+def _prompt(fields: Mapping[str, Any], prompt: str, answer_key: str) -> PromptRow | ChatRow:
+    answer = _text(fields, answer_key)
+    if parse_tools(fields.get("tools")):
+        return _chat(fields, [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}])
+    return PromptRow(prompt, answer, _text(fields, "system"))
 
 
-def _instruction(fields: Mapping[str, Any]) -> PromptRow:
+def _instruction(fields: Mapping[str, Any]) -> PromptRow | ChatRow:
     return _prompt(fields, "\n\n".join(filter(None, [_text(fields, "instruction"), _text(fields, "input")])), "output")
 
 
 def _pair(fields: Mapping[str, Any], answer_key: str) -> PromptRow | ChatRow:
-    if not isinstance(fields["prompt"], list):
+    are_in_cells = all(_MESSAGES_AS_TEXT.match(str(fields[key])) for key in ("prompt", answer_key))
+    if not isinstance(fields["prompt"], list) and not are_in_cells:
         return _prompt(fields, _text(fields, "prompt"), answer_key)
     # Both are lists of messages, and only the second is trained.
     context = [message | {"weight": 0} for message in parse_messages(fields["prompt"], "prompt")]

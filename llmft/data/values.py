@@ -1,6 +1,7 @@
 """Single values of a record: keys in any case, text, and JSON that stays as it was written."""
 
 import json
+import math
 from typing import Any
 
 MAX_NESTING = 64
@@ -62,7 +63,7 @@ def shown(value: Any) -> str:
 def as_text(value: Any, name: str) -> str:
     if isinstance(value, _WrittenNumber):
         return value.text
-    if type(value) is int:
+    if type(value) is int or (type(value) is float and math.isfinite(value)):
         return str(value)
     if not isinstance(value, str):
         raise RowError(f"{name} is {shown(value)}, not text; write it as a JSON string.")

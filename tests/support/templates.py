@@ -49,3 +49,14 @@ CALLS_WITH_THEIR_OWN_STOP = _TOOLS + _HEADERS.replace(
 ARGUMENTS_AS_TEXT = TEMPLATES["tools"][0].replace(
     "call.function | tojson", "call.function.name + ' ' + call.function.arguments"
 )
+RESULTS_NEED_THEIR_CALL = TEMPLATES["tools"][0].replace(
+    "{{ message.role }}", "{{ loop.previtem.tool_calls[0].function.name if message.role == 'tool' else message.role }}"
+)
+NULL_BESIDE_CALLS = ARGUMENTS_AS_TEXT.replace(
+    "in message.tool_calls", "in message.tool_calls if message.content is none"
+).replace("{{ message.content }}", "{{ message.content or '' }}")
+LAST_TURN_ENDS_OTHERWISE = _HEADERS.replace("<|eot_id|>", "{{ '<|eot_id|>' if loop.last else '<|eom_id|>' }}")
+ALWAYS_OPENS_REASONING = CHATML.replace(
+    "{{ message.content }}",
+    "{% if loop.last %}<think>\n{{ message.reasoning_content }}</think>{% endif %}{{ message.content }}",
+)

@@ -7,32 +7,37 @@ from pathlib import Path
 from typing import Any
 
 from llmft.data.formats.lines import MAX_ROW_CHARACTERS, read_pieces, too_long
-from llmft.data.values import RowError, json_decoder, require_shallow
+from llmft.data.values import RowError, json_decoder, plain_key, require_shallow
 from llmft.errors import ConfigError
 
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
-_WRAPPER = re.compile(r'\{\s*"(?:data|rows|records|items|examples|train)"\s*:\s*\[(?=\s*\{)')
 
 
 def read_json(path: Path, headings: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    text = _Text(path)
-    text.read_on(256)
-    text.skip(_BETWEEN_ROWS)
-    # In JSON Lines, such a start is a row with a list in it.
-    closers = ["}", "]"] if ".json" in map(str.lower, path.suffixes) and text.take(_WRAPPER) else []
-    while first := text.skip(_BETWEEN_ROWS):
-        if closers and first == closers[-1]:
+    text, is_in_list, is_first = _Text(path), False, True
+    while first := text.skip_to_value():
+        if first == ("]" if is_in_list else "["):
             text.advance(1)
-            closers.pop()
-        elif first == "[" and not closers:
-            text.advance(1)
-            closers.append("]")
-        elif first == "{":
-            yield text.place, text.take_object()
-        else:
+            is_in_list = not is_in_list
+        elif first != "{":
             raise ConfigError(f'{text.place}: this is not a JSON object; write one a row, such as {{"text": "..."}}.')
-    if closers:
-        raise ConfigError(f"{text.place}: the file ends without its closing {closers[-1]}; it may have been cut short.")
+        else:
+            place, record = text.place, text.take_object()
+            rows = _wrapped_rows(record, headings) if is_first and not text.skip_to_value() else []
+            yield from [(f"{path} row {number}", row) for number, row in enumerate(rows, start=1)] or [(place, record)]
+        is_first = False
+    if is_in_list:
+        raise ConfigError(f"{text.place}: the file ends without its closing ]; it may have been cut short.")
+
+
+def _wrapped_rows(whole_file: dict[str, Any], headings: Collection[str]) -> list[dict[str, Any]]:
+    """The one list of rows in an object that is itself no row."""
+
+    def is_row(value: Any) -> bool:
+        return isinstance(value, dict) and any(plain_key(key) in headings for key in value)
+
+    lists = [value for value in whole_file.values() if isinstance(value, list) and value and all(map(is_row, value))]
+    return lists[0] if len(lists) == 1 and not is_row(whole_file) else []
 
 
 class _Text:
@@ -59,15 +64,12 @@ class _Text:
         self._line += self._text.count("\n", self._start, self._start + characters)
         self._start += characters
 
-    def take(self, pattern: re.Pattern[str]) -> bool:
-        if match := pattern.match(self._text, self._start):
-            self.advance(len(match[0]))
-        return match is not None
-
-    def skip(self, pattern: re.Pattern[str]) -> str:
-        """Returns the character after, or nothing at the file's end."""
-        while self.take(pattern) and self._start == len(self._text) and self.read_on(1):
-            pass
+    def skip_to_value(self) -> str:
+        """Returns its first character, or nothing at the file's end."""
+        while gap := _BETWEEN_ROWS.match(self._text, self._start):
+            self.advance(len(gap[0]))
+            if self._start < len(self._text) or not self.read_on(1):
+                break
         return self._text[self._start : self._start + 1]
 
     def take_object(self) -> dict[str, Any]:

@@ -58,7 +58,8 @@ def read_pieces(path: Path) -> Iterator[tuple[int, str]]:
 
 def too_long(place: str) -> ConfigError:
     return ConfigError(
-        f"{place}: the row has over {MAX_ROW_CHARACTERS:,} characters; close its quotes and brackets, or split it."
+        f"{place}: the row has over {MAX_ROW_CHARACTERS:,} characters; "
+        "close its quotes and brackets, or write smaller rows, one a line."
     )
 
 

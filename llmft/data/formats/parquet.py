@@ -11,9 +11,20 @@ def read_parquet(path: Path, headings: Collection[str]) -> Iterator[tuple[str, d
     import pyarrow.parquet
 
     with pyarrow.parquet.ParquetFile(path) as file:
-        rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist(maps_as_pydicts="strict"))
+        rows = (row for batch in file.iter_batches(256) for row in _rows(batch))
         for number, row in enumerate(rows, start=1):
             yield f"{path} row {number}", {name: _as_written(value) for name, value in row.items()}
+
+
+def _rows(batch: Any) -> list[dict[str, Any]]:
+    import pyarrow
+
+    # Python's own types hold no nanoseconds.
+    fields = [
+        field.with_type(pyarrow.string()) if getattr(field.type, "unit", None) == "ns" else field
+        for field in batch.schema
+    ]
+    return batch.cast(pyarrow.schema(fields)).to_pylist(maps_as_pydicts="strict")
 
 
 def _as_written(value: Any) -> Any:

@@ -19,6 +19,7 @@ _EXCELS_HINT = re.compile(r'"?sep=.?"?\s*', re.IGNORECASE)
 
 def read_table(path: Path, headings: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     """`headings` are the names by which the header is known, below any title."""
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = _whole_lines(path)
     top = list(itertools.islice(lines, _LINES_TO_SEARCH))
     skipped, delimiter = _find_header(top, headings, "\t" if ".tsv" in path.name.lower() else ",")
@@ -26,29 +27,50 @@ def read_table(path: Path, headings: Collection[str]) -> Iterator[tuple[str, dic
         say(f"{path}: line {skipped + 1} is taken as the header, and what stands above it as a title.")
     # A space is part of a cell, unless the header shows that one is typed after each delimiter.
     is_spaced = any(line.count(delimiter) == line.count(f"{delimiter} ") > 0 for line in top[skipped:][:1])
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
-    rows = csv.reader(
-        itertools.chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
-    )
     header: list[str] = []
-    while True:
-        place = f"{path} line {skipped + rows.line_num + 1}"
-        try:
-            cells = next(rows, None)
-        except csv.Error as error:
-            if "field limit" in str(error):
-                raise too_long(place) from None
-            raise ConfigError(
-                f"{place}: a quote is not closed, or has text after it; "
-                'put the cell in quotes, and double each " in it.'
-            ) from None
-        if cells is None:
-            return
+    for number, cells in _rows(itertools.chain(top[skipped:], lines), delimiter, is_spaced, path, skipped + 1):
+        place = f"{path} line {number}"
         if not header:
             header = _checked_header(cells, place)
         # Files that were joined repeat their header.
         elif any(map(str.strip, cells)) and [cell.strip() for cell in cells] != header:
             yield place, _record(header, cells, delimiter, place)
+
+
+def _rows(
+    lines: Iterator[str], delimiter: str, is_spaced: bool, path: Path, number: int
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row's cells, with the number of its first line."""
+    taken: list[str] = []
+
+    def noting(line: str) -> str:
+        taken.append(line)
+        return line
+
+    reader, tabs = csv.reader(map(noting, lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True), None
+    while True:
+        try:
+            cells, problem = next(reader, None), ""
+        except csv.Error as error:
+            cells, problem = None, str(error)
+        if not taken:
+            return
+        tabs = taken[0].count("\t") if tabs is None else tabs
+        # Many programs write tabs with no quoting at all, so that a quote is just a character.
+        is_unquoted = delimiter == "\t" and tabs > 0 and all(line.count("\t") == tabs for line in taken)
+        if is_unquoted and (problem or len(taken) > 1):
+            yield from enumerate((line.removesuffix("\n").split("\t") for line in taken), start=number)
+        elif cells is not None:
+            yield number, cells
+        elif "field limit" in problem:
+            raise too_long(f"{path} line {number}")
+        else:
+            raise ConfigError(
+                f"{path} line {number}: a quote is not closed, or has text after it; "
+                'put the cell in quotes, and double each " in it.'
+            )
+        number += len(taken)
+        taken.clear()
 
 
 def _whole_lines(path: Path) -> Iterator[str]:
@@ -65,17 +87,23 @@ def _whole_lines(path: Path) -> Iterator[str]:
 
 
 def _find_header(lines: list[str], headings: Collection[str], usual_delimiter: str) -> tuple[int, str]:
-    """The first line with the most known names, or else with the most cells."""
-
-    def merit(candidate: tuple[int, str]) -> tuple[int, bool, int, int]:
-        number, delimiter = candidate
-        cells = [plain_key(cell.strip().strip('"')) for cell in lines[number].split(delimiter)]
-        known = len(set(cells) & set(headings))
-        return known, not known and sum(map(bool, cells)) > 1, -number, len(cells)
-
-    numbers = [number for number, line in enumerate(lines) if line.strip() and not _EXCELS_HINT.fullmatch(line)]
-    candidates = itertools.product(numbers, usual_delimiter + _DELIMITERS)
-    return max(candidates, key=merit, default=(len(lines), usual_delimiter))
+    """The first row with known names, or else with several cells, that no row above it could be the header of."""
+    first = next(
+        (number for number, line in enumerate(lines) if line.strip() and not _EXCELS_HINT.fullmatch(line)), len(lines)
+    )
+    best, header = (0, False, -first, 0), (first, usual_delimiter)
+    for delimiter in usual_delimiter + _DELIMITERS:
+        reader, number, widest = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True), first, 0
+        for cells in reader:
+            names = [name for name in map(plain_key, cells) if name]
+            known = len(set(names) & set(headings))
+            merit = (known, not known and len(names) > 1, -number, len(names))
+            if (len(names) > widest or known > 1 or widest == known == 1) and merit > best:
+                best, header = merit, (number, delimiter)
+            if known:
+                break
+            number, widest = first + reader.line_num, max(widest, len(names))
+    return header
 
 
 def _checked_header(cells: list[str], place: str) -> list[str]:

@@ -31,6 +31,7 @@ def main(recipe_class: "type[Recipe] | None" = None, argv: Sequence[str] | None 
         sys.exit(0 if arguments else WRONG_INPUT)
     signals.stop_at_once()
     lifetime.end_with_launcher()
+    lifetime.end_without_abort()
     try:
         _run(recipe_class, load_config(arguments[0], arguments[1:]))
     except signals.Stopped:

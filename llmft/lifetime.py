@@ -1,5 +1,6 @@
 """How a rank ends when its launcher or another rank has gone, so that the output shows the cause alone."""
 
+import atexit
 import os
 import re
 import signal
@@ -20,6 +21,7 @@ _LOST_CONNECTION = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _SECONDS_FOR_THE_LAUNCHER, _SECONDS_TO_CLEAN_UP = 10, 20
+_statuses: list[int] = []
 
 
 def end_with_launcher() -> None:
@@ -56,9 +58,32 @@ def end_as_bystander() -> NoReturn:
     os._exit(LOST_CONTACT)
 
 
+def end_without_abort() -> None:
+    """Call this early, so that it acts after the other exit handlers.
+
+    A gloo thread may still be freeing the last collective's tensors, and aborts the process if Python has shut down.
+    """
+
+    def last_handler() -> None:
+        if _statuses:
+            sys.stdout.flush()
+            os._exit(_statuses[0])
+        # After a finished run the user's program has the usual shutdown, so the threads get time instead.
+        time.sleep(0.2)
+
+    if _has_other_ranks():
+        atexit.register(last_handler)
+
+
 def exit_soon(status: int) -> NoReturn:
     """Exit, even if a library's clean-up waits for ranks that are stuck in a collective."""
-    timer = threading.Timer(_SECONDS_TO_CLEAN_UP, os._exit, [status])
-    timer.daemon = True
-    timer.start()
+    if _has_other_ranks():
+        _statuses.append(status)
+        timer = threading.Timer(_SECONDS_TO_CLEAN_UP, os._exit, [status])
+        timer.daemon = True
+        timer.start()
     sys.exit(status)
+
+
+def _has_other_ranks() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") != "1"

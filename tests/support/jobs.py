@@ -137,7 +137,8 @@ def batches_of(rows):
 
 
 def assert_equals_plain_loop(job, model_folder, rows=None):
-    model = load_plain(model_folder)
+    # In eval mode, RWKV would rescale its weights.
+    model = load_plain(model_folder).train()
     expected = plain_steps(model, batches_of(rows or token_rows()), torch.optim.SGD(model.parameters(), LR))
     for record, gradients, plain in zip(job.steps, job.gradients, expected, strict=True):
         assert record["loss"] == pytest.approx(plain["loss"], rel=0, abs=1e-5)

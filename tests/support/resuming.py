@@ -10,7 +10,20 @@ import torch
 import llmft
 from llmft.parallel import ranks
 from llmft.parallel.shard import reshard
-from tests.support.jobs import train, whole
+from tests.support.jobs import job_config, token_rows, train, whole, write_rows
+
+
+def resumable_config(folder, model_folder):
+    """Three steps an epoch, with warm-up."""
+    config = job_config(folder, model_folder)
+    config["train_loader"]["dataset"]["shuffle"] = True
+    return config | {
+        "max_duration": "8ba",
+        "optimizer": {"name": "adamw", "lr": 3e-3, "weight_decay": 0.1},
+        "scheduler": {"name": "cosine_with_warmup", "t_warmup": "4ba"},
+        "eval_loader": {"dataset": {"path": write_rows(folder / "eval.jsonl", token_rows(9, seed=1))}},
+        "eval_first": True,
+    }
 
 
 class Probe(composer.Callback):

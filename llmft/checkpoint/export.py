@@ -20,6 +20,7 @@ from llmft.checkpoint.tree import Tensors
 from llmft.console import muted
 from llmft.errors import RunError
 from llmft.model.causal_lm import CausalLM
+from llmft.model.loading import tied_names
 from llmft.parallel import ranks
 from llmft.parallel.shard import reshard
 from llmft.parallel.tensors import are_finite
@@ -99,10 +100,8 @@ def _is_trainable_kind(tensor: torch.Tensor) -> bool:
 
 def _shards(weights: Tensors, dtypes: dict[str, torch.dtype], shard_bytes: int) -> list[list[list[str]]]:
     """For each shard, each tensor's names. A block stays whole, since the hub's format may fuse its tensors."""
-    aliases, blocks = defaultdict(list), defaultdict(list)
-    for name, tensor in weights.items():
-        aliases[id(tensor)].append(name)
-    for names in aliases.values():
+    blocks = defaultdict(list)
+    for names in tied_names(weights.items()):
         block = re.match(r".*?\.\d+\.", names[0])
         blocks[block[0] if block else names[0].rpartition(".")[0]].append(names)
     shards: list[list[list[str]]] = []

@@ -13,6 +13,7 @@ from llmft.checkpoint.reader import Checkpoint
 from llmft.checkpoint.tree import Reference, Tensors
 from llmft.compat import VERSIONS
 from llmft.errors import ConfigError, listed
+from llmft.model.loading import tied_names
 from llmft.parallel import ranks
 from llmft.parallel.shard import reshard
 from llmft.parallel.tensors import zeros_beside
@@ -23,8 +24,7 @@ _NEVER_SAVED = ("params", "lr", "initial_lr")
 
 def stored_names(weights: Mapping[str, torch.Tensor]) -> dict[str, str]:
     """For each name in a state dict, that of its tensor in a checkpoint. Tied weights are stored once."""
-    first: dict[int, str] = {}
-    return {name: first.setdefault(id(tensor), f"model.{name}") for name, tensor in weights.items()}
+    return {name: f"model.{names[0]}" for names in tied_names(weights.items()) for name in names}
 
 
 def capture_weights(model: nn.Module, tensors: Tensors) -> dict[str, str]:

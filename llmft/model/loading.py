@@ -4,7 +4,7 @@ import contextlib
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ def load_model(
             torch.manual_seed(seed)
             model = _from_config(architecture, config.trust_remote_code)
     # What is tied follows from the weights, not from the config: the two can disagree.
-    tie(model, ranks.from_rank_zero(_tied_names(model)))
+    tie(model, ranks.from_rank_zero(tied_names(model.named_parameters(remove_duplicate=False))))
     if _head_came_untied(model):
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     add_token_rows(model, new_token_ids)
@@ -99,17 +99,17 @@ def _parameters_on_meta() -> Iterator[None]:
         yield
 
 
-def _tied_names(model: nn.Module) -> list[list[str]]:
-    """For each distinct parameter, all its names."""
+def tied_names(named_tensors: Iterable[tuple[str, torch.Tensor]]) -> list[list[str]]:
+    """For each distinct tensor, all its names."""
     names = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names[id(parameter)].append(name)
+    for name, tensor in named_tensors:
+        names[id(tensor)].append(name)
     return list(names.values())
 
 
-def tie(model: nn.Module, tied_names: list[list[str]]) -> None:
+def tie(model: nn.Module, groups: list[list[str]]) -> None:
     """Make the names in each list one parameter, and untie it from all others."""
-    for names in tied_names:
+    for names in groups:
         first = model.get_parameter(names[0])
         parameter = nn.Parameter(first.detach(), first.requires_grad)
         for name in names:

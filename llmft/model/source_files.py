@@ -42,24 +42,25 @@ def export_dtype(export: ExportConfig, model: ModelConfig, architecture: Pretrai
 
 
 def source_dtype(name: str) -> torch.dtype:
-    """The dtype of most values in the first weights file."""
-    sizes = sum(map(_sizes_by_dtype, weight_files(name)[:1]), Counter())
+    """The dtype of most values in the first weights file of a model that has already been loaded."""
+    sizes = sum(map(_sizes_by_dtype, weight_files(name, download=False)[:1]), Counter())
     return max(_SAFETENSORS_DTYPES.values(), key=lambda dtype: sizes[dtype])
 
 
-def weight_files(name: str) -> list[Path]:
-    """Downloaded, for a model on the hub. Those that are missing are left for the loading to report."""
-    first = next(filter(None, (_fetched(name, candidate) for candidate in _WEIGHT_FILES)), None)
+def weight_files(name: str, download: bool = True) -> list[Path]:
+    """Those that are missing are left for the loading to report."""
+    fetch = functools.partial(_fetched, name, download=download)
+    first = next(filter(None, map(fetch, _WEIGHT_FILES)), None)
     if first is None or first.suffix != ".json":
         return [first] if first else []
     shards = sorted(set(json.loads(first.read_text())["weight_map"].values()))
     with ThreadPoolExecutor(8) as threads:
-        return list(filter(None, threads.map(functools.partial(_fetched, name), shards)))
+        return list(filter(None, threads.map(fetch, shards)))
 
 
-def _fetched(name: str, filename: str) -> Path | None:
+def _fetched(name: str, filename: str, download: bool) -> Path | None:
     try:
-        path = cached_file(name, filename)
+        path = cached_file(name, filename, local_files_only=not download)
     except OSError:
         return None
     return Path(path) if path else None

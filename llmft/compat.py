@@ -1,14 +1,19 @@
 """What differs between the current stack and the stock one, and every private name of torch that we use."""
 
+import os
 import shlex
-from collections.abc import Iterable
+import types
+import warnings
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch._dynamo
 import torch.distributed as dist
 import torch.fx.experimental._config
 import transformers
+from torch.distributed.tensor import DTensor
 
 try:
     from torch.nn.attention.varlen import varlen_attn
@@ -31,6 +36,9 @@ CHECKPOINT_INDEX_GLOBALS = frozenset(
         "torch.serialization._get_layout",
     ]
 )
+
+# The methods of a process group that FSDP's gathers and reductions arrive at.
+FSDP_COLLECTIVES = ("_allgather_base", "_reduce_scatter_base", "allreduce")
 
 # torch 2.10 has the function, but without windows or a scale.
 HAS_VARLEN_ATTENTION = varlen_attn is not None and torch.__version__ >= "2.11"
@@ -88,6 +96,8 @@ mark_static = torch._dynamo.mark_static
 
 def reduce_scatter_averages(device: torch.device) -> bool:
     """Whether the backend obeys `ReduceOp.AVG`. torch 2.7's gloo silently sums instead. All ranks must call this."""
+    if dist.get_world_size() == 1 and device.type == "cuda":
+        return True
     result = torch.empty(1, device=device)
     dist.reduce_scatter_tensor(result, torch.ones(dist.get_world_size(), device=device), op=dist.ReduceOp.AVG)
     return round(result.item()) == 1
@@ -96,3 +106,63 @@ def reduce_scatter_averages(device: torch.device) -> bool:
 def count_edits(tensors: Iterable[torch.Tensor]) -> int:
     """Grows whenever one of the tensors is changed in place."""
     return sum(tensor._version for tensor in tensors)
+
+
+def use_expandable_segments() -> None:
+    """Microbatches of ever new lengths would else leave the GPU's memory in pieces."""
+    if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            torch.cuda.memory._set_allocator_settings("expandable_segments:True")
+
+
+def with_local_part(layout: DTensor, part: torch.Tensor) -> DTensor:
+    """`from_local` would move `part` to the mesh's device."""
+    return DTensor(part, layout._spec, requires_grad=False)
+
+
+def watch_process_groups(unit: Any, watch: Callable[[Any], Any]) -> None:
+    """Have an FSDP unit use `watch(group)` in place of each of its process groups."""
+    if (weights := unit._get_fsdp_state()._fsdp_param_group) is not None:
+        for name in vars(weights.mesh_info).keys() & {"shard_process_group", "replicate_process_group"}:
+            setattr(weights.mesh_info, name, watch(getattr(weights.mesh_info, name)))
+
+
+def abandon_pass(unit: Any) -> None:
+    """Make an FSDP unit forget a pass that an error has cut short, and free its buffers."""
+    state = unit._get_fsdp_state()
+    state._training_state = idle = type(state._training_state).IDLE
+    state._state_ctx.iter_forward_root, state._state_ctx.post_backward_final_callback_queued = None, False
+    state._comm_ctx.all_gather_state, state._comm_ctx.reduce_scatter_state = None, None
+    state._comm_ctx.post_forward_order = []
+    if (weights := state._fsdp_param_group) is None:
+        return
+    weights._training_state, weights._post_forward_indices = idle, []
+    weights._all_gather_result = weights._all_reduce_state = weights._partial_reduce_output = None
+    weights.reshard()
+    for weight in weights.fsdp_params:
+        weight.free_unsharded_param()
+        weight.unsharded_accumulated_grad = None
+        if hasattr(weight, "_unsharded_param"):
+            weight._unsharded_param.grad = None
+
+
+def move_shards_to_host(
+    unit: Any, place: Callable[[torch.Tensor], tuple[torch.Tensor, Callable[[], torch.Tensor]]]
+) -> list[torch.Tensor]:
+    """Returns an FSDP unit's new weights.
+
+    For each flat, padded shard, `place` gives its copy on the host, and what FSDP shall call for it on the device.
+    """
+    if (weights := unit._get_fsdp_state()._fsdp_param_group) is None:
+        return []
+    # Later it would put back the shards that it knows.
+    weights.lazy_init()
+    for weight in weights.fsdp_params:
+        on_host, fetch = place(weight._sharded_param_data)
+        rows = weight.to_sharded_dtensor(on_host[: weight.sharded_size.numel()].view(weight.sharded_size))
+        weight.sharded_param = torch.nn.Parameter(rows, weight.sharded_param.requires_grad)
+        weight._setattr_on_modules(weight.sharded_param)
+        weight._sharded_param_data = types.SimpleNamespace(to=lambda *_, fetch=fetch, **__: fetch())
+        # With the second, backward ends only when the gradients have arrived.
+        weight.offload_to_cpu, weight.pin_memory = True, weights.device.type == "cuda"
+    return [weight.sharded_param for weight in weights.fsdp_params]

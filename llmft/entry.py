@@ -73,10 +73,7 @@ def _run(recipe_class: "type[Recipe] | None", config: Config) -> None:
     try:
         (recipe_class or Recipe)(config).run()
     except torch.OutOfMemoryError as error:
-        error.add_note(
-            "Lower device_train_microbatch_tokens, or set fsdp_config.activation_checkpointing=true. "
-            "Neither changes the result."
-        )
+        error.add_note("No smaller microbatch helps here. `llmft plan` shows the settings that make a model fit.")
         raise
     torch.distributed.destroy_process_group()
 

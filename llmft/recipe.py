@@ -13,7 +13,7 @@ from composer.utils import ParallelismConfig, dist
 from transformers import PreTrainedTokenizerBase
 
 from llmft import signals
-from llmft.algorithms import GradientClipping, LearningRate, StepSeed
+from llmft.algorithms import AutoMicrobatching, GradientClipping, LearningRate, LossScaling, StepSeed
 from llmft.callbacks import Checkpoints, Export, MetricsRecorder, Progress
 from llmft.callbacks.intervals import EvaluationSchedule, Interval
 from llmft.checkpoint.identity import run_identity
@@ -31,18 +31,24 @@ from llmft.data.spec import Splitter, build_data_spec
 from llmft.data.steps import StepLoader, Steps
 from llmft.data.tokenizer import borrowed_token_ids, load_tokenizer, tokenizer_fingerprint
 from llmft.errors import ConfigError
+from llmft.memory.advice import require_room, tokens_for_checks
+from llmft.memory.footprint import Footprint
+from llmft.memory.forecast import expected_footprint
 from llmft.model.architecture import load_architecture, resolve_max_seq_len
+from llmft.model.build import build_model
 from llmft.model.causal_lm import CausalLM
 from llmft.model.checks import FastPaths, choose_fast_paths
 from llmft.model.fingerprint import model_fingerprint
-from llmft.model.loading import load_model
 from llmft.model.source_files import export_dtype
-from llmft.optim.optimizers import build_optimizer, check_optimizer
+from llmft.optim.optimizers import build_optimizer, check_optimizer, state_bytes
 from llmft.optim.schedules import build_schedule
+from llmft.optim.streamed import step_on_device
 from llmft.parallel import ranks
+from llmft.parallel.device_memory import prepare_allocator
 from llmft.parallel.hardware import Hardware
 from llmft.parallel.plan import FSDPPlan, build_fsdp_plan
 from llmft.parallel.shard import apply_fsdp_plan
+from llmft.trainer import Trainer
 
 
 class Recipe:
@@ -55,6 +61,7 @@ class Recipe:
         with ranks.together():
             self._check_components()
             self.hardware = Hardware.resolve(config, ranks.torch_device(self.device))
+            prepare_allocator(self.hardware.device, config.max_device_memory)
             self.architecture = load_architecture(config.model)
             self.config = dataclasses.replace(
                 config, max_seq_len=resolve_max_seq_len(self.architecture, config.max_seq_len)
@@ -116,26 +123,33 @@ class Recipe:
         model = self.build_model()
         plan = self.build_fsdp_plan(model)
         model.compute_dtype = plan.compute_dtype
-        size = sum(parameter.numel() for parameter in model.parameters())
-        say(f"Model: {type(model.model).__name__}, {size:,} parameters, {plan.describe()}")
+        say(f"Model: {model.describe()}, {plan.describe()}")
         say(f"Hardware: {self.hardware.describe(ranks.world_size())}")
+        self._footprint = self._expected_footprint(model, plan)
+        require_room(self.config, self._footprint)
         apply_fsdp_plan(model, plan, self.hardware.device)
         if start.weights is not None:
             load_weights(start.weights, model)
         self.fast_paths = self.build_fast_paths(model, plan)
         say(f"Fast paths: {self.fast_paths.description}")
 
+        optimizer = self.build_optimizer(model)
+        if plan.offload != "none":
+            step_on_device(optimizer, self.hardware.device, required=plan.offload == "nvme")
+        self.microbatching = self._microbatching(model, optimizer)
+        scaling = [LossScaling()] if plan.compute_dtype == torch.float16 else []
         progress = Progress(self.total_steps)
-        trainer = composer.Trainer(
+        trainer = Trainer(
             model=model,
-            optimizers=self.build_optimizer(model),
-            algorithms=[StepSeed(self.config.seed), LearningRate(schedule), *algorithms],
+            optimizers=optimizer,
+            algorithms=[StepSeed(self.config.seed), LearningRate(schedule), *algorithms, *scaling, self.microbatching],
             callbacks=[progress, *callbacks, *self._saving_callbacks()],
             loggers=[MetricsRecorder([self.folder.add_record, progress.show])],
             train_dataloader=self._data_spec(self.train_steps, start.step),
             eval_dataloader=self._evaluator(),
             max_duration=f"{self.total_steps}ba",
-            device_train_microbatch_size=self.hardware.microbatch_tokens,
+            # The algorithm sets this and the evaluator's.
+            device_train_microbatch_size=1,
             accumulate_train_batch_on_tokens=True,
             spin_dataloaders=False,
             device=self.device,
@@ -162,7 +176,10 @@ class Recipe:
 
     def build_model(self) -> CausalLM:
         """Not yet sharded, and with real weights on rank 0 alone."""
-        model = load_model(self.config.model, self.architecture, self.config.seed, borrowed_token_ids(self.tokenizer))
+        config, hardware, new_tokens = self.config, self.hardware, borrowed_token_ids(self.tokenizer)
+        model = build_model(
+            config.model, self.architecture, config.seed, new_tokens, hardware.compute_dtype, hardware.device
+        )
         return self._model_class()(model, self.tokenizer)
 
     def build_fsdp_plan(self, model: CausalLM) -> FSDPPlan:
@@ -180,9 +197,9 @@ class Recipe:
             model,
             [model.model.get_submodule(name) for name in plan.blocks],
             self.hardware.device,
-            longest=max(int(steps.lengths.max()) for steps in self.steps.values()),
+            longest=self._footprint.longest,
             usual_lengths=[len(example) for example in first_share],
-            max_tokens=self.hardware.microbatch_tokens,
+            max_tokens=tokens_for_checks(self.config, self._footprint),
             packing=self.config.packing,
             fused_loss=self.config.fused_loss,
             compile=self.config.compile,
@@ -245,10 +262,28 @@ class Recipe:
             dataset, batch_size, shuffle_seed=self.config.seed if shuffles else None, drop_last=loader.drop_last
         )
 
-    def _data_spec(self, steps: Steps, next_step: int = 0) -> composer.DataSpec:
+    def _expected_footprint(self, model: CausalLM, plan: FSDPPlan) -> Footprint:
+        is_ours = type(self).build_optimizer is Recipe.build_optimizer
+        state = state_bytes(check_optimizer(self.config.optimizer)) if is_ours else 0
+        longest = max(int(steps.lengths.max()) for steps in self.steps.values())
+        return expected_footprint(self.config, model.model, plan, self.hardware.device, state, longest)
+
+    def _microbatching(self, model: CausalLM, optimizer: torch.optim.Optimizer) -> AutoMicrobatching:
+        footprint = dataclasses.replace(
+            self._footprint,
+            state_bytes=state_bytes(optimizer),
+            is_compiled=self.fast_paths.compiled,
+            has_fused_loss=self.fast_paths.fused_loss,
+        )
+        share_tokens = max(steps.large_share(ranks.world_size()) for steps in self.steps.values())
+        return AutoMicrobatching(self.config, model, footprint, self._splitter(), share_tokens)
+
+    def _splitter(self) -> Splitter:
         size = self.config.device_train_microbatch_size
-        splitter = Splitter(self.fast_paths.layout, None if size == "auto" else size, self.hardware.row_multiple)
-        return build_data_spec(StepLoader(steps, ranks.rank(), ranks.world_size(), next_step), splitter)
+        return Splitter(self.fast_paths.layout, None if size == "auto" else size, self.hardware.row_multiple)
+
+    def _data_spec(self, steps: Steps, next_step: int = 0) -> composer.DataSpec:
+        return build_data_spec(StepLoader(steps, ranks.rank(), ranks.world_size(), next_step), self._splitter())
 
     def _evaluator(self) -> composer.Evaluator | None:
         if "eval_loader" not in self.steps:
@@ -257,14 +292,18 @@ class Recipe:
             label="eval",
             dataloader=self._data_spec(self.steps["eval_loader"]),
             eval_interval=EvaluationSchedule(Interval(self.config.eval_interval, self.start.clock)),
-            device_eval_microbatch_size=self.hardware.microbatch_tokens,
+            device_eval_microbatch_size=1,
         )
 
     def _saving_callbacks(self) -> list[composer.Callback]:
         dtype = export_dtype(self.config.export or ExportConfig(), self.config.model, self.architecture)
         stop_token_ids = self.train_steps.dataset.stop_token_ids
         self._checkpoints = Checkpoints(self.config, self.folder, self.start, dtype, stop_token_ids)
-        self._export = Export(self.folder.export, dtype, stop_token_ids) if self.config.export else None
+        self._export = None
+        if (export := self.config.export) is not None:
+            keeps_masters = export.dtype == "auto" and not export.merge_adapter
+            dtype = torch.float32 if keeps_masters else dtype
+            self._export = Export(self.folder.export, dtype, stop_token_ids, export.merge_adapter)
         return [self._checkpoints] if self._export is None else [self._checkpoints, self._export]
 
 

@@ -1,15 +1,18 @@
 """Rules about the source and the docs."""
 
 import ast
+import inspect
 import re
 from pathlib import Path
 
+import composer
 import pytest
 import torch
 
 import llmft
 from llmft.config import Config
 from llmft.config.convert import all_keys
+from llmft.trainer import Trainer
 from tests.support.jobs import job_config, train
 
 ROOT = Path(__file__).parents[1]
@@ -21,8 +24,10 @@ LAYERS = [
     "__init__",
     "entry",
     "recipe",
+    "trainer",
     "callbacks",
     "algorithms",
+    "memory",
     "checkpoint",
     "model",
     "data",
@@ -30,6 +35,7 @@ LAYERS = [
     "parallel",
     "config",
     "hub",
+    "scratch",
     "compat",
     "lifetime",
     "signals",
@@ -62,10 +68,17 @@ def test_imports_run_one_way():
     assert upward == []
 
 
-def test_private_names_of_torch_and_composer_are_used_in_one_file():
-    private = re.compile(r"\b(torch|composer|dist|nn|state|trainer)(\.\w+)*\._[a-z]")
+def test_private_names_of_torch_and_composer_are_used_in_two_files():
+    private = re.compile(r"\b(torch|composer|dist|nn|state|trainer|unit|super\(\))(\.\w+)*\._[a-z]|\"_[a-z]+_base\"")
 
-    assert [source.name for source in SOURCES if private.search(source.read_text())] == ["compat.py"]
+    assert [source.name for source in SOURCES if private.search(source.read_text())] == ["compat.py", "trainer.py"]
+
+
+@pytest.mark.parametrize("method", ["_train_microbatches", "_eval_loop"])
+def test_the_trainers_overrides_take_composers_arguments(method):
+    ours, theirs = (inspect.signature(getattr(owner, method)) for owner in (Trainer, composer.Trainer))
+
+    assert list(ours.parameters) == list(theirs.parameters)
 
 
 def test_the_flash_kernel_takes_the_arguments_that_compat_gives_it():

@@ -169,19 +169,38 @@ def test_a_wrong_file_is_named_with_its_fix(load, text, message):
 @pytest.mark.parametrize(
     "override",
     [
-        "max_device_memory=24GiB",
         "precision=amp_fp8",
-        "model.peft_config={r: 8}",
-        "model.quantization=nf4",
         "loggers={wandb: {}}",
-        "fsdp_config.offload=cpu",
         "train_loader.dataset.remote=s3://bucket/data",
-        "export.merge_adapter=false",
     ],
 )
 def test_a_setting_whose_feature_is_missing_is_refused_not_ignored(load, override):
     with pytest.raises(ConfigError, match=f"^{override.partition('=')[0]}: .* not supported yet"):
         load(override)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["max_device_memory=24"], "max_device_memory: .*a size such as 24GiB"),
+        (["max_device_memory=24G"], "max_device_memory: .*a size such as 24GiB"),
+        (["fsdp_config.offload=nvme"], "fsdp_config.offload_path: offload=nvme needs one"),
+        (["fsdp_config.offload_path=disk"], "fsdp_config.offload_path: only offload=nvme"),
+        (["fsdp_config={activation_cpu_offload: true, activation_checkpointing: false}"], ".*there are none"),
+        (["model.quantization=nf4"], "model.quantization: .*add 'model.peft_config="),
+        (["export.merge_adapter=false"], "export.merge_adapter: there is no adapter"),
+        (["model.peft_config={}"], "model.peft_config: it is empty"),
+        (["model.peft_config={peft_type: IA3}"], "model.peft_config.peft_type: .*use LORA"),
+        (["model.peft_config={r: 0}"], "model.peft_config.r: .*a whole number above 0"),
+        (["model.peft_config={alpha: 8}"], "model.peft_config.alpha: .*Did you mean lora_alpha"),
+        (["model.peft_config={use_dora: true}"], "model.peft_config.use_dora: llmft does not support"),
+        (["model.peft_config={init_lora_weights: pissa}"], "model.peft_config.init_lora_weights: .*gaussian"),
+        (["model={peft_config: {r: 8}, pretrained: false}", "export.merge_adapter=false"], ".*no file holds the base"),
+    ],
+)
+def test_memory_settings_that_cannot_work_are_refused(load, overrides, message):
+    with pytest.raises(ConfigError, match=f"^{message}"):
+        load(*overrides)
 
 
 def test_a_dumped_config_loads_to_the_same_config(load):

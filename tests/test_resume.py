@@ -136,7 +136,7 @@ def test_a_background_save_holds_the_state_of_its_own_step(config, tmp_path):
 
 class ShortOfMemory(ProbedRecipe):
     def build_callbacks(self):
-        saver.available_host_memory = lambda: 1000
+        saver.host_memory_a_rank = lambda: 1000
         saver.Staging.allocate = None
         checkpoints = self.folder.checkpoints
 

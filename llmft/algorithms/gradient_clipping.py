@@ -8,7 +8,7 @@ from composer.utils import map_collection
 
 from llmft.errors import RunError
 from llmft.parallel import ranks
-from llmft.parallel.gradients import gradient_norm
+from llmft.parallel.gradients import gradient_norm, gradients_of
 from llmft.parallel.tensors import local_part
 
 
@@ -40,12 +40,7 @@ class GradientClipping(Algorithm):
 
     @torch.no_grad()
     def _clip(self, state: State, logger: Logger) -> None:
-        weights = (weight for group in state.optimizers[0].param_groups for weight in group["params"])
-        gradients = [weight.grad for weight in weights if weight.grad is not None]
-        if not gradients:
-            raise RuntimeError(
-                "None of the optimizer's weights has a gradient; build the optimizer after sharding the model."
-            )
+        gradients = gradients_of(state.optimizers[0])
         norm, limit = gradient_norm(gradients), self.clipping_threshold
         # After the norm, which has waited for the GPU already.
         has_bad_loss = ranks.largest(not all(map(math.isfinite, torch.stack(self._losses).tolist())))

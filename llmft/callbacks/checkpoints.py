@@ -13,18 +13,20 @@ from composer import Callback, Logger, State
 from llmft import compat, signals
 from llmft.callbacks.intervals import Interval, is_last_step, is_within_epoch
 from llmft.checkpoint import training_state, tree
+from llmft.checkpoint.base_model import describe_base
 from llmft.checkpoint.model_files import write_model_files
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.saver import Contents, Saver
-from llmft.checkpoint.scratch import scratch_folder
 from llmft.checkpoint.start import Start
 from llmft.checkpoint.storage import storage_errors
 from llmft.config import Config
 from llmft.console import say
 from llmft.errors import RunError
+from llmft.model.adapter import adapter_of
 from llmft.model.causal_lm import CausalLM
 from llmft.parallel import ranks
 from llmft.parallel.tensors import are_finite
+from llmft.scratch import scratch_folder
 
 
 class _Need(enum.IntEnum):
@@ -44,12 +46,15 @@ class Checkpoints(Callback):
         export_dtype: torch.dtype,
         stop_token_ids: Collection[int],
     ):
+        self._config = config
         self._folder = folder
         self._start = start
         self._export_dtype = export_dtype
         self._stop_token_ids = stop_token_ids
         self._interval = None if config.save_interval == "never" else Interval(config.save_interval, start.clock)
-        self._saver = Saver(folder, config.save_num_checkpoints_to_keep, start.damaged)
+        self._saver = Saver(
+            folder, config.save_num_checkpoints_to_keep, start.damaged, may_stage=config.fsdp_config.offload != "nvme"
+        )
         self._model_files = Path(tempfile.mkdtemp(dir=scratch_folder()))
         self._saved_step = self._handled_step = start.step
         self._edits = 0
@@ -153,7 +158,7 @@ class Checkpoints(Callback):
             return
         contents = self._contents(state, owes_evaluation)
         trained = [
-            *state.model.parameters(),
+            *(weight for weight in state.model.parameters() if weight.requires_grad),
             *(tensor for name, tensor in contents.tensors.items() if name.startswith("optimizer.")),
         ]
         if ranks.largest(not are_finite(trained)):
@@ -176,6 +181,8 @@ class Checkpoints(Callback):
                 "weights": training_state.capture_weights(state.model, tensors),
                 "objects": training_state.capture_objects(_stateful_objects(state), tensors),
             }
+        if (adapter := adapter_of(state.model)) is not None:
+            values["base"] = describe_base(self._config, adapter)
         values["optimizer"] = self._optimizer.capture(tensors)
         metrics = self._folder.metrics() if ranks.rank() == 0 else b""
         return Contents(state.timestamp.batch.value, tensors, values, metrics, self._model_files)

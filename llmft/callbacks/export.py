@@ -6,16 +6,23 @@ import torch
 from composer import Callback, Logger, State
 
 from llmft.callbacks.intervals import is_last_step
-from llmft.checkpoint.export import export_model
+from llmft.checkpoint.export_live import export_model
 from llmft.checkpoint.storage import Storage
 from llmft.model.causal_lm import CausalLM
 
 
 class Export(Callback):
-    def __init__(self, destination: Storage, dtype: torch.dtype = torch.float32, stop_token_ids: Collection[int] = ()):
+    def __init__(
+        self,
+        destination: Storage,
+        dtype: torch.dtype = torch.float32,
+        stop_token_ids: Collection[int] = (),
+        merge_adapter: bool = True,
+    ):
         self.destination = destination
         self.dtype = dtype
         self.stop_token_ids = stop_token_ids
+        self.merge_adapter = merge_adapter
         self._exported_step: int | None = None
 
     def eval_before_all(self, state: State, logger: Logger) -> None:
@@ -27,4 +34,4 @@ class Export(Callback):
         if self._exported_step != state.timestamp.batch.value:
             self._exported_step = state.timestamp.batch.value
             assert isinstance(state.model, CausalLM)
-            export_model(state.model, self.destination, self.dtype, self.stop_token_ids)
+            export_model(state.model, self.destination, self.dtype, self.stop_token_ids, self.merge_adapter)

@@ -5,24 +5,21 @@ import json
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
 from torch import nn
-from torch.distributed.tensor import DTensor
 from transformers import GenerationConfig, PreTrainedModel
 
-from llmft.checkpoint.model_files import write_model_files
+from llmft.checkpoint.model_files import ADAPTER_CONFIG
 from llmft.checkpoint.storage import Storage, storage_errors
 from llmft.checkpoint.tree import Tensors
 from llmft.console import muted
 from llmft.errors import RunError
-from llmft.model.causal_lm import CausalLM
-from llmft.model.loading import tied_names
+from llmft.model.ties import tied_names
 from llmft.parallel import ranks
-from llmft.parallel.shard import reshard
 from llmft.parallel.tensors import are_finite
 
 SHARD_BYTES = 2 * 10**9
@@ -30,23 +27,6 @@ _WEIGHTS, _MARK = "model.safetensors", "config.json"
 
 Reader = Callable[[str, torch.dtype], torch.Tensor]
 """Gives rank 0 the whole tensor of that name on the host. Every rank calls it."""
-
-
-def export_model(
-    model: CausalLM, destination: Storage, dtype: torch.dtype, stop_token_ids: Collection[int] = ()
-) -> None:
-    """Every rank must call this. A GPU holds one whole tensor at a time."""
-    reshard(model)
-    weights = model.model.state_dict()
-
-    def gather(name: str, dtype: torch.dtype) -> torch.Tensor:
-        tensor = weights[name].to(dtype)
-        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-        return whole.cpu() if ranks.rank() == 0 else torch.empty(0)
-
-    write_export(
-        model.model, destination, dtype, gather, lambda folder: write_model_files(model, folder, dtype, stop_token_ids)
-    )
 
 
 def write_export(
@@ -67,13 +47,14 @@ def write_export(
             # Tied weights must still be one tensor when transformers looks for them.
             tensors.update(dict.fromkeys(aliases, read(aliases[0], dtypes[aliases[0]])))
         file = _WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        with _writing(destination):
+        with writing(destination):
             if ranks.rank() == 0:
-                _require_finite({name: tensors[name] for name in tensors if _is_trainable_kind(weights[name])}, dtype)
+                require_finite({name: tensors[name] for name in tensors if _is_trainable_kind(weights[name])}, dtype)
                 _write_shard(model, tensors, destination.draft() / file)
-    with _writing(destination):
+    with writing(destination):
         if ranks.rank() == 0:
             add_model_files(destination.draft())
+            (destination.draft() / ADAPTER_CONFIG).unlink(missing_ok=True)
             if len(shards) > 1:
                 _write_index(
                     destination.draft(),
@@ -84,7 +65,7 @@ def write_export(
 
 
 @contextlib.contextmanager
-def _writing(destination: Storage) -> Iterator[None]:
+def writing(destination: Storage) -> Iterator[None]:
     with ranks.together():
         try:
             with storage_errors(RunError, f"cannot write {destination}", "mend that and run the same command again"):
@@ -116,7 +97,7 @@ def _shards(weights: Tensors, dtypes: dict[str, torch.dtype], shard_bytes: int) 
     return shards
 
 
-def _require_finite(weights: Tensors, dtype: torch.dtype) -> None:
+def require_finite(weights: Tensors, dtype: torch.dtype) -> None:
     for name, weight in weights.items():
         if not are_finite([weight]):
             fix = "export as bfloat16 or float32" if dtype == torch.float16 else "lower optimizer.lr"

@@ -22,6 +22,7 @@ _FIXED = (
     "seed",
     "optimizer.name",
 )
+_FIXED_SECTIONS = ("model.peft_config", "model.quantization")
 # These change the speed, a name or how often the run saves, and never the result.
 _NEUTRAL = (
     "autoresume",
@@ -32,6 +33,7 @@ _NEUTRAL = (
     "eval_loader.num_workers",
     "fsdp_config",
     "fused_loss",
+    "max_device_memory",
     "packing",
     "run_name",
     "save_folder",
@@ -59,7 +61,7 @@ class Change:
 
     @property
     def forbids_resuming(self) -> bool:
-        return self.key in _FIXED
+        return _is_fixed(self.key)
 
     @property
     def affects_the_weights(self) -> bool:
@@ -71,7 +73,7 @@ def run_identity(config: Config, fingerprints: Mapping[str, str | None]) -> Iden
     settings = {
         key: value
         for key, value in _flattened(dump_config(config))
-        if key in _FIXED or not _is_under(key, _FINGERPRINTED + _NEUTRAL)
+        if _is_fixed(key) or not _is_under(key, _FINGERPRINTED + _NEUTRAL)
     }
     if config.model.name == "hf_causal_lm":
         settings["model.name"] = "auto"
@@ -93,6 +95,10 @@ def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
             yield from _flattened(value, f"{prefix}{key}.")
         elif value is not None:
             yield f"{prefix}{key}", value
+
+
+def _is_fixed(key: str) -> bool:
+    return key in _FIXED or _is_under(key, _FIXED_SECTIONS)
 
 
 def _is_under(key: str, sections: tuple[str, ...]) -> bool:

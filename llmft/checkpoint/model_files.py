@@ -1,6 +1,7 @@
 """All of a Hugging Face folder but the weights: the config, the tokenizer and the generation settings."""
 
 import copy
+import dataclasses
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,10 @@ from transformers import GenerationConfig, PretrainedConfig
 from transformers.dynamic_module_utils import custom_object_save
 
 from llmft.console import muted
+from llmft.model.adapter import adapter_of
 from llmft.model.causal_lm import CausalLM
+
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def write_model_files(model: CausalLM, folder: Path, dtype: torch.dtype, stop_token_ids: Collection[int]) -> None:
@@ -22,6 +26,8 @@ def write_model_files(model: CausalLM, folder: Path, dtype: torch.dtype, stop_to
         if type(inner).__module__.startswith("transformers_modules."):
             custom_object_save(inner, folder, config=config)
         write_config(config, folder, dtype)
+        if (adapter := adapter_of(inner)) is not None:
+            dataclasses.replace(adapter.config, inference_mode=True).save_pretrained(str(folder))
         if model.tokenizer is not None:
             model.tokenizer.save_pretrained(folder)
     if (generation := getattr(inner, "generation_config", None)) is not None:

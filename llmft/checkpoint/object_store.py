@@ -14,9 +14,9 @@ import botocore.exceptions
 import tenacity
 from composer.utils import S3ObjectStore
 
-from llmft.checkpoint.scratch import scratch_folder
 from llmft.checkpoint.storage import Storage
 from llmft.errors import first_line
+from llmft.scratch import scratch_folder
 
 Result = TypeVar("Result")
 

@@ -11,11 +11,11 @@ from llmft.checkpoint.claim import lock_folder
 from llmft.checkpoint.identity import Identity, changes
 from llmft.checkpoint.locations import open_storage
 from llmft.checkpoint.manifest import METRICS
-from llmft.checkpoint.scratch import scratch_folder
 from llmft.checkpoint.storage import LocalStorage, storage_errors
 from llmft.config import Config
 from llmft.config.dump import dump_config
 from llmft.errors import ConfigError, RunError
+from llmft.scratch import scratch_folder
 
 FORMAT_VERSION = 1
 _CONFIG, _STATUS, _EXPORT = "config.yaml", "run.json", "hf"

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from composer.utils import dist
-
 from llmft.checkpoint import manifest, write_shards
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.staging import Staging
@@ -20,7 +18,7 @@ from llmft.checkpoint.tree import Tensors
 from llmft.console import say
 from llmft.errors import RunError
 from llmft.parallel import ranks
-from llmft.parallel.host_memory import available_host_memory
+from llmft.parallel.device_memory import host_memory_a_rank
 
 _FILES_AT_ONCE = 4
 _HOST_MEMORY_SHARE = 0.8
@@ -40,10 +38,11 @@ class Contents:
 class Saver:
     """Every rank makes one and calls its methods together. `keep` is -1 to keep every checkpoint."""
 
-    def __init__(self, folder: RunFolder, keep: int, damaged: Collection[int] = ()):
+    def __init__(self, folder: RunFolder, keep: int, damaged: Collection[int] = (), may_stage: bool = True):
         self._folder = folder
         self._checkpoints = folder.checkpoints
         self._keep = keep
+        self._may_stage = may_stage
         self._damaged = set(damaged)
         # Not the usual group: the save's thread would interleave with training.
         self._group = ranks.new_host_group()
@@ -86,6 +85,8 @@ class Saver:
         return self._planned[1]
 
     def _can_stage(self, parts: Tensors) -> bool:
+        if not self._may_stage:
+            return False
         needed = self._staging.bytes_missing(parts)
         is_short = ranks.largest(needed > 0 and needed > _host_memory_a_rank())
         if is_short and not self._has_said_why_blocking:
@@ -130,7 +131,7 @@ class Saver:
 
 
 def _host_memory_a_rank() -> float:
-    return _HOST_MEMORY_SHARE * available_host_memory() / dist.get_local_world_size()
+    return _HOST_MEMORY_SHARE * host_memory_a_rank()
 
 
 def _files_at_once() -> int:

@@ -1,10 +1,9 @@
 """The copy in host memory from which a checkpoint is written while training goes on."""
 
-import contextlib
-
 import torch
 
 from llmft.checkpoint.tree import Tensors
+from llmft.parallel.host_tensors import pinned_zeros
 
 
 class Staging:
@@ -14,9 +13,7 @@ class Staging:
         self._buffers: Tensors = {}
 
     def bytes_missing(self, parts: Tensors) -> int:
-        # torch rounds pinned memory up to a power of two.
-        sizes = ((part.nbytes, part.is_cuda) for name, part in parts.items() if not self._holds(name, part))
-        return sum(1 << (size - 1).bit_length() if is_pinned else size for size, is_pinned in sizes)
+        return sum(part.nbytes for name, part in parts.items() if not self._holds(name, part))
 
     def allocate(self, parts: Tensors) -> None:
         for name, part in parts.items():
@@ -37,7 +34,7 @@ class Staging:
 
 def _buffer_for(part: torch.Tensor) -> torch.Tensor:
     if part.is_cuda:
-        # A host may limit pinned memory. A new thread starts on GPU 0, and would leave a context there.
-        with contextlib.suppress(RuntimeError), torch.cuda.device(part.device):
-            return torch.empty(part.shape, dtype=part.dtype, pin_memory=True)
+        # A new thread starts on GPU 0, and would leave a context there.
+        with torch.cuda.device(part.device):
+            return pinned_zeros(part.shape, part.dtype)
     return torch.empty(part.shape, dtype=part.dtype)

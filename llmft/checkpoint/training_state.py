@@ -13,7 +13,8 @@ from llmft.checkpoint.reader import Checkpoint
 from llmft.checkpoint.tree import Reference, Tensors
 from llmft.compat import VERSIONS
 from llmft.errors import ConfigError, listed
-from llmft.model.loading import tied_names
+from llmft.model.adapter import adapter_of
+from llmft.model.ties import tied_names
 from llmft.parallel import ranks
 from llmft.parallel.shard import reshard
 from llmft.parallel.tensors import zeros_beside
@@ -27,9 +28,17 @@ def stored_names(weights: Mapping[str, torch.Tensor]) -> dict[str, str]:
     return {name: f"model.{names[0]}" for names in tied_names(weights.items()) for name in names}
 
 
-def capture_weights(model: nn.Module, tensors: Tensors) -> dict[str, str]:
+def saved_weights(model: nn.Module) -> Tensors:
+    """With an adapter only what trains, since the base's files have the rest."""
     reshard(model)
     weights = model.state_dict(keep_vars=True)
+    if adapter_of(model) is None:
+        return weights
+    return {name: weight for name, weight in weights.items() if getattr(weight, "requires_grad", False)}
+
+
+def capture_weights(model: nn.Module, tensors: Tensors) -> dict[str, str]:
+    weights = saved_weights(model)
     if others := [name for name, value in weights.items() if not isinstance(value, torch.Tensor)]:
         raise ConfigError(f"model: {others[0]} in its state_dict is no tensor, so it cannot be saved; use a buffer.")
     names = stored_names(weights)
@@ -57,8 +66,13 @@ def require_same_weights(checkpoint: Checkpoint, saved: Mapping[str, str], weigh
 
 def load_weights(checkpoint: Checkpoint, model: nn.Module) -> None:
     """Every rank must call this."""
-    reshard(model)
-    weights, saved = model.state_dict(keep_vars=True), checkpoint.state["weights"]
+    weights, saved = saved_weights(model), checkpoint.state["weights"]
+    if ("base" in checkpoint.state) != (adapter_of(model) is not None):
+        kind = "an adapter" if "base" in checkpoint.state else "a whole model"
+        raise ConfigError(
+            f"load_path: {checkpoint} holds {kind}, unlike this run; turn it into a model with `llmft export`, "
+            "and name that in model.pretrained_model_name_or_path."
+        )
     with ranks.together():
         require_same_weights(checkpoint, saved, weights)
         checkpoint.read_into({saved[name]: weight for name, weight in weights.items()})

@@ -17,6 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
     parser.add_argument("--dtype", choices=typing.get_args(ExportDtype), default="auto", help="default: the run's")
     parser.add_argument("--max-shard-size", metavar="GB", type=float, default=2, help="bounds memory too (default: 2)")
+    parser.add_argument("--merge-adapter", action=argparse.BooleanOptionalAction, help="default: as the run says")
+    parser.add_argument("--base", metavar="MODEL", help="where an adapter's base model is, if it has moved")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the code that the model brought")
 
 
@@ -40,6 +42,15 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError(f"--out: the files in {destination} would be lost; name a new or empty folder.")
     checkpoint = find_checkpoint(arguments.source, _SOURCE)
     dtype = None if arguments.dtype == "auto" else named_dtype(arguments.dtype)
-    export_checkpoint(checkpoint, destination, dtype, arguments.trust_remote_code, int(arguments.max_shard_size * 1e9))
+    shard_bytes = int(arguments.max_shard_size * 1e9)
+    export_checkpoint(
+        checkpoint,
+        destination,
+        dtype,
+        arguments.trust_remote_code,
+        shard_bytes,
+        arguments.merge_adapter,
+        arguments.base,
+    )
     print(f"Exported {checkpoint} to {destination}")
     return 0

@@ -16,6 +16,7 @@ from llmft.config.types import (
     SaveInterval,
     Seed,
     SequenceLength,
+    Size,
     Text,
 )
 
@@ -97,6 +98,9 @@ class FSDPConfig:
     offload_path: Text | None = None
     wrap: Auto | list[Text] = "auto"
 
+    def __post_init__(self) -> None:
+        self.offload_path = self.offload_path and os.path.expanduser(self.offload_path)
+
 
 @dataclass(kw_only=True)
 class ExportConfig:
@@ -114,7 +118,7 @@ class Config:
     global_train_batch_size: Count = 64
     device_train_microbatch_size: Auto | Count = "auto"
     device_train_microbatch_tokens: Auto | Count = "auto"
-    max_device_memory: Text | None = None
+    max_device_memory: Size | None = None
     precision: Literal["auto", "fp32", "amp_bf16", "amp_fp16", "amp_fp8"] = "auto"
     compile: Auto | bool = "auto"
     packing: Auto | bool = "auto"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from llmft.config.duration import Duration
+from llmft.config.size import parse_size
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ SequenceLength = Annotated[int, Rule("a whole number above 1", lambda number: nu
 RunLength = Annotated[str, Rule("a duration such as 3ep, 500ba or 1000000tok", _is_run_length)]
 Interval = Annotated[str, Rule("an interval such as 1ep, 500ba or 1000000tok", _is_interval)]
 SaveInterval = Annotated[str, Rule("an interval such as 500ba, 1ep or 15min, or never", _is_save_interval)]
+Size = Annotated[str, Rule("a size such as 24GiB", lambda text: parse_size(text) is not None)]
 KeepCount = Annotated[int, Rule("a whole number above 0, or -1 for all", lambda number: number > 0 or number == -1)]
 Holdout = Annotated[
     float,

@@ -5,21 +5,16 @@ import re
 from operator import attrgetter
 from typing import Any
 
+from llmft.config.adapter import check_adapter
 from llmft.config.dump import is_secret
-from llmft.config.schema import Config
+from llmft.config.schema import Config, FSDPConfig
 from llmft.errors import ConfigError
 
 # Key: the feature that it needs, and the values that work without that feature.
 _Reserved = dict[str, tuple[str, list[Any]]]
 _RESERVED: _Reserved = {
-    "max_device_memory": ("a limit on GPU memory", [None]),
-    "precision": ("this precision", ["auto", "fp32", "amp_bf16"]),
-    "model.peft_config": ("LoRA", [None]),
-    "model.quantization": ("quantization", [None]),
+    "precision": ("this precision", ["auto", "fp32", "amp_bf16", "amp_fp16"]),
     "loggers": ("logging to other tools", [{}]),
-    "fsdp_config.activation_cpu_offload": ("offload", [False]),
-    "fsdp_config.offload": ("offload", ["none"]),
-    "fsdp_config.offload_path": ("offload", [None]),
 }
 _RESERVED_IN_LOADER: _Reserved = {
     "dataset.hf_name": ("reading Hugging Face datasets", [None]),
@@ -30,13 +25,12 @@ _RESERVED_IN_LOADER: _Reserved = {
     "dataset.streams": ("streaming", [None]),
     "num_workers": ("loading in worker processes", ["auto", 0]),
 }
-_RESERVED_IN_EXPORT: _Reserved = {"merge_adapter": ("LoRA", [True])}
 
 
 def validate(config: Config) -> None:
     _refuse_reserved(config, _RESERVED, "")
-    if config.export is not None:
-        _refuse_reserved(config.export, _RESERVED_IN_EXPORT, "export.")
+    _check_offload(config.fsdp_config)
+    check_adapter(config)
     for key, loader in config.loaders().items():
         _refuse_reserved(loader, _RESERVED_IN_LOADER, f"{key}.")
         if loader.dataset.path is None:
@@ -75,6 +69,18 @@ def check_location(location: str, key: str) -> None:
     # Not echoed: a URL may hold a password.
     if re.match(r"\w+://", location) and not re.fullmatch(r"s3://[\w.-]+(/.*)?", location):
         raise ConfigError(f"{key}: this kind of URL is not supported; name a local folder, or s3://BUCKET/PATH.")
+
+
+def _check_offload(config: FSDPConfig) -> None:
+    if config.offload == "nvme" and (config.offload_path is None or "://" in config.offload_path):
+        raise ConfigError("fsdp_config.offload_path: offload=nvme needs one; name a folder on a fast local disk.")
+    if config.offload != "nvme" and config.offload_path is not None:
+        raise ConfigError("fsdp_config.offload_path: only offload=nvme keeps files; set that, or remove offload_path.")
+    if config.activation_cpu_offload and config.activation_checkpointing is False:
+        raise ConfigError(
+            "fsdp_config.activation_cpu_offload: it offloads the inputs of recomputed blocks, and there are none; "
+            "set fsdp_config.activation_checkpointing to auto."
+        )
 
 
 def _refuse_reserved(section: Any, reserved: _Reserved, prefix: str) -> None:

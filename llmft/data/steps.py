@@ -30,6 +30,11 @@ class Steps:
             self._order_epoch = epoch
         return self._order[step_in_epoch * self._batch_size :][: self._batch_size]
 
+    def large_share(self, world_size: int) -> int:
+        """Tokens that few steps give a rank more of, even with padding."""
+        examples = math.ceil(min(self._batch_size, len(self.lengths)) / world_size)
+        return min(examples * int(self.lengths.max()), int(2 * examples * self.lengths.mean() + self.lengths.max()))
+
     def count(self, duration: Duration) -> int:
         """How many steps it takes to reach a duration in epochs, batches or tokens."""
         if duration.unit != "tok":

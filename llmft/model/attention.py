@@ -66,6 +66,8 @@ def flash_obstacle(query: torch.Tensor, value: torch.Tensor, softcap: float | No
         return "on a CPU"
     if _compute_dtype(query) == torch.float32:
         return "in fp32"
+    if torch.cuda.get_device_capability(query.device) < (8, 0):
+        return "on this GPU"
     if softcap is not None:
         return "with a soft cap"
     if head_size != value.shape[-1] or head_size % 8 or head_size > 256:

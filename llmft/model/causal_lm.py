@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from llmft.console import muted
 from llmft.data.collate import Microbatch, target_positions
 from llmft.model import loss
+from llmft.model.adapter import adapter_of
 from llmft.model.attention import PACKED_ATTENTION, packing_arguments
 from llmft.model.head import LogitTransform, bypassed
 from llmft.model.metrics import CrossEntropy, TargetTokens
@@ -21,6 +22,8 @@ class CausalLM(HuggingFaceModel):
 
     A new instance takes the plain path. `choose_fast_paths` turns on what it finds to be right for the model.
     """
+
+    model: Any
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None = None):
         # Composer would refuse a tokenizer with more tokens than the embedding, though the data may use none of them.
@@ -45,6 +48,18 @@ class CausalLM(HuggingFaceModel):
     def has_own_objective(self) -> bool:
         return type(self).token_losses is not CausalLM.token_losses or type(self).loss is not CausalLM.loss
 
+    @property
+    def uses_loss_kernel(self) -> bool:
+        # It takes gradients before the loss scale is known, and fp16's range cannot hold them unscaled.
+        return self.logit_transform is not None and not self.has_own_objective and self.compute_dtype != torch.float16
+
+    def describe(self) -> str:
+        trained = sum(weight.numel() for weight in self.parameters() if weight.requires_grad)
+        if (adapter := adapter_of(self)) is None:
+            return f"{type(self.model).__name__}, {sum(weight.numel() for weight in self.parameters()):,} parameters"
+        base = f"{adapter.merged_structure.num_parameters():,} parameters"
+        return f"{type(self.model).__name__}, {base}, {trained:,} trained with LoRA"
+
     def forward(self, batch: Microbatch) -> dict[str, Any]:
         """The mean objective as `loss`, with `cross_entropy_sum` and `num_targets`.
 
@@ -60,7 +75,8 @@ class CausalLM(HuggingFaceModel):
             if positions is None:
                 positions = target_positions(batch["labels"])
             targets = states.flatten(0, 1).index_select(0, positions)
-            objective, cross_entropy = self._summed_losses(targets, batch["labels"].flatten()[positions + 1])
+            labels = batch["labels"].flatten()[positions + 1]
+            objective, cross_entropy = self._summed_losses(targets, labels, input_ids.numel())
         num_targets = batch.get("num_targets", len(positions))
         # A filler's loss is zero, but stays attached to the graph so that its rank joins the reductions.
         counts = float(num_targets > 0)
@@ -110,11 +126,14 @@ class CausalLM(HuggingFaceModel):
         head = self.model.get_output_embeddings()
         return self.logit_transform(nn.functional.linear(states, head.weight, head.bias))
 
-    def _summed_losses(self, states: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def _summed_losses(
+        self, states: torch.Tensor, labels: torch.Tensor, tokens: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         head = self.model.get_output_embeddings()
-        rows = loss.chunk_size(states.shape[-1] if self.logit_transform is None else head.out_features, states.device)
-        objective = self.token_losses if self.has_own_objective else None
-        if self.logit_transform is None or objective is not None or not torch.is_grad_enabled():
+        vocab_size = states.shape[-1] if self.logit_transform is None else head.out_features
+        rows = loss.chunk_size(vocab_size, tokens, states.device)
+        if not self.uses_loss_kernel or not torch.is_grad_enabled():
+            objective = self.token_losses if self.has_own_objective else None
             # A quarter of the rows, since this way holds several fp32 copies of the logits.
             return loss.summed_losses(states, labels, self._to_logits, objective, rows // 4)
         inputs = (

@@ -1,10 +1,9 @@
-"""Builds the transformers model: with fp32 weights on rank 0's host, and without any on the other ranks."""
+"""Builds the transformers model: with its weights on rank 0's host, and without any on the other ranks."""
 
 import contextlib
 import copy
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from llmft.errors import ConfigError, listed
 from llmft.hub import loading_errors
 from llmft.model.architecture import SOURCE_KEY
 from llmft.model.new_tokens import add_token_rows
+from llmft.model.ties import note_untied_head, tie, tied_names
 from llmft.parallel import ranks
 
 # Older checkpoints store constants that models now compute.
@@ -25,23 +25,29 @@ _STORED_CONSTANT = re.compile(r"\.((attn|attention)\.bias|masked_bias|causal_mas
 
 
 def load_model(
-    config: ModelConfig, architecture: PretrainedConfig, seed: int, new_token_ids: Sequence[int] = ()
+    config: ModelConfig,
+    architecture: PretrainedConfig,
+    seed: int,
+    new_token_ids: Sequence[int] = (),
+    dtype: torch.dtype = torch.float32,
 ) -> PreTrainedModel:
-    """Every rank must call this. `apply_fsdp_plan` later sends rank 0's weights to the others."""
+    """Every rank must call this. `apply_fsdp_plan` later sends rank 0's weights to the others.
+
+    A `dtype` below fp32 is for a base that will be frozen, and only spares the host a larger copy of stored weights.
+    """
     # Building a model writes to its config.
     architecture = copy.deepcopy(architecture)
     with ranks.together(), loading_errors(SOURCE_KEY, config.pretrained_model_name_or_path), muted("transformers"):
         if ranks.rank() > 0:
             model = empty_model(architecture, config.trust_remote_code)
         elif config.pretrained:
-            model = _from_pretrained(config, architecture)
+            model = _from_pretrained(config, architecture, dtype)
         else:
             torch.manual_seed(seed)
             model = _from_config(architecture, config.trust_remote_code)
     # What is tied follows from the weights, not from the config: the two can disagree.
     tie(model, ranks.from_rank_zero(tied_names(model.named_parameters(remove_duplicate=False))))
-    if _head_came_untied(model):
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    note_untied_head(model)
     add_token_rows(model, new_token_ids)
     return model
 
@@ -58,11 +64,11 @@ def _from_config(architecture: PretrainedConfig, trust_remote_code: bool, **argu
     )
 
 
-def _from_pretrained(config: ModelConfig, architecture: PretrainedConfig) -> PreTrainedModel:
+def _from_pretrained(config: ModelConfig, architecture: PretrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         config.pretrained_model_name_or_path,
         config=architecture,
-        dtype=torch.float32,
+        dtype=dtype,
         trust_remote_code=config.trust_remote_code,
         output_loading_info=True,
         # Reported below, by name.
@@ -97,28 +103,3 @@ def _parameters_on_meta() -> Iterator[None]:
 
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield
-
-
-def tied_names(named_tensors: Iterable[tuple[str, torch.Tensor]]) -> list[list[str]]:
-    """For each distinct tensor, all its names."""
-    names = defaultdict(list)
-    for name, tensor in named_tensors:
-        names[id(tensor)].append(name)
-    return list(names.values())
-
-
-def tie(model: nn.Module, groups: list[list[str]]) -> None:
-    """Make the names in each list one parameter, and untie it from all others."""
-    for names in groups:
-        first = model.get_parameter(names[0])
-        parameter = nn.Parameter(first.detach(), first.requires_grad)
-        for name in names:
-            owner, _, attribute = name.rpartition(".")
-            model.get_submodule(owner).register_parameter(attribute, parameter)
-
-
-def _head_came_untied(model: PreTrainedModel) -> bool:
-    head = model.get_output_embeddings()
-    if not isinstance(head, nn.Linear) or not getattr(model.config, "tie_word_embeddings", False):
-        return False
-    return sum(parameter is head.weight for _, parameter in model.named_parameters(remove_duplicate=False)) == 1

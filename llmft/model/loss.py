@@ -17,8 +17,10 @@ Objective = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 CrossEntropyKernel = Callable[[torch.Tensor, torch.Tensor, LogitTransform], tuple[torch.Tensor, torch.Tensor]]
 
 
-def chunk_size(vocab_size: int, device: torch.device) -> int:
-    return max(128, _CHUNK_LOGITS[device.type] // vocab_size // 128 * 128)
+def chunk_size(vocab_size: int, tokens: int, device: torch.device) -> int:
+    """It falls with the microbatch's tokens, so that a small budget saves this memory too."""
+    rows = min(_CHUNK_LOGITS[device.type] // vocab_size, max(512, tokens // 4))
+    return max(128, rows // 128 * 128)
 
 
 def summed_losses(

@@ -1,5 +1,6 @@
 """Builds the optimizer that a config names."""
 
+import inspect
 from collections.abc import Iterable
 
 import torch
@@ -32,9 +33,25 @@ def build_optimizer(config: Component, parameters: Iterable[torch.Tensor]) -> to
     return instantiate(resolve(config.name, "optimizer.name", _OPTIMIZERS), "optimizer", arguments, list(parameters))
 
 
-def check_optimizer(config: Component) -> None:
-    """Raise now what `build_optimizer` would raise only after the model has loaded."""
-    build_optimizer(config, [torch.nn.Parameter(torch.zeros(2, 2))])
+def check_optimizer(config: Component) -> torch.optim.Optimizer:
+    """Raise now what `build_optimizer` would raise only after the model has loaded. Returns one for a small matrix."""
+    return build_optimizer(config, [torch.nn.Parameter(torch.zeros(2, 2))])
+
+
+def state_bytes(optimizer: torch.optim.Optimizer) -> float:
+    """For each trained value, from a step of its like on a small matrix. AdamW's if it cannot be made again."""
+    weight = torch.nn.Parameter(torch.ones(128, 1024, device="cpu"))
+    weight.grad = torch.ones_like(weight)
+    try:
+        accepted = inspect.signature(type(optimizer)).parameters
+        trial = type(optimizer)(
+            [weight], **{key: value for key, value in optimizer.defaults.items() if key in accepted}
+        )
+        trial.step()
+    # A researcher's optimizer may need anything.
+    except Exception:
+        return 8
+    return sum(value.nbytes for value in trial.state[weight].values() if torch.is_tensor(value)) / weight.numel()
 
 
 def _betas(value: object) -> tuple[float, ...]:

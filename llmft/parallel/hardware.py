@@ -8,33 +8,31 @@ import torch
 from llmft.config import Config
 from llmft.errors import ConfigError
 
-_MICROBATCH_TOKENS = {"cuda": 16384, "cpu": 2048}
+PRECISIONS = {"fp32": torch.float32, "amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
 # Whole tiles for the GPU's matrix products.
 _ROW_MULTIPLE = {"cuda": 128, "cpu": 1}
+# The compute capabilities from which a GPU multiplies in these types at speed.
+_FP16_FROM, _BF16_FROM = (7, 0), (8, 0)
 
 
 @dataclass(frozen=True)
 class Hardware:
     device: torch.device
-    compute_dtype: torch.dtype
-    microbatch_tokens: int
+    precision: str
     row_multiple: int
 
     @classmethod
     def resolve(cls, config: Config, device: torch.device) -> Self:
-        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        if config.precision == "amp_bf16" and device.type == "cuda" and not has_bf16:
-            raise ConfigError(f"precision: {torch.cuda.get_device_name(device)} has no bf16; use fp32.")
-        is_mixed = has_bf16 if config.precision == "auto" else config.precision == "amp_bf16"
-        tokens = config.device_train_microbatch_tokens
-        return cls(
-            device=device,
-            compute_dtype=torch.bfloat16 if is_mixed else torch.float32,
-            microbatch_tokens=_MICROBATCH_TOKENS[device.type] if tokens == "auto" else tokens,
-            row_multiple=_ROW_MULTIPLE[device.type],
-        )
+        capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+        if config.precision == "amp_bf16" and device.type == "cuda" and capability < _BF16_FROM:
+            raise ConfigError(f"precision: {torch.cuda.get_device_name(device)} has no bf16; use amp_fp16 or fp32.")
+        fastest = "amp_bf16" if capability >= _BF16_FROM else "amp_fp16" if capability >= _FP16_FROM else "fp32"
+        return cls(device, fastest if config.precision == "auto" else config.precision, _ROW_MULTIPLE[device.type])
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return PRECISIONS[self.precision]
 
     def describe(self, world_size: int) -> str:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
-        precision = "fp32" if self.compute_dtype == torch.float32 else "amp_bf16"
-        return f"{world_size} x {name}, {precision}, up to {self.microbatch_tokens:,} tokens a microbatch"
+        return f"{world_size} x {name}, {self.precision}"

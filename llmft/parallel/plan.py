@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import nn
@@ -56,14 +57,27 @@ class FSDPPlan:
     shards: int
     compute_dtype: torch.dtype
     activation_checkpointing: bool
+    """Whether every block is recomputed from the start."""
+    offload: Literal["none", "cpu", "nvme"] = "none"
+    offload_path: str | None = None
+    activation_cpu_offload: bool = False
+
+    @property
+    def frees_gathered_blocks(self) -> bool:
+        """After their forward pass. With offload always, or the device would come to hold all weights."""
+        return self.strategy in ("FULL_SHARD", "HYBRID_SHARD") or self.offload != "none"
 
     def describe(self) -> str:
         layout = (
             f"{self.strategy}, {self.shards} shard(s) x {self.replicas} replica(s)" if self.strategy else "unsharded"
         )
-        return f"{layout}, {len(self.blocks)} blocks" + (
-            ", activation checkpointing" if self.activation_checkpointing else ""
-        )
+        extras = {
+            "activation checkpointing": self.activation_checkpointing,
+            "blocks' inputs on the host": self.activation_cpu_offload,
+            f"offloaded to {self.offload_path or 'the host'}": self.offload != "none",
+            "so gathered again for backward": self.offload != "none" and self.strategy == "SHARD_GRAD_OP",
+        }
+        return ", ".join([layout, f"{len(self.blocks)} blocks", *(words for words, holds in extras.items() if holds)])
 
 
 def build_fsdp_plan(
@@ -80,7 +94,8 @@ def build_fsdp_plan(
     """
     config = config or FSDPConfig()
     blocks = _named_blocks(model, config.wrap) if isinstance(config.wrap, list) else _found_blocks(model)
-    if config.activation_checkpointing is True and not blocks:
+    recomputes = config.activation_checkpointing is True or config.activation_cpu_offload
+    if recomputes and not blocks:
         raise ConfigError(
             "fsdp_config.activation_checkpointing: there are no blocks to recompute; name some in fsdp_config.wrap."
         )
@@ -95,14 +110,18 @@ def build_fsdp_plan(
         _refuse_skipped_layers(model)
     # Autocast does not reach experts that are stacked in one tensor; FSDP's casts do.
     needs_casts = compute_dtype != torch.float32 and any(weight.ndim == 3 for weight in model.parameters())
-    automatic: ShardingStrategy | None = "FULL_SHARD" if world_size > 1 or needs_casts else None
+    needs_fsdp = world_size > 1 or needs_casts or config.offload != "none"
+    automatic: ShardingStrategy | None = "FULL_SHARD" if needs_fsdp else None
     return FSDPPlan(
         blocks=tuple(blocks),
         strategy=automatic if strategy == "auto" else strategy,
         replicas=world_size // shards,
         shards=shards,
         compute_dtype=compute_dtype,
-        activation_checkpointing=config.activation_checkpointing is True,
+        activation_checkpointing=recomputes,
+        offload=config.offload,
+        offload_path=config.offload_path,
+        activation_cpu_offload=config.activation_cpu_offload,
     )
 
 

@@ -30,9 +30,10 @@ def start_rank(timeout: float) -> Device:
         device = DeviceGPU(allow_tf32=False)
     else:
         device = DeviceCPU()
-        if ranks_here > 1 and "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, torch.get_num_threads() // ranks_here))
-    composer_dist.initialize_dist(device, timeout)
+    if ranks_here > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // ranks_here))
+    # A lone rank has no use for NCCL, whose buffers take of its GPU.
+    composer_dist.initialize_dist(device if composer_dist.get_world_size() > 1 else DeviceCPU(), timeout)
     if world_size() > 1:
         _host_group(dist.group.WORLD)
     return device

@@ -15,8 +15,11 @@ from llmft import compat
 from llmft.errors import ConfigError
 from llmft.parallel import ranks
 from llmft.parallel.experts import give_idle_experts_gradients
+from llmft.parallel.host_tensors import pinned_zeros, zeros_in_files
+from llmft.parallel.journal import journal
+from llmft.parallel.offload import Offload, ReduceHook
 from llmft.parallel.plan import FSDPPlan
-from llmft.parallel.recompute import recompute_in_backward
+from llmft.parallel.recompute import allow_recomputing, recompute_first
 
 
 def apply_fsdp_plan(model: HuggingFaceModel, plan: FSDPPlan, device: torch.device) -> None:
@@ -27,8 +30,8 @@ def apply_fsdp_plan(model: HuggingFaceModel, plan: FSDPPlan, device: torch.devic
     blocks = [model.model.get_submodule(name) for name in plan.blocks]
     for block in blocks:
         give_idle_experts_gradients(block)
-        if plan.activation_checkpointing:
-            recompute_in_backward(block)
+        allow_recomputing(block, plan.activation_cpu_offload)
+    recompute_first(blocks, len(blocks) if plan.activation_checkpointing else 0)
     _receive(model.buffers(), device)
     if plan.strategy is None:
         _receive(model.parameters(), device)
@@ -48,13 +51,29 @@ def _shard(model: nn.Module, blocks: list[nn.Module], plan: FSDPPlan, device: to
     mesh = _mesh(plan, device, backend_averages)
     # Inputs are left as they are: autocast converts what needs it.
     precision = MixedPrecisionPolicy(plan.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    with ranks.together():
+        zeros = zeros_in_files(plan.offload_path) if plan.offload_path else pinned_zeros
+    offload = None if plan.offload == "none" else Offload(device, zeros)
     for unit in [*blocks, model]:
         _receive([parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)], device)
         # The root holds the head, which backward needs first.
-        frees_weights = unit is not model and plan.strategy in ("FULL_SHARD", "HYBRID_SHARD")
+        frees_weights = unit is not model and plan.frees_gathered_blocks
         fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=frees_weights)
-        if not backend_averages and isinstance(unit, FSDPModule):
-            unit.set_all_reduce_hook(functools.partial(_finish_average, replicated=plan.replicas > 1))
+        assert isinstance(unit, FSDPModule)
+        compat.watch_process_groups(unit, journal.watch)
+        hooks: list[ReduceHook] = []
+        if not backend_averages:
+            hooks.append(functools.partial(_finish_average, replicated=plan.replicas > 1))
+        if offload is not None:
+            with ranks.together():
+                hooks.append(offload.add(unit))
+        if hooks:
+            unit.set_all_reduce_hook(functools.partial(_run_each, hooks))
+
+
+def _run_each(hooks: list[ReduceHook], gradients: torch.Tensor) -> None:
+    for hook in hooks:
+        hook(gradients)
 
 
 def _mesh(plan: FSDPPlan, device: torch.device, backend_averages: bool) -> DeviceMesh:
@@ -71,14 +90,15 @@ def _mesh(plan: FSDPPlan, device: torch.device, backend_averages: bool) -> Devic
 
 def _finish_average(gradients: torch.Tensor, replicated: bool) -> None:
     if replicated:
-        dist.all_reduce(gradients)
+        dist.all_reduce(gradients, group=journal.watch(dist.group.WORLD))
     gradients.div_(ranks.world_size())
 
 
 def _receive(tensors: Iterable[torch.Tensor], device: torch.device) -> None:
     """Give each tensor rank 0's value on `device`. It stays the same object, so that tied weights stay tied."""
-    for tensor in tensors:
-        received = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    tensors = list(tensors)
+    for tensor, dtype in zip(tensors, ranks.from_rank_zero([tensor.dtype for tensor in tensors]), strict=True):
+        received = torch.empty(tensor.shape, dtype=dtype, device=device)
         if ranks.rank() == 0:
             received.copy_(tensor.detach())
         if ranks.world_size() > 1:

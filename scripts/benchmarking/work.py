@@ -29,15 +29,19 @@ class Work:
             return transformers.AutoModelForCausalLM.from_config(self.architecture(), dtype=torch.float32, **arguments)
 
     def rows(self, steps: int) -> list[dict[str, list[int]]]:
-        """Random tokens. Lengths are log-normal, and the first 20-60% of a row is prompt."""
-        random = np.random.RandomState(0)
-        rows = []
-        for _ in range(steps * self.examples_per_step):
-            length = int(np.clip(random.lognormal(np.log(450), 0.8), 8, MAX_SEQ_LEN))
-            ids = random.randint(3, self.shape["vocab_size"], length).tolist()
-            prompt = int(length * random.uniform(0.2, 0.6))
-            rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
-        return rows
+        return random_rows(steps * self.examples_per_step, self.shape["vocab_size"])
+
+
+def random_rows(count: int, vocabulary: int, fixed_length: int | None = None) -> list[dict[str, list[int]]]:
+    """Lengths are log-normal unless fixed, and the first 20-60% of a row is prompt."""
+    random = np.random.RandomState(0)
+    rows = []
+    for _ in range(count):
+        length = fixed_length or int(np.clip(random.lognormal(np.log(450), 0.8), 8, MAX_SEQ_LEN))
+        ids = random.randint(3, vocabulary, length).tolist()
+        prompt = int(length * random.uniform(0.2, 0.6))
+        rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
+    return rows
 
 
 def _llama(width: int, layers: int, heads: int, key_heads: int, mlp: int, vocabulary: int) -> dict[str, Any]:

@@ -54,7 +54,9 @@ def job_config(folder, model_folder, rows=None):
 
 
 def whole(tensor):
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu().clone()
+    if isinstance(tensor, DTensor):
+        tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+    return tensor.detach().cpu().clone()
 
 
 class GradientRecorder(composer.Callback):
@@ -62,7 +64,7 @@ class GradientRecorder(composer.Callback):
         self.steps = []
 
     def after_train_batch(self, state, logger):
-        weights = state.model.model.named_parameters()
+        weights = [(name, weight) for name, weight in state.model.model.named_parameters() if weight.requires_grad]
         self.steps.append({name: whole(torch.zeros_like(w) if w.grad is None else w.grad) for name, w in weights})
 
 

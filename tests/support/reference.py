@@ -1,5 +1,7 @@
 """The independent reference: plain transformers, one example at a time. It uses nothing of llmft."""
 
+import statistics
+
 import torch
 import transformers
 
@@ -56,3 +58,18 @@ def relative_distance(actual, expected):
     """Between two dicts of tensors, as a share of the expected ones' global norm."""
     assert actual.keys() == expected.keys()
     return norm(actual[name] - expected[name] for name in expected) / norm(expected.values())
+
+
+def nf4_rounded(weight):
+    """Each run of 64 values in a row, at the nearest of the levels that the QLoRA paper defines."""
+    normal, last = statistics.NormalDist(), 1 - (1 / 30 + 1 / 32) / 2
+    sides = (-1, 7), (1, 8)
+    quantiles = [
+        sign * normal.inv_cdf(0.5 + (last - 0.5) * i / count) for sign, count in sides for i in range(count + 1)
+    ]
+    levels = torch.tensor(quantiles) / max(quantiles)
+    blocks = []
+    for block in weight.split(64, dim=1):
+        scale = block.abs().amax(1, keepdim=True)
+        blocks.append(levels[((block / scale).unsqueeze(-1) - levels).abs().argmin(-1)] * scale)
+    return torch.cat(blocks, dim=1)

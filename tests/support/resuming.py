@@ -53,6 +53,8 @@ def whole_state(state):
     reshard(state.model)
     tensors = {}
     for name, weight in state.model.named_parameters():
+        if not weight.requires_grad:
+            continue
         tensors[name] = whole(weight)
         moments = state.optimizers[0].state.get(weight, {})
         tensors |= {f"{name}:{key}": whole(moments[key]) for key in sorted(moments) if torch.is_tensor(moments[key])}

@@ -101,6 +101,9 @@ def _choose_padded_attention(probe: Probe, audit: AttentionAudit, length: int) -
         audit.has_softcap or problem_of(lambda: check_same_as_eager(probe, length))
     ):
         model.padded_attention = "eager"
+    if not all(ranks.gather(bool(probe.logits([probe.example(length)])[0].isfinite().all()))):
+        fix = "use precision=fp32 or amp_bf16" if model.compute_dtype == torch.float16 else "check its weights"
+        raise ConfigError(f"model: its logits are not finite in {model.compute_dtype}; {fix}.")
     if not all(ranks.gather(is_causal(probe, length))):
         raise ConfigError(
             f"model: in {type(model.model).__name__} a token sees the ones after it, so it would copy its targets; "

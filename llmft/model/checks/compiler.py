@@ -39,7 +39,7 @@ def check_compiler(probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch)
         probe.model.train()
         probe.run(batch)
     require(not problems, next(iter(problems), ""))
-    if probe.model.logit_transform is not None and not probe.model.has_own_objective:
+    if probe.model.uses_loss_kernel:
         _check_loss_kernel(probe, len(batch["target_positions"]))
 
 
@@ -84,7 +84,7 @@ def _results(block: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: 
 def _check_loss_kernel(probe: Probe, num_targets: int) -> None:
     model = probe.model
     vocab_size = model.model.get_output_embeddings().out_features
-    rows = min(num_targets, loss.chunk_size(vocab_size, probe.device))
+    rows = min(num_targets, loss.chunk_size(vocab_size, num_targets, probe.device))
     raw = torch.randn(rows, vocab_size, device=probe.device, dtype=model.compute_dtype).mul_(4)
     labels = torch.randint(vocab_size, (rows,), device=probe.device)
     actual = _compiled(model.cross_entropy_kernel)(raw, labels, model.logit_transform)

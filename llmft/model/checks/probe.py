@@ -16,7 +16,7 @@ from llmft.parallel import ranks
 
 # Relative RMS differences. In bf16 two right kernels differ by a few percent after many layers, so comparisons
 # can only catch gross faults there. The checks that need no tolerance catch the subtle ones.
-ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 0.1}
+ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 0.1, torch.float16: 0.05}
 # Of a long example, only this many positions at each end are compared.
 _ENDS = 16
 
@@ -77,9 +77,10 @@ class Probe:
         return Example(ids, ids)
 
     def run(self, batch: Microbatch) -> dict[str, Any]:
-        return self.model(
-            {name: value.to(self.device) if torch.is_tensor(value) else value for name, value in batch.items()}
-        )
+        return self.model(self.on_device(batch))
+
+    def on_device(self, batch: Microbatch) -> Microbatch:
+        return {name: value.to(self.device) if torch.is_tensor(value) else value for name, value in batch.items()}
 
     def logits(
         self, examples: Sequence[Example], layout: Layout = Layout.SINGLE, pad_id: int = 0

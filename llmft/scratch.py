@@ -13,12 +13,12 @@ _PREFIX = "llmft-scratch-"
 
 
 @functools.cache
-def scratch_folder() -> Path:
-    for lock in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/lock"):
+def scratch_folder(parent: Path | None = None) -> Path:
+    for lock in (parent or Path(tempfile.gettempdir())).glob(f"{_PREFIX}*/lock"):
         with contextlib.suppress(OSError), lock.open("r+") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(lock.parent)
-    folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
+    folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     # Held until the process ends, and named only once it is held.
     with contextlib.suppress(OSError):

@@ -1,0 +1,54 @@
+"""Say whether a config fits your GPUs, and with which settings. Needs no GPU and no weights."""
+
+import argparse
+import contextlib
+import json
+import math
+import sys
+
+from llmft.cli.train import add_config_arguments
+from llmft.config import load_config
+from llmft.config.size import parse_size
+from llmft.entry import quieten_libraries
+from llmft.errors import ConfigError
+
+_USUAL_GPUS_A_NODE = 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument("--gpus", metavar="N", type=int, default=1, help="on all nodes together (default: 1)")
+    parser.add_argument("--gpu-memory", metavar="SIZE", help="of each, such as 40GiB (default: max_device_memory)")
+    parser.add_argument("--gpus-per-node", metavar="N", type=int, help=f"default: up to {_USUAL_GPUS_A_NODE}")
+    parser.add_argument("--host-memory", metavar="SIZE", help="of each node (default: enough)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, with sizes in bytes")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    config = load_config(arguments.config, arguments.overrides)
+    gpus, per_node = arguments.gpus, arguments.gpus_per_node
+    if gpus < 1:
+        raise ConfigError(f"--gpus {gpus}: use 1 or more.")
+    if per_node is None:
+        per_node = max(count for count in range(1, _USUAL_GPUS_A_NODE + 1) if gpus % count == 0)
+    elif per_node < 1 or gpus % per_node:
+        raise ConfigError(f"--gpus-per-node {per_node}: use a number that divides --gpus {gpus}.")
+    gpu_memory = min(_size(arguments.gpu_memory, "--gpu-memory"), _size(config.max_device_memory, "max_device_memory"))
+    if gpu_memory == math.inf:
+        raise ConfigError("--gpu-memory: missing; give each GPU's memory, such as --gpu-memory 40GiB.")
+    host_memory = _size(arguments.host_memory, "--host-memory")
+    # Imported only now, so that a wrong config fails at once.
+    from llmft.memory import report
+    from llmft.memory.forecast import Machine
+
+    quieten_libraries()
+    with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+        result = report.plan_memory(config, gpus, Machine(gpu_memory, host_memory, per_node))
+    print(json.dumps(result) if arguments.json else report.as_text(result))
+    return 0
+
+
+def _size(text: str | None, option: str) -> float:
+    if text is not None and parse_size(text) is None:
+        raise ConfigError(f'{option}: "{text}" is not valid; use a size such as 40GiB.')
+    return parse_size(text or "") or math.inf

@@ -1,0 +1,68 @@
+"""Refuses a model that cannot fit before it is moved, and words the settings that would help."""
+
+import math
+
+from composer.utils import dist
+
+from llmft.config import Config
+from llmft.config.size import shown
+from llmft.errors import ConfigError, listed
+from llmft.memory.budget import USABLE_SHARE, Budget
+from llmft.memory.footprint import Footprint
+from llmft.memory.forecast import Machine, budget_choices, remedies
+from llmft.parallel import ranks
+from llmft.parallel.device_memory import host_memory_a_rank, tensor_limit
+
+_ENOUGH_TO_TUNE_KERNELS = 16384
+
+
+def require_room(config: Config, footprint: Footprint) -> None:
+    """Only what is certain counts: weights, gradients and optimizer state."""
+    if footprint.device.type != "cuda":
+        return
+    leanest = budget_choices(config, footprint, footprint.longest).leanest
+    # Rank 0 lets go of the loaded model as it is sharded.
+    host = host_memory_a_rank() + footprint.shapes.total.size() / dist.get_local_world_size()
+    sides = {
+        "the GPU": (footprint.resident, tensor_limit(footprint.device)),
+        "the host": (footprint.on_host(leanest), host),
+    }
+    with ranks.together():
+        for side, (needed, there) in sides.items():
+            if needed > there:
+                raise ConfigError(
+                    f"model: its weights, gradients and optimizer state take {shown(needed)} a rank, but {side} has "
+                    f"{shown(there)} for them; {_ways_to_fit(config, footprint, host * dist.get_local_world_size())}."
+                )
+
+
+def tokens_for_checks(config: Config, footprint: Footprint) -> int:
+    """About the budget to come, which the start-up checks run before."""
+    choices = budget_choices(config, footprint, _ENOUGH_TO_TUNE_KERNELS)
+    is_gpu = footprint.device.type == "cuda"
+    room = USABLE_SHARE * min(ranks.gather(tensor_limit(footprint.device))) - footprint.resident if is_gpu else math.inf
+    return (choices.fastest(footprint.training, room) or Budget(min(footprint.longest, choices.leanest.tokens))).tokens
+
+
+def single_example_problem(config: Config, footprint: Footprint, tokens: int) -> str:
+    return f"a single example of {tokens:,} tokens does not fit; {_ways_to_fit(config, footprint)}."
+
+
+def _ways_to_fit(config: Config, footprint: Footprint, host_memory: float = math.inf) -> str:
+    """First the overrides that the estimate finds to be enough, then what else lowers memory."""
+    ways, plan = [], footprint.plan
+    if footprint.device.type == "cuda":
+        machine = Machine(tensor_limit(footprint.device) + footprint.context, host_memory, dist.get_local_world_size())
+        ways += [
+            f"add {' '.join(way.overrides)}" for way in remedies(config, footprint, machine, footprint.longest)[:2]
+        ]
+    if not ways:
+        possible = {
+            "fsdp_config.activation_checkpointing=auto": config.fsdp_config.activation_checkpointing is False,
+            "optimizer.name=adamw_8bit": footprint.state_bytes > 4,
+            "fsdp_config.offload=cpu": plan.offload == "none",
+        }
+        ways += [f"set {setting}" for setting, helps in possible.items() if helps]
+    if config.model.quantization is None:
+        ways.append("set model.quantization=nf4" if config.model.peft_config else "use LoRA (model.peft_config)")
+    return listed([*ways, "lower max_seq_len", "add GPUs"])

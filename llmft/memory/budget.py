@@ -1,0 +1,86 @@
+"""Picks a microbatch's tokens and the blocks to recompute: the fastest pair that fits. No device is involved."""
+
+import bisect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+# A microbatch's casts, copies and launches take as long as this many tokens. So more tokens gain little beyond the cap.
+_OVERHEAD_TOKENS = {"device": 1024, "offloaded": 8192}
+_MOST_TOKENS = {"device": 32768, "offloaded": 65536}
+_COST_OF_RECOMPUTING_ALL = 0.3
+_TOKEN_STEP = 256
+_TRIALS, _WORTH_A_TRIAL = 6, 0.995
+# Of the memory that is there, the rest is left for fragments and for microbatches unlike the trial's.
+USABLE_SHARE = 0.94
+
+
+@dataclass(frozen=True)
+class Budget:
+    tokens: int
+    recomputed: int = 0
+    """How many blocks."""
+
+
+Size = Callable[[Budget], float]
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Budgets from `leanest` to `roomiest`."""
+
+    leanest: Budget
+    roomiest: Budget
+    block_count: int
+    is_offloaded: bool = False
+
+    def time_a_token(self, budget: Budget) -> float:
+        """Relative to a microbatch without end. A fixed model: timing would make a run's rounding vary."""
+        overhead = _OVERHEAD_TOKENS["offloaded" if self.is_offloaded else "device"]
+        return 1 + _COST_OF_RECOMPUTING_ALL * budget.recomputed / max(self.block_count, 1) + overhead / budget.tokens
+
+    def fastest(self, size: Size, room: float) -> Budget | None:
+        """Of those whose `size` is within `room`."""
+        least, most = self.leanest.tokens, self.roomiest.tokens
+        tokens = sorted({least, *range(least - least % _TOKEN_STEP + _TOKEN_STEP, most, _TOKEN_STEP), most})
+        fitting = [
+            Budget(tokens[count - 1], recomputed)
+            for recomputed in range(self.roomiest.recomputed, self.leanest.recomputed + 1)
+            if (count := bisect.bisect_right(tokens, room, key=lambda number: size(Budget(number, recomputed))))
+        ]
+        return min(fitting, key=self.time_a_token, default=None)
+
+    def after_failure(self, budget: Budget, failed_tokens: int | None) -> Budget | None:
+        """`failed_tokens` is the size of the microbatch that did not fit, or None if it was a single example."""
+        if failed_tokens is not None:
+            return Budget(max(1, min(budget.tokens, failed_tokens) * 3 // 4), budget.recomputed)
+        left = self.leanest.recomputed - budget.recomputed
+        return Budget(budget.tokens, budget.recomputed + math.ceil(left / 2)) if left > 0 else None
+
+
+def most_tokens(is_offloaded: bool) -> int:
+    return _MOST_TOKENS["offloaded" if is_offloaded else "device"]
+
+
+def search(choices: Choices, estimate: Size, measure: Size, room: float) -> tuple[Budget, float] | None:
+    """The fastest budget that `measure` finds within `room`, with its size. `measure` is infinite where it fails.
+
+    The estimate, scaled by the last measurement, says which to try. The leanest needs no more than to run at all.
+    """
+    measured: dict[Budget, float] = {}
+    scale, ceiling = 1.0, math.inf
+    best = None
+    for _ in range(_TRIALS):
+        budget = choices.fastest(estimate, min(room / scale, ceiling)) or choices.leanest
+        if budget in measured or (best and choices.time_a_token(budget) > _WORTH_A_TRIAL * choices.time_a_token(best)):
+            break
+        size = measured[budget] = measure(budget)
+        if size <= room:
+            best = budget
+        else:
+            ceiling = 0.99 * estimate(budget)
+        scale = (max(size, 1) if size < math.inf else 1.6 * max(room, 1)) / estimate(budget)
+    if best is not None:
+        return best, measured[best]
+    size = measured[choices.leanest] if choices.leanest in measured else measure(choices.leanest)
+    return (choices.leanest, size) if size < math.inf else None

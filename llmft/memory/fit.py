@@ -1,0 +1,92 @@
+"""Finds the budgets of a run that is about to start: by trials on a GPU, and from the estimate on a CPU."""
+
+import dataclasses
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+
+from llmft.config import Config
+from llmft.config.size import parse_size, shown
+from llmft.console import say
+from llmft.errors import ConfigError
+from llmft.memory.advice import single_example_problem
+from llmft.memory.budget import USABLE_SHARE, Budget, Choices, search
+from llmft.memory.footprint import Footprint
+from llmft.memory.trials import EVALUATION, TRAINING, Trials
+from llmft.parallel import ranks
+from llmft.parallel.device_memory import host_memory_a_rank, tensor_limit
+from llmft.parallel.tensors import local_part
+
+_REHEARSAL_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Fit:
+    training: Budget
+    evaluation: Budget
+    remark: str
+
+
+def measured_fit(
+    config: Config,
+    choices: Choices,
+    footprint: Footprint,
+    trials: Trials,
+    optimizer: torch.optim.Optimizer,
+    evaluates: bool,
+) -> Fit:
+    longest = footprint.longest
+    trials.rehearse(TRAINING, min(longest, _REHEARSAL_TOKENS))
+    own = tensor_limit(footprint.device), torch.cuda.memory_allocated() + _state_to_come(footprint, optimizer)
+    limit, held = min(ranks.gather(own), key=lambda sizes: sizes[0] - sizes[1])
+    room = USABLE_SHARE * limit - held
+
+    def peak(kind: str, budget: Budget) -> float:
+        size = trials.peak(kind, Budget(max(budget.tokens, longest), budget.recomputed), longest)
+        # The trial had the use of the room that the optimizer's state will take.
+        return size if held + size <= limit else math.inf
+
+    found = search(choices, footprint.training, functools.partial(peak, TRAINING), room)
+    if found is None and choices.leanest.tokens > longest:
+        say(f"device_train_microbatch_tokens: {choices.leanest.tokens:,} do not fit, so there will be fewer.")
+        choices = dataclasses.replace(choices, leanest=Budget(longest, choices.leanest.recomputed))
+        found = search(choices, footprint.training, functools.partial(peak, TRAINING), room)
+    if found is None:
+        raise ConfigError(f"max_seq_len: {single_example_problem(config, footprint, longest)}")
+    (training, size), evaluation = found, Budget(found[0].tokens)
+    if evaluates:
+        # At full length, since the compiler tunes its kernels to the first shapes that it sees.
+        trials.rehearse(EVALUATION, longest)
+        if training.tokens < choices.roomiest.tokens:
+            choices = dataclasses.replace(choices, leanest=evaluation, roomiest=Budget(choices.roomiest.tokens))
+            evaluation, _ = search(choices, footprint.evaluation, functools.partial(peak, EVALUATION), room) or (
+                evaluation,
+                0,
+            )
+    # So that the run's own peak shows, and not that of a trial that was too large.
+    torch.cuda.reset_peak_memory_stats()
+    return Fit(training, evaluation, f"; at most {shown(held + size)} of the {shown(limit)} free for tensors")
+
+
+def estimated_fit(config: Config, choices: Choices, footprint: Footprint, trials: Trials, evaluates: bool) -> Fit:
+    """A trial would take a CPU as long as a step, and a host that runs out kills the process."""
+    if ranks.world_size() > 1:
+        for kind in [TRAINING, EVALUATION] if evaluates else [TRAINING]:
+            trials.rehearse(kind, min(footprint.longest, _REHEARSAL_TOKENS))
+    room = (
+        USABLE_SHARE * host_memory_a_rank() - footprint.gradients - (0 if footprint.in_files else footprint.optimizer)
+    )
+    if config.max_device_memory is not None:
+        room = min(room, (parse_size(config.max_device_memory) or 0) - footprint.resident)
+    budget = choices.fastest(footprint.training, min(ranks.gather(room)))
+    training = budget or choices.leanest
+    return Fit(training, Budget(training.tokens), "" if budget else "; even that may take more memory than there is")
+
+
+def _state_to_come(footprint: Footprint, optimizer: torch.optim.Optimizer) -> float:
+    if footprint.plan.offload != "none":
+        return 0
+    values = [value for state in optimizer.state.values() for value in state.values() if torch.is_tensor(value)]
+    return max(0, footprint.optimizer - sum(local_part(value).nbytes for value in values))

@@ -1,0 +1,129 @@
+"""Estimates a rank's memory, in bytes, from a model's shapes and its plan."""
+
+from dataclasses import dataclass
+
+import torch
+
+from llmft.memory.budget import Budget
+from llmft.memory.shapes import Shapes, Weights
+from llmft.model import loss
+from llmft.optim.streamed import PIECES_AT_ONCE, VALUES_A_PIECE
+from llmft.parallel.device_memory import outside_the_allocator
+from llmft.parallel.plan import FSDPPlan
+
+# Without the compiler, norms and activation functions keep their intermediate results too.
+_UNCOMPILED = 1.6
+
+
+@dataclass(frozen=True)
+class Footprint:
+    shapes: Shapes
+    plan: FSDPPlan
+    device: torch.device
+    state_bytes: float
+    """The optimizer's, for each trained value."""
+    longest: int
+    is_compiled: bool
+    has_fused_loss: bool = True
+    keeps_attention_scores: bool = False
+
+    @property
+    def weights(self) -> float:
+        return self.shapes.total.size() / self.plan.shards
+
+    @property
+    def gradients(self) -> float:
+        return 4 * self.shapes.total.trained / self.plan.shards
+
+    @property
+    def optimizer(self) -> float:
+        return self.state_bytes * self.shapes.total.trained / self.plan.shards
+
+    @property
+    def context(self) -> float:
+        return outside_the_allocator(self.plan.shards * self.plan.replicas)
+
+    @property
+    def resident(self) -> float:
+        """What stays on the device between steps."""
+        return self.weights + self.gradients + self.optimizer if self.plan.offload == "none" else 0
+
+    @property
+    def in_files(self) -> float:
+        return self.weights + self.optimizer if self.plan.offload == "nvme" else 0
+
+    def on_host(self, budget: Budget) -> float:
+        offloaded = self.weights + self.gradients + self.optimizer - self.resident - self.in_files
+        return offloaded + (budget.recomputed * self._block_input(budget) if self.plan.activation_cpu_offload else 0)
+
+    def training(self, budget: Budget) -> float:
+        """The peak on top of `resident`: at the loss, in the last block's backward pass, or at the pass's end."""
+        shapes, size = self.shapes, self._size
+        whole = max(shapes.block_count, 1) - budget.recomputed
+        kept = whole * (self._block_activations(budget) + self._casts(shapes.block))
+        kept += 0 if self.plan.activation_cpu_offload else budget.recomputed * self._block_input(budget)
+        head_gradient = size * shapes.head.trained
+        at_loss = kept + self._casts(shapes.head) + head_gradient + self._loss(budget)
+        # Autograd holds a tied head's gradient until the embedding's arrives, and FSDP until the end.
+        held = head_gradient if self.plan.strategy else 4 * shapes.head.trained * shapes.is_tied
+        again = 0 if whole else self._block_activations(budget) + self._casts(shapes.block)
+        at_block = kept + held + again + self._block_work(budget) + self._reduction(shapes.block)
+        at_end = self._reduction(shapes.root) if self.plan.strategy else held + 4 * shapes.embedding.trained
+        return max(self._gathered() + max(at_loss, at_block), at_end, self._update())
+
+    def evaluation(self, budget: Budget) -> float:
+        at_loss = self._casts(self.shapes.head) + self._loss(budget)
+        return self._gathered() + max(at_loss, self._block_activations(budget) + self._casts(self.shapes.block))
+
+    @property
+    def _size(self) -> int:
+        return self.plan.compute_dtype.itemsize
+
+    def _block_input(self, budget: Budget) -> float:
+        # Autocast leaves the stream between blocks in the embedding's own dtype.
+        is_fp32 = self.plan.strategy is None and self.shapes.embedding.trained
+        return budget.tokens * self.shapes.width * (4 if is_fp32 else self._size)
+
+    def _block_activations(self, budget: Budget) -> float:
+        values = self.shapes.saved_values * (1 if self.is_compiled else _UNCOMPILED)
+        return budget.tokens * self._size * values + self._block_input(budget) + self._scores(budget)
+
+    def _scores(self, budget: Budget) -> float:
+        count = budget.tokens * self.longest * self.shapes.attention_heads * self.keeps_attention_scores
+        return count * (2 * self._size if self.is_compiled else 4 + self._size)
+
+    def _block_work(self, budget: Budget) -> float:
+        gradients = budget.tokens * self._size * (self.shapes.widest_values + 4 * self.shapes.width)
+        return gradients + self._scores(budget) / 2 + self._size * self.shapes.decoded_values
+
+    def _loss(self, budget: Budget) -> float:
+        vocabulary, size = self.shapes.vocabulary, self._size
+        rows = min(budget.tokens, loss.chunk_size(vocabulary, budget.tokens, self.device))
+        logits = rows * vocabulary * (2 * size if self.is_compiled else size + 13)
+        unfused = 0 if self.has_fused_loss else 3 * budget.tokens * vocabulary * size
+        return logits + unfused + 3 * self._block_input(budget)
+
+    def _casts(self, weights: Weights) -> float:
+        """Autocast's copies, which backward needs. Under FSDP the gathered weights are those."""
+        return self._size * weights.trained if self.plan.strategy is None and self._size < 4 else 0
+
+    def _gathered(self) -> float:
+        if self.plan.strategy is None:
+            return 0
+        shapes, block = self.shapes, self.shapes.block.size(self._size)
+        blocks = block * (1 if self.plan.frees_gathered_blocks else shapes.block_count)
+        arriving = 2 * block if self.plan.shards > 1 else 0
+        fetched = 0 if self.plan.offload == "none" else shapes.block.size() / self.plan.shards
+        return shapes.root.size(self._size) + blocks + arriving + fetched
+
+    def _reduction(self, unit: Weights) -> float:
+        """A unit's gradients on their way into the running sum."""
+        if self.plan.strategy is None:
+            return 4 * unit.trained
+        shard_copies = 1 if self.plan.offload == "none" else 2
+        # The buffers of the block before are still there.
+        return (unit.trained + self.shapes.block.trained / 2) * (4 + 4 * shard_copies / self.plan.shards)
+
+    def _update(self) -> float:
+        largest = min(VALUES_A_PIECE, self.shapes.total.trained)
+        return 0 if self.plan.offload == "none" else PIECES_AT_ONCE * largest * (8 + self.state_bytes)

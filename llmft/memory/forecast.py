@@ -1,0 +1,154 @@
+"""Says from a model's shapes whether a config fits a machine, and which overrides would make it."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from llmft.config import Config
+from llmft.config.size import GIB
+from llmft.memory.budget import USABLE_SHARE, Budget, Choices, most_tokens
+from llmft.memory.footprint import Footprint
+from llmft.memory.shapes import Shapes
+from llmft.parallel.plan import FSDPPlan
+
+# Python, torch, CUDA's libraries and the compiler.
+PROCESS_BYTES = 4 * GIB
+# On a CPU, a larger microbatch only falls out of the caches.
+_MOST_TOKENS_ON_A_CPU = 2048
+_8BIT_STATE_BYTES = 2.07
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpu_memory: float
+    """Of each GPU."""
+    host_memory: float = math.inf
+    ranks_per_node: int = 1
+
+
+@dataclass(frozen=True)
+class Forecast:
+    footprint: Footprint
+    budget: Budget
+    machine: Machine
+    overrides: tuple[str, ...]
+    time_a_token: float
+
+    @property
+    def gpu(self) -> float:
+        return self.footprint.context + self.footprint.resident + self.footprint.training(self.budget)
+
+    @property
+    def host(self) -> float:
+        """Of the node of rank 0, which holds the whole model while it loads."""
+        footprint, ranks = self.footprint, self.machine.ranks_per_node
+        return ranks * PROCESS_BYTES + max(ranks * footprint.on_host(self.budget), footprint.shapes.loaded_bytes)
+
+    @property
+    def fits(self) -> bool:
+        return self.gpu <= self.machine.gpu_memory and self.host <= self.machine.host_memory
+
+
+def expected_footprint(
+    config: Config, model: PreTrainedModel, plan: FSDPPlan, device: torch.device, state_bytes: float, longest: int
+) -> Footprint:
+    """Before the start-up checks, whose verdicts it guesses."""
+    return Footprint(
+        Shapes.of(model, plan.blocks),
+        plan,
+        device,
+        state_bytes,
+        longest,
+        is_compiled=device.type == "cuda" if config.compile == "auto" else config.compile,
+        has_fused_loss=config.fused_loss is not False,
+        keeps_attention_scores=model.config._attn_implementation == "eager"
+        or getattr(model.config.get_text_config(), "attn_logit_softcapping", None) is not None,
+    )
+
+
+def budget_choices(config: Config, footprint: Footprint, share_tokens: int) -> Choices:
+    """`share_tokens` is the most that a rank gets of a step."""
+    plan, longest, blocks = footprint.plan, footprint.longest, footprint.shapes.block_count
+    if (examples := config.device_train_microbatch_size) != "auto":
+        share_tokens = min(share_tokens, examples * longest)
+    if (tokens := config.device_train_microbatch_tokens) != "auto":
+        least = most = min(tokens, max(longest, share_tokens))
+    else:
+        enough = most_tokens(plan.offload != "none") if footprint.device.type == "cuda" else _MOST_TOKENS_ON_A_CPU
+        least, most = longest, max(longest, min(enough, share_tokens))
+    may_recompute = plan.activation_checkpointing or config.fsdp_config.activation_checkpointing == "auto"
+    return Choices(
+        leanest=Budget(least, blocks if may_recompute else 0),
+        roomiest=Budget(most, blocks if plan.activation_checkpointing else 0),
+        block_count=blocks,
+        is_offloaded=plan.offload != "none",
+    )
+
+
+def forecast(
+    config: Config, footprint: Footprint, machine: Machine, share_tokens: int, overrides: tuple[str, ...] = ()
+) -> Forecast:
+    """With the fastest budget that fits, or else the leanest."""
+    choices = budget_choices(config, footprint, share_tokens)
+    room = USABLE_SHARE * (machine.gpu_memory - footprint.context) - footprint.resident
+    budget = choices.fastest(footprint.training, room) or choices.leanest
+    return Forecast(footprint, budget, machine, overrides, choices.time_a_token(budget))
+
+
+def remedies(config: Config, footprint: Footprint, machine: Machine, share_tokens: int) -> list[Forecast]:
+    """The sets of overrides that fit and hold nothing needless, the fastest first."""
+    found: list[Forecast] = []
+    levers = list(_levers(config, footprint))
+    for count in range(1, len(levers) + 1):
+        for chosen in itertools.combinations(levers, count):
+            overrides = tuple(override for lever in chosen for override in lever)
+            settings = dict(override.split("=") for override in overrides)
+            if len(settings) < len(overrides) or any(set(known.overrides) <= set(overrides) for known in found):
+                continue
+            if (outlook := forecast(*_overridden(config, footprint, settings), machine, share_tokens, overrides)).fits:
+                found.append(outlook)
+    offloads = ["none", "cpu", "nvme"]
+    return sorted(found, key=lambda outlook: (offloads.index(outlook.footprint.plan.offload), outlook.time_a_token))
+
+
+def _levers(config: Config, footprint: Footprint) -> Iterator[tuple[str, ...]]:
+    plan = footprint.plan
+    if config.device_train_microbatch_tokens != "auto":
+        yield ("device_train_microbatch_tokens=auto",)
+    if config.fsdp_config.activation_checkpointing is False:
+        yield ("fsdp_config.activation_checkpointing=auto",)
+    elif plan.blocks and not plan.activation_cpu_offload:
+        yield ("fsdp_config.activation_cpu_offload=true",)
+    if plan.strategy and (plan.replicas > 1 or not plan.frees_gathered_blocks):
+        yield ("fsdp_config.sharding_strategy=FULL_SHARD",)
+    if config.optimizer.name in ("adamw", "decoupled_adamw"):
+        yield ("optimizer.name=adamw_8bit",)
+    if plan.offload == "none":
+        yield ("fsdp_config.offload=cpu",)
+    if plan.offload != "nvme":
+        yield "fsdp_config.offload=nvme", "fsdp_config.offload_path=offload"
+
+
+def _overridden(config: Config, footprint: Footprint, settings: Mapping[str, str]) -> tuple[Config, Footprint]:
+    plan: dict[str, Any] = {}
+    if "device_train_microbatch_tokens" in settings:
+        config = dataclasses.replace(config, device_train_microbatch_tokens="auto")
+    if "fsdp_config.activation_checkpointing" in settings:
+        fsdp_config = dataclasses.replace(config.fsdp_config, activation_checkpointing="auto")
+        config = dataclasses.replace(config, fsdp_config=fsdp_config)
+    if "fsdp_config.activation_cpu_offload" in settings:
+        plan |= {"activation_cpu_offload": True, "activation_checkpointing": True}
+    if "fsdp_config.offload" in settings:
+        plan |= {"offload": settings["fsdp_config.offload"], "strategy": footprint.plan.strategy or "FULL_SHARD"}
+    if "fsdp_config.sharding_strategy" in settings:
+        plan |= {"strategy": "FULL_SHARD", "shards": footprint.plan.shards * footprint.plan.replicas, "replicas": 1}
+    state_bytes = _8BIT_STATE_BYTES if "optimizer.name" in settings else footprint.state_bytes
+    return config, dataclasses.replace(
+        footprint, plan=dataclasses.replace(footprint.plan, **plan), state_bytes=state_bytes
+    )

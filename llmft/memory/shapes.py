@@ -1,0 +1,111 @@
+"""The sizes of a model that its memory depends on, read from its modules. It may be on the meta device."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from llmft.model.adapter import adapter_of
+from llmft.model.nf4 import NF4Linear
+
+
+@dataclass(frozen=True)
+class Weights:
+    trained: int
+    """A count of values, which are fp32."""
+    frozen_bytes: int
+
+    @classmethod
+    def of(cls, weights: Iterable[torch.Tensor]) -> Self:
+        weights = list(weights)
+        return cls(
+            trained=sum(weight.numel() for weight in weights if weight.requires_grad),
+            frozen_bytes=sum(weight.numel() * weight.dtype.itemsize for weight in weights if not weight.requires_grad),
+        )
+
+    def size(self, bytes_a_trained_value: float = 4) -> float:
+        return self.trained * bytes_a_trained_value + self.frozen_bytes
+
+
+@dataclass(frozen=True)
+class Shapes:
+    total: Weights
+    loaded_bytes: float
+    """On the host, before any is quantized."""
+    block: Weights
+    """Those of the largest block."""
+    root: Weights
+    """All outside the blocks."""
+    head: Weights
+    embedding: Weights
+    is_tied: bool
+    block_count: int
+    width: int
+    vocabulary: int
+    attention_heads: int
+    saved_values: float
+    """What a compiled block keeps of each token for backward, but for its own input."""
+    widest_values: float
+    """A token's widest activation."""
+    decoded_values: int
+    """Those of the largest quantized weight."""
+
+    @classmethod
+    def of(cls, model: PreTrainedModel, block_names: Sequence[str]) -> Self:
+        config: Any = model.config.get_text_config()
+        blocks = [model.get_submodule(name) for name in block_names]
+        in_blocks = {id(weight) for block in blocks for weight in block.parameters()}
+        largest = max(blocks, key=lambda block: Weights.of(block.parameters()).size(), default=model)
+        head, embedding = model.get_output_embeddings() or nn.Identity(), model.get_input_embeddings()
+        layers = list(_layers(largest, config))
+        width = getattr(config, "hidden_size", None) or min((inputs for inputs, _, _ in layers), default=1)
+        inner = max((inputs * share for inputs, _, share in layers), default=width)
+        # Each product's output but the last, and their inputs: two norms', the attention's and the MLP's.
+        saved = sum(outputs * share for _, outputs, share in layers) + 2 * width + inner
+        # A ReLU's gradient needs only a byte that says where it was above zero.
+        saved -= inner / 2 if any(isinstance(module, nn.ReLU) for module in largest.modules()) else 0
+        quantized = [module for module in largest.modules() if isinstance(module, NF4Linear)]
+        adapter = adapter_of(model)
+        return cls(
+            total=Weights.of(model.parameters()),
+            loaded_bytes=Weights.of(model.parameters()).size()
+            if adapter is None
+            else adapter.merged_structure.num_parameters() * adapter.frozen_dtype.itemsize,
+            block=Weights.of(largest.parameters() if blocks else ()),
+            root=Weights.of(weight for weight in model.parameters() if id(weight) not in in_blocks),
+            head=Weights.of(head.parameters()),
+            embedding=Weights.of(embedding.parameters()),
+            is_tied=not set(head.parameters()).isdisjoint(embedding.parameters()),
+            block_count=len(blocks),
+            width=width,
+            vocabulary=config.vocab_size,
+            attention_heads=getattr(config, "num_attention_heads", None) or 0,
+            saved_values=saved,
+            widest_values=max(inner, width),
+            decoded_values=max((layer.in_features * layer.out_features for layer in quantized), default=0),
+        )
+
+
+def _layers(block: nn.Module, config: Any) -> Iterable[tuple[int, int, float]]:
+    """Each matrix product's inputs and outputs, and how often a token goes through it."""
+    chosen = getattr(config, "num_experts_per_tok", None) or 1
+    shares = {
+        id(module): chosen / len(experts)
+        for name, experts in block.named_modules()
+        if isinstance(experts, nn.ModuleList) and name.endswith("experts")
+        for module in experts.modules()
+    }
+    for name, module in block.named_modules():
+        if ".lora_" in name:
+            continue
+        if isinstance(module, nn.Linear | NF4Linear):
+            yield module.in_features, module.out_features, shares.get(id(module), 1)
+        elif isinstance(module, Conv1D):
+            yield module.nx, module.nf, 1
+        elif "expert" in name:
+            stacked = (weight for weight in module.parameters(recurse=False) if weight.ndim == 3)
+            yield from ((weight.shape[2], weight.shape[1], chosen) for weight in stacked)

@@ -1,0 +1,70 @@
+"""Runs the model on made-up microbatches, and reads what they take of the GPU."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from composer.utils import ensure_tuple
+from torch import nn
+
+from llmft.data.collate import Microbatch, collate
+from llmft.data.microbatches import Layout
+from llmft.data.spec import Splitter
+from llmft.memory.budget import Budget
+from llmft.model.causal_lm import CausalLM
+from llmft.model.checks.probe import Probe
+from llmft.parallel import ranks
+from llmft.parallel.recompute import recompute_first
+from llmft.parallel.recovery import PassFailed, Recovery
+
+TRAINING, EVALUATION = "training", "evaluation"
+
+
+class Trials:
+    """Every rank must make the same calls. Training leaves gradients behind, as an earlier microbatch would."""
+
+    def __init__(
+        self, model: CausalLM, blocks: Sequence[nn.Module], device: torch.device, splitter: Splitter, recovery: Recovery
+    ):
+        self._model, self._blocks, self._splitter, self._recovery = model, blocks, splitter, recovery
+        self._probe = Probe(model, device)
+
+    def rehearse(self, kind: str, length: int) -> None:
+        """A pass over one example, which shows `Recovery` the collectives. Running out of memory is an error here."""
+        self._run(kind, self._microbatch(length, length))
+
+    def peak(self, kind: str, budget: Budget, longest: int) -> float:
+        """The most bytes that any rank needs on top of what it holds. Infinite if one runs out."""
+        batch = self._microbatch(budget.tokens, longest)
+        recompute_first(self._blocks, budget.recomputed)
+        held = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        try:
+            self._recovery.attempt(lambda: self._run(kind, batch))
+        except PassFailed:
+            return math.inf
+        return ranks.largest(torch.cuda.max_memory_allocated() - held)
+
+    def _microbatch(self, tokens: int, longest: int) -> Microbatch:
+        """The worst case: the longest examples, with every token a target."""
+        count, rest = divmod(tokens, longest)
+        lengths = [longest] * count + ([rest] if rest > 1 and self._splitter.layout is Layout.PACKED else [])
+        return collate(list(map(self._probe.example, lengths)), self._splitter.layout, self._splitter.row_multiple)
+
+    def _run(self, kind: str, batch: Microbatch) -> None:
+        self._model.train(kind == TRAINING)
+        self._recovery.begin(kind)
+        with torch.set_grad_enabled(kind == TRAINING):
+            batch = self._probe.on_device(batch)
+            outputs = self._model(batch)
+            if kind == TRAINING:
+                _total(self._model.loss(outputs, batch)).backward()
+        self._recovery.end()
+
+
+def _total(loss: Any) -> Any:
+    """As Composer reads a model's loss."""
+    if isinstance(loss, Mapping) and "total" in loss:
+        return loss["total"]
+    return sum(part.mean() for part in ensure_tuple(loss))

@@ -1,0 +1,53 @@
+"""How much of its device's memory a rank may use, and how to tell that it has run out."""
+
+import contextlib
+import re
+
+import torch
+from composer.utils import dist
+
+from llmft import compat
+from llmft.config.size import GIB, parse_size, shown
+from llmft.errors import ConfigError
+from llmft.parallel.host_memory import available_host_memory
+
+_CUDA_CONTEXT = _NCCL_BUFFERS = 3 * GIB // 4
+_LOADED_LATER = GIB // 4
+_OUT_OF_MEMORY = re.compile(r"out of memory|CUBLAS_STATUS_ALLOC_FAILED|DefaultCPUAllocator: can't allocate")
+
+
+def outside_the_allocator(world_size: int) -> int:
+    """What CUDA and NCCL take of a GPU. It is an allowance: a measurement would count other processes too."""
+    return _CUDA_CONTEXT + (_NCCL_BUFFERS if world_size > 1 else 0)
+
+
+def prepare_allocator(device: torch.device, max_device_memory: str | None) -> None:
+    if device.type != "cuda":
+        return
+    compat.use_expandable_segments()
+    if max_device_memory is None:
+        return
+    outside = outside_the_allocator(dist.get_world_size())
+    if (allowed := (parse_size(max_device_memory) or 0) - outside) <= 0:
+        raise ConfigError(f"max_device_memory: CUDA itself takes about {shown(outside)}; allow more.")
+    torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / torch.cuda.mem_get_info(device)[1]), device)
+
+
+def tensor_limit(device: torch.device) -> int:
+    """The bytes that this rank's tensors may take on a GPU, those that it holds already included."""
+    free, total = torch.cuda.mem_get_info(device)
+    capped = int(torch.cuda.get_per_process_memory_fraction(device) * total)
+    return min(capped, free + torch.cuda.memory_reserved(device) - _LOADED_LATER)
+
+
+def host_memory_a_rank() -> int:
+    return available_host_memory() // dist.get_local_world_size()
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """The compiler and cuBLAS report it as errors of their own."""
+    with contextlib.suppress(AttributeError):
+        error = error.inner_exception  # type: ignore[union-attr]
+    if not isinstance(error, RuntimeError):
+        return False
+    return isinstance(error, torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))

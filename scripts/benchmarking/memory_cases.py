@@ -1,0 +1,66 @@
+"""The models and settings of the memory benchmark."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import transformers
+
+from benchmarking.work import MAX_SEQ_LEN, WORKS
+from llmft.memory.budget import Budget
+
+ARCHITECTURES = {
+    "1b": WORKS["1b-full"].architecture(),
+    "8b": transformers.LlamaConfig.from_dict(
+        WORKS["1b-full"].architecture().to_dict()
+        | {"hidden_size": 4096, "num_hidden_layers": 32, "intermediate_size": 14336, "head_dim": 128}
+        | {"tie_word_embeddings": False}
+    ),
+    "opt-6.7b": transformers.OPTConfig.from_dict(
+        {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "ffn_dim": 16384}
+    ),
+    "bloom-3b": transformers.BloomConfig.from_dict({"hidden_size": 2560, "n_layer": 30, "n_head": 32}),
+    "tiny": WORKS["tiny"].architecture(),
+}
+_LORA = "model.peft_config={peft_type: LORA, r: 16, lora_alpha: 32, target_modules: all-linear}"
+_8BIT = "optimizer.name=adamw_8bit"
+
+
+@dataclass(frozen=True)
+class Case:
+    architecture: str
+    examples_per_step: int
+    overrides: tuple[str, ...] = ()
+    length: int | None = MAX_SEQ_LEN
+    """Of every example, or None for the lengths of `1b-full`."""
+    fixed_budgets: tuple[Budget, ...] = ()
+    """To race against the one that `auto` picks."""
+
+
+def _tokens(count: int) -> str:
+    return f"device_train_microbatch_tokens={count}"
+
+
+_MIXED_1B = Case("1b", 64, length=None)
+CASES = {
+    "1b-auto": dataclasses.replace(_MIXED_1B, fixed_budgets=tuple(map(Budget, (8192, 16384, 24576, 32768, 40960)))),
+    "1b-auto-24": dataclasses.replace(
+        _MIXED_1B,
+        overrides=("max_device_memory=24GiB",),
+        fixed_budgets=(
+            *(Budget(2048, recomputed) for recomputed in (8, 10)),
+            *(Budget(4096, recomputed) for recomputed in (12, 14)),
+            *(Budget(tokens, 16) for tokens in (6144, 8192, 10240, 12288)),
+        ),
+    ),
+    "1b-16k": Case("1b", 16, (_tokens(16384),)),
+    "1b-recomputed": Case("1b", 16, (_tokens(16384), "fsdp_config.activation_checkpointing=true")),
+    "1b-128k": Case("1b", 210, length=None),
+    "1b-128k-cpu": Case("1b", 210, ("fsdp_config.offload=cpu",), length=None),
+    "1b-128k-nvme": Case("1b", 210, ("fsdp_config.offload=nvme",), length=None),
+    "opt-6.7b": Case("opt-6.7b", 64, ("max_device_memory=24GiB", "fsdp_config.offload=cpu", _8BIT)),
+    "bloom-3b": Case("bloom-3b", 8, ("max_device_memory=40GiB", _8BIT)),
+    "8b-qlora": Case("8b", 8, ("max_device_memory=8GiB", _LORA, "model.quantization=nf4", _8BIT)),
+    "8b-lora": Case("8b", 8, (_LORA, _tokens(4096))),
+    # To try the script on a CPU.
+    "tiny": Case("tiny", 4, (_LORA, "model.quantization=nf4"), length=64, fixed_budgets=(Budget(64, 1),)),
+}

@@ -1,0 +1,28 @@
+"""Random weights on the host in seconds. transformers' own initialisation takes minutes for billions of them."""
+
+import torch
+
+import llmft
+from llmft.model.adapter import add_adapter
+from llmft.model.loading import empty_model
+
+# A prime, so that no two rows are alike.
+_POOL = 16_777_259
+
+
+def quick_random_model(recipe: llmft.Recipe) -> llmft.CausalLM:
+    config, hardware = recipe.config.model, recipe.hardware
+    model = empty_model(recipe.architecture, trust_remote_code=False)
+    dtype = torch.float32 if config.peft_config is None else hardware.compute_dtype
+    pool = torch.randn(_POOL, generator=torch.Generator().manual_seed(0)).mul_(0.02).to(dtype)
+    for number, (name, weight) in enumerate(model.named_parameters()):
+        values = torch.empty(weight.shape, dtype=dtype)
+        if weight.ndim == 1:
+            values.fill_(0 if name.endswith("bias") else 1)
+        else:
+            for part in values.view(-1).split(_POOL - 1009 * number):
+                part.copy_(pool[-len(part) :])
+        torch.utils.swap_tensors(weight, torch.nn.Parameter(values))
+    if config.peft_config is not None:
+        add_adapter(model, config, dtype, hardware.device)
+    return llmft.CausalLM(model)

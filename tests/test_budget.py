@@ -1,0 +1,142 @@
+"""The choice of a budget, on made-up devices, and `llmft plan`."""
+
+import json
+import math
+import random
+
+import pytest
+import transformers
+
+from llmft import cli
+from llmft.config.size import GIB
+from llmft.memory import fit
+from llmft.memory.budget import Budget, Choices, search
+from llmft.memory.trials import TRAINING
+from tests.support.jobs import RecordingRecipe, assert_equals_plain_loop, job_config, train
+from tests.support.ranks import run_ranks
+
+CHOICES = Choices(leanest=Budget(2048, 16), roomiest=Budget(32768, 0), block_count=16)
+
+
+def linear(constant, a_block, an_input):
+    return lambda budget: constant + budget.tokens * (a_block * (17 - budget.recomputed) + an_input * budget.recomputed)
+
+
+ESTIMATE = linear(2 * GIB, 80_000, 8000)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_search_ends_near_the_best_budget_even_from_a_wrong_estimate(seed):
+    rng = random.Random(seed)
+    true = linear(*(value * rng.uniform(0.5, 2) for value in (2 * GIB, 80_000, 8000)))
+    room, trials = rng.uniform(6, 60) * GIB, []
+
+    def measure(budget):
+        trials.append(budget)
+        return true(budget) if true(budget) < 1.1 * room else math.inf
+
+    budget, size = search(CHOICES, ESTIMATE, measure, room)
+
+    assert size == true(budget) <= room
+    assert CHOICES.time_a_token(budget) < CHOICES.time_a_token(CHOICES.fastest(true, room)) / 0.95
+    assert len(trials) == len(set(trials)) <= 7
+
+
+def test_with_room_to_spare_one_trial_is_enough_and_nothing_is_recomputed():
+    trials = []
+
+    assert search(CHOICES, ESTIMATE, lambda budget: trials.append(budget) or 1, 100 * GIB) == (CHOICES.roomiest, 1)
+    assert trials == [CHOICES.roomiest]
+
+
+def test_a_fixed_number_of_tokens_gets_only_as_many_blocks_recomputed_as_it_must():
+    choices = Choices(Budget(8192, 16), Budget(8192, 0), block_count=16)
+
+    for count in range(17):
+        assert choices.fastest(ESTIMATE, ESTIMATE(Budget(8192, count))) == Budget(8192, count)
+
+
+def test_the_leanest_budget_needs_no_margin_and_its_failure_is_the_end():
+    assert search(CHOICES, ESTIMATE, ESTIMATE, GIB) == (CHOICES.leanest, ESTIMATE(CHOICES.leanest))
+    assert search(CHOICES, ESTIMATE, lambda budget: math.inf, 80 * GIB) is None
+
+
+class OnASmallHost(RecordingRecipe):
+    def run(self):
+        fit.host_memory_a_rank = lambda: 750_000
+        super().run()
+        self.probe = self.microbatching.budgets[TRAINING]
+
+
+def test_on_a_cpu_the_hosts_memory_bounds_the_budget(saved_model, tmp_path):
+    job = train(job_config(tmp_path, saved_model("llama")), recipe=OnASmallHost)
+
+    assert job.probe.tokens < job.steps[0]["tokens"]
+    assert_equals_plain_loop(job, saved_model("llama"))
+
+
+def _plan(*arguments):
+    output = []
+    cli.plan.print = output.append
+    with pytest.raises(SystemExit) as exit:
+        cli.main(["plan", *map(str, arguments)])
+    return exit.value.code, "\n".join(output)
+
+
+@pytest.fixture(scope="module")
+def plan(tmp_path_factory):
+    """Of OPT-6.7B's config, with no weights or data beside it."""
+    folder = tmp_path_factory.mktemp("plan")
+    transformers.OPTConfig(
+        hidden_size=4096, num_hidden_layers=32, num_attention_heads=32, ffn_dim=16384
+    ).save_pretrained(folder)
+    config = {
+        "model": {"pretrained_model_name_or_path": str(folder)},
+        "train_loader": {"dataset": {"path": "none.jsonl"}},
+    }
+    (folder / "train.yaml").write_text(json.dumps(config | {"save_folder": str(folder / "run")}))
+
+    def run(*arguments):
+        [(status, output)] = run_ranks(1, _plan, folder / "train.yaml", *arguments)
+        return json.loads(output) if "--json" in arguments else (status, output)
+
+    return run
+
+
+def test_plan_counts_sixteen_bytes_a_parameter_over_the_gpus(plan):
+    parameters = 6_658_473_984
+    report = plan("--gpus", 8, "--gpu-memory", "40GiB", "--json")
+
+    assert report["fits"]
+    assert report["overrides"] == []
+    assert report["gpu"]["weights"] == report["gpu"]["gradients"] == 4 * parameters // 8
+    assert report["gpu"]["optimizer"] == pytest.approx(8 * parameters / 8, rel=1e-4)
+    assert report["checkpoint"] == pytest.approx(12 * parameters, rel=1e-4)
+    assert report["gpu"]["total"] <= 40 * GIB
+
+
+@pytest.mark.parametrize(
+    ("machine", "fastest"),
+    [
+        (["--gpu-memory", "80GiB"], "optimizer.name=adamw_8bit"),
+        (["--gpu-memory", "24GiB"], "fsdp_config.offload=cpu"),
+        (["--gpu-memory", "24GiB", "--host-memory", "48GiB"], "fsdp_config.offload=nvme"),
+        (["--gpu-memory", "8GiB", "--host-memory", "20GiB"], "model.peft_config.peft_type=LORA"),
+        (["--gpus", 8, "--gpu-memory", "40GiB", "fsdp_config.sharding_strategy=NO_SHARD"], "fsdp_config.sharding"),
+    ],
+)
+def test_plans_overrides_make_it_fit(machine, fastest, plan):
+    report = plan(*machine, "--json")
+
+    assert not report["fits"]
+    assert report["overrides"][0].startswith(fastest)
+    assert plan(*machine, *report["overrides"], "--json")["fits"]
+
+
+def test_plan_answers_in_words_and_refuses_a_size_without_a_unit(plan):
+    status, output = plan("max_device_memory=24GiB")
+
+    assert status == 0
+    assert "It does not fit" in output
+    assert "\n  fsdp_config.offload=cpu\n" in output
+    assert plan("--gpu-memory", 24)[0] == plan()[0] == 2

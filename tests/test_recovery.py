@@ -1,0 +1,112 @@
+"""A rank that runs out of memory takes all ranks back to the step's start, and the result stays the same."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+
+from llmft.errors import RunError
+from llmft.memory.budget import Choices
+from tests.support import faults
+from tests.support.jobs import BATCH_SIZE, assert_equals_plain_loop, job_config, token_rows, train, write_rows
+from tests.support.reference import load_plain, plain_loss
+
+PLACES = [*faults.FORWARD, *faults.BACKWARD, *faults.BETWEEN, *faults.FSDP_BUFFERS]
+
+
+class KeepsItsBudget(faults.FailingRecipe):
+    """So that one run can fail at every depth."""
+
+    def run(self):
+        Choices.after_failure = lambda choices, budget, failed_tokens: budget
+        super().run()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings"),
+    [
+        (2, ["sharding_strategy=FULL_SHARD"]),
+        (3, ["sharding_strategy=SHARD_GRAD_OP"]),
+        (2, ["sharding_strategy=NO_SHARD"]),
+        (2, ["activation_checkpointing=true", "offload=cpu"]),
+        (1, ["sharding_strategy=FULL_SHARD"]),
+        (1, []),
+        pytest.param(
+            4,
+            ["sharding_strategy=HYBRID_SHARD"],
+            marks=[pytest.mark.slow, pytest.mark.skipif(torch.__version__ < "2.8", reason="refused on this stack")],
+        ),
+    ],
+    ids=str,
+)
+def test_a_failure_at_any_depth_leaves_the_plain_loops_gradients(ranks, settings, saved_model, tmp_path):
+    gathers = ranks > 1 and "sharding_strategy=NO_SHARD" not in settings
+    places = [place for place in PLACES if (gathers or place != "gather") and (settings or place != "reduction")]
+    rows = token_rows(BATCH_SIZE * len(places), longest=12)
+    job = train(
+        job_config(tmp_path, saved_model("llama"), rows),
+        "device_train_microbatch_size=1" if ranks > 2 else "device_train_microbatch_size=2",
+        "save_interval=never",
+        *(f"fsdp_config.{setting}" for setting in settings),
+        ranks=ranks,
+        ranks_per_node=2 if ranks == 4 else None,
+        recipe=functools.partial(KeepsItsBudget, places=places, fails=faults.once_a_step),
+    )
+
+    assert job.probe["failures"] == places
+    assert_equals_plain_loop(job, saved_model("llama"), rows)
+    # The recorder keeps each step's gradients, and nothing else may pile up.
+    recorded = 4 * load_plain(saved_model("llama")).num_parameters()
+    live = job.probe["live_bytes"]
+    assert max(after - before for before, after in itertools.pairwise(live[1:])) < 1.05 * recorded
+
+
+@pytest.mark.parametrize("place", ["last block", "first block backward"])
+def test_all_ranks_settle_on_a_budget_that_fits(place, saved_model, tmp_path):
+    rows = token_rows(21)
+    config = job_config(tmp_path, saved_model("opt"), rows)
+    job = train(config, ranks=2, recipe=faults.failing([place], faults.above_two_examples))
+
+    assert job.probe["failures"]
+    assert job.output.count("Out of memory in step") == len(job.probe["failures"])
+    assert_equals_plain_loop(job, saved_model("opt"), rows)
+
+
+def until_it_recomputes(faults, step, batch):
+    return len(faults.failures) < 2
+
+
+def test_a_single_example_that_fails_gets_more_blocks_recomputed(saved_model, tmp_path):
+    config = job_config(tmp_path, saved_model("llama")) | {"device_train_microbatch_size": 1}
+    job = train(config, ranks=2, recipe=faults.failing(["loss"], until_it_recomputes))
+
+    assert "1 of 2 blocks recomputed" in job.output
+    assert "2 of 2 blocks recomputed" in job.output
+    assert_equals_plain_loop(job, saved_model("llama"))
+
+
+def test_an_example_that_never_fits_ends_the_run_with_the_settings_that_help(saved_model, tmp_path):
+    config = job_config(tmp_path, saved_model("llama"))
+
+    with pytest.raises(RunError, match=r"step 1: a single example of \d+ tokens does not fit; .*offload.*max_seq_len"):
+        train(config, ranks=2, recipe=faults.failing(["last block"], faults.always))
+
+
+def in_an_evaluation(faults, step, batch):
+    return not torch.is_grad_enabled() and len(faults.failures) < min(step, 2) and batch["num_examples"] > 1
+
+
+def test_an_evaluation_that_fails_starts_again_and_counts_each_example_once(saved_model, tmp_path):
+    rows = token_rows(23, seed=1)
+    config = job_config(tmp_path, saved_model("llama")) | {
+        "eval_loader": {"dataset": {"path": write_rows(tmp_path / "eval.jsonl", rows)}},
+        "eval_interval": "1ba",
+    }
+    job = train(config, ranks=2, recipe=faults.failing(["last block"], in_an_evaluation))
+
+    assert job.probe["failures"] == ["last block"] * 2
+    assert_equals_plain_loop(job, saved_model("llama"))
+    loss, targets = plain_loss(load_plain(job.folder / "hf"), rows)
+    assert [record["eval_target_tokens"] for record in job.evaluations] == [targets] * 3
+    assert job.evaluations[-1]["eval_loss"] == pytest.approx(loss.item(), abs=1e-5)

@@ -43,6 +43,9 @@ FSDP_COLLECTIVES = ("_allgather_base", "_reduce_scatter_base", "allreduce")
 # torch 2.10 has the function, but without windows or a scale.
 HAS_VARLEN_ATTENTION = varlen_attn is not None and torch.__version__ >= "2.11"
 
+# On torch 2.7, backward may end while a copy that FSDP's reduce hook has started is still under way.
+BACKWARD_AWAITS_REDUCE_HOOKS = torch.__version__ >= "2.11"
+
 
 def way_to_current_stack() -> str:
     package = Path(__file__).parent
@@ -125,6 +128,20 @@ def watch_process_groups(unit: Any, watch: Callable[[Any], Any]) -> None:
     if (weights := unit._get_fsdp_state()._fsdp_param_group) is not None:
         for name in vars(weights.mesh_info).keys() & {"shard_process_group", "replicate_process_group"}:
             setattr(weights.mesh_info, name, watch(getattr(weights.mesh_info, name)))
+
+
+def allow_frozen_weights_of_other_dtypes(unit: Any) -> None:
+    """torch 2.7 wants one dtype for all of an FSDP unit's weights, though only those that train are reduced."""
+    if torch.__version__ >= "2.8" or (weights := unit._get_fsdp_state()._fsdp_param_group) is None:
+        return
+
+    def find_dtypes() -> None:
+        for weight in weights.fsdp_params:
+            weight.init_dtype_attrs(weights.mp_policy)
+        trained = max(weights.fsdp_params, key=lambda weight: weight.sharded_param.requires_grad)
+        weights._orig_dtype, weights._reduce_dtype = trained.orig_dtype, trained.reduce_dtype
+
+    weights._init_mp_dtypes = find_dtypes
 
 
 def abandon_pass(unit: Any) -> None:

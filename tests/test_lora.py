@@ -121,7 +121,7 @@ def test_lora_resumes_exactly_from_two_ranks_on_three(quantization, saved_model,
 
 
 @pytest.mark.filterwarnings("ignore:.*fan_in_fan_out")
-@pytest.mark.parametrize(("family", "ranks"), [("llama", 1), ("llama", 2), ("gpt2", 3)])
+@pytest.mark.parametrize(("family", "ranks"), [("llama", 1), ("llama", 2), ("gpt2", 3), ("falcon", 1)])
 def test_qlora_equals_plain_peft_on_a_rounded_base(family, ranks, tmp_path):
     # Rows of one and a half blocks.
     tiny_model(family, hidden_size=96).save_pretrained(tmp_path / "model")
@@ -180,8 +180,27 @@ def test_a_borrowed_templates_new_tokens_train_and_survive_both_exports(family, 
         ("llama", {"modules_to_save": ["classifier"]}, "modules_to_save: .* no module classifier"),
         ("llama", {"target_modules": "q_proj("}, "peft_config: .*linear layers are q_proj"),
         ("mamba", {}, "peft_config: .*incompatible with Mamba"),
+        pytest.param(
+            "mamba",
+            {"target_modules": ["x_proj", "dt_proj"]},
+            "never calls dt_proj, so",
+            marks=pytest.mark.skipif(transformers.__version__ < "5", reason="transformers 4 calls it"),
+        ),
+        ("opt", {"target_modules": ["embed_positions"]}, "embed_positions is no linear layer or plain embedding"),
+        ("llama", {"rank_pattern": {"q_proj": 2, "lm_head": 2}}, "rank_pattern: no module .* is named lm_head"),
+        ("llama", {"target_modules": ["q_proj"], "layers_to_transform": [0, 9]}, "no layer 9 has"),
+        ("llama", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, "tied adapters cannot be"),
+        ("gpt_neox", {"modules_to_save": ["embed_in"], "ensure_weight_tying": True}, "peft does not tie"),
     ],
 )
 def test_what_cannot_work_is_refused_at_the_start(family, settings, message, saved_model, tmp_path):
     with pytest.raises(ConfigError, match=message):
         train(with_lora(job_config(tmp_path, saved_model(family)), **settings), ranks=2)
+
+
+def test_starting_from_an_adapter_of_another_scale_is_announced(saved_model, tmp_path):
+    config = with_lora(job_config(tmp_path, saved_model("llama")))
+    anew = [f"load_path={train(config).folder}", "load_weights_only=true", f"save_folder={tmp_path / 'next'}"]
+    job = train(config, *anew, "model.peft_config.lora_alpha=16")
+
+    assert "differs from the adapter's in model.peft_config.lora_alpha (was 8, is 16)" in job.output

@@ -44,7 +44,7 @@ def measured_fit(
     room = USABLE_SHARE * limit - held
 
     def peak(kind: str, budget: Budget) -> float:
-        size = trials.peak(kind, Budget(max(budget.tokens, longest), budget.recomputed), longest)
+        size = trials.peak(kind, footprint.fullest(budget), longest)
         # The trial had the use of the room that the optimizer's state will take.
         return size if held + size <= limit else math.inf
 

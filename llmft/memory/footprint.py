@@ -52,13 +52,18 @@ class Footprint:
     def in_files(self) -> float:
         return self.weights + self.optimizer if self.plan.offload == "nvme" else 0
 
+    def fullest(self, budget: Budget) -> Budget:
+        """An example that is longer than the budget is a microbatch all the same."""
+        return Budget(max(budget.tokens, self.longest), budget.recomputed)
+
     def on_host(self, budget: Budget) -> float:
+        budget = self.fullest(budget)
         offloaded = self.weights + self.gradients + self.optimizer - self.resident - self.in_files
         return offloaded + (budget.recomputed * self._block_input(budget) if self.plan.activation_cpu_offload else 0)
 
     def training(self, budget: Budget) -> float:
         """The peak on top of `resident`: at the loss, in the last block's backward pass, or at the pass's end."""
-        shapes, size = self.shapes, self._size
+        budget, shapes, size = self.fullest(budget), self.shapes, self._size
         whole = max(shapes.block_count, 1) - budget.recomputed
         kept = whole * (self._block_activations(budget) + self._casts(shapes.block))
         kept += 0 if self.plan.activation_cpu_offload else budget.recomputed * self._block_input(budget)
@@ -72,6 +77,7 @@ class Footprint:
         return max(self._gathered() + max(at_loss, at_block), at_end, self._update())
 
     def evaluation(self, budget: Budget) -> float:
+        budget = self.fullest(budget)
         at_loss = self._casts(self.shapes.head) + self._loss(budget)
         return self._gathered() + max(at_loss, self._block_activations(budget) + self._casts(self.shapes.block))
 

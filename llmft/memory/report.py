@@ -20,6 +20,7 @@ from llmft.model.adapter import add_adapter
 from llmft.model.architecture import load_architecture, resolve_max_seq_len
 from llmft.model.loading import empty_model
 from llmft.optim.optimizers import check_optimizer, state_bytes
+from llmft.optim.streamed import require_row_by_row
 from llmft.parallel.hardware import PRECISIONS
 from llmft.parallel.plan import build_fsdp_plan
 
@@ -83,8 +84,10 @@ def _footprint(config: Config, architecture: PretrainedConfig, gpus: int, machin
     plan = build_fsdp_plan(
         model, config.fsdp_config, world_size=gpus, ranks_per_node=machine.ranks_per_node, compute_dtype=dtype
     )
-    state = state_bytes(check_optimizer(config.optimizer))
-    return expected_footprint(config, model, plan, torch.device("cuda"), state, config.max_seq_len)
+    optimizer = check_optimizer(config.optimizer)
+    if plan.offload == "nvme":
+        require_row_by_row(optimizer)
+    return expected_footprint(config, model, plan, torch.device("cuda"), state_bytes(optimizer), config.max_seq_len)
 
 
 def _with_an_adapter(

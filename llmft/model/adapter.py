@@ -14,13 +14,19 @@ from peft.tuners import lora
 from peft.utils import ModulesToSaveWrapper
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from llmft.config.adapter import KEY, lora_settings
 from llmft.config.schema import ModelConfig
 from llmft.console import say
-from llmft.errors import ConfigError, first_line, listed, nearest
-from llmft.model.nf4 import NF4Linear
+from llmft.errors import ConfigError, first_line, listed
+from llmft.model.adapter_targets import (
+    can_merge,
+    has_stacked_experts,
+    linear_names,
+    require_effect,
+    require_named_modules,
+)
+from llmft.model.nf4 import quantize_blocks
 from llmft.model.ties import note_untied_head, tie, tied_names
 from llmft.parallel.blocks import find_blocks
 
@@ -50,8 +56,8 @@ def add_adapter(
     """The model may be on the meta device. Quantizing uses `device` for a few rows at a time."""
     assert config.peft_config is not None
     settings = lora_settings(config.peft_config)
-    _require_named_modules(model, settings)
-    if config.quantization and _has_stacked_experts(model):
+    require_named_modules(model, settings)
+    if config.quantization and has_stacked_experts(model):
         raise ConfigError(
             f"model.quantization: most weights of {type(model).__name__} are stacked experts, which are not linear "
             "layers and would stay as they are; remove it, and use fsdp_config.offload if memory is short."
@@ -60,6 +66,7 @@ def add_adapter(
     settings |= _leaving_experts_out(model, settings) | (_training_embeddings(model, settings) if new_token_ids else {})
     source = config.pretrained_model_name_or_path
     lora_config = _inject(model, settings)
+    require_effect(model, lora_settings(config.peft_config))
     lora_config.base_model_name_or_path = os.path.abspath(source) if os.path.isdir(source) else source
 
     for weight in model.parameters():
@@ -67,11 +74,12 @@ def add_adapter(
             weight.data = weight.data.to(torch.float32 if weight.requires_grad else frozen_dtype)
     _tie_as_merged(structure, model)
     if config.quantization:
-        _quantize_blocks(model, device)
+        quantize_blocks(find_blocks(model).values(), device)
     vars(model)["llmft_adapter"] = Adapter(lora_config, structure, frozen_dtype, list(new_token_ids))
 
 
 def _inject(model: PreTrainedModel, settings: dict[str, Any]) -> peft.LoraConfig:
+    embedding = model.get_input_embeddings()
     try:
         with warnings.catch_warnings():
             # We untie what comes apart, and peft finds the layout by itself.
@@ -79,54 +87,28 @@ def _inject(model: PreTrainedModel, settings: dict[str, Any]) -> peft.LoraConfig
             config = peft.LoraConfig(**copy.deepcopy(settings))
             peft.inject_adapter_in_model(config, model, NAME)
     except (ValueError, TypeError, re.error) as error:
-        names = listed(_linear_names(model, short=True), "and")
+        names = listed(linear_names(model, short=True), "and")
         raise ConfigError(f"{KEY}: {first_line(error)}. The model's linear layers are {names}.") from None
     for name, module in list(model.named_modules()):
         if isinstance(module, ModulesToSaveWrapper):
             # The wrapper holds the frozen original too, and would hide a head from the fused loss.
             model.set_submodule(name, module.modules_to_save[NAME])
-        elif type(module) in (lora.Linear, lora.Embedding):
+        elif can_merge(module, embedding):
             # Autocast converts the input, and without a copy in fp32.
             module.cast_input_dtype_enabled = False  # type: ignore[assignment]
         elif isinstance(module, lora.LoraLayer):
             raise ConfigError(
-                f"{KEY}.target_modules: {name} is no linear layer or embedding, so llmft cannot shard and merge its "
-                f"adapter; choose among {listed(_linear_names(model, short=True), 'and')}."
+                f"{KEY}.target_modules: {name} is no linear layer or plain embedding, so llmft cannot shard and "
+                f"merge its adapter; choose among {listed(linear_names(model, short=True), 'and')}."
             )
     return config
 
 
-def _require_named_modules(model: nn.Module, settings: dict[str, Any]) -> None:
-    """peft passes over a name that matches nothing, as long as another does."""
-    paths = [f".{name}" for name, _ in model.named_modules(remove_duplicate=False)]
-    for key in ("target_modules", "exclude_modules", "modules_to_save"):
-        for name in settings[key] if isinstance(settings.get(key), list) else ():
-            if not any(path.endswith(name if key == "modules_to_save" else f".{name}") for path in paths):
-                close = nearest(name, {path.rpartition(".")[2] for path in paths})
-                linear = listed(_linear_names(model, short=True), "and")
-                advice = f"did you mean {close}?" if close else f"its linear layers are {linear}."
-                raise ConfigError(f"{KEY}.{key}: {type(model).__name__} has no module {name}; {advice}")
-
-
-def _linear_names(model: Any, short: bool = False) -> list[str]:
-    head = model.get_output_embeddings()
-    names = [
-        name.removesuffix(".base_layer")
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module is not head and ".lora_" not in name
-    ]
-    return list(dict.fromkeys(name.rpartition(".")[2] if short else name for name in names))
-
-
-def _has_stacked_experts(model: nn.Module) -> bool:
-    return any("expert" in name and weight.ndim == 3 for name, weight in model.named_parameters())
-
-
 def _leaving_experts_out(model: nn.Module, settings: dict[str, Any]) -> dict[str, Any]:
-    if settings.get("target_modules") != "all-linear" or not _has_stacked_experts(model):
+    if settings.get("target_modules") != "all-linear" or not has_stacked_experts(model):
         return {}
     say("LoRA: the stacked experts and their router are not linear layers, and stay frozen.")
-    return {"target_modules": _linear_names(model)}
+    return {"target_modules": linear_names(model)}
 
 
 def _training_embeddings(model: PreTrainedModel, settings: dict[str, Any]) -> dict[str, Any]:
@@ -152,11 +134,3 @@ def _tie_as_merged(structure: PreTrainedModel, model: nn.Module) -> None:
     names = [name for name, _ in structure.named_parameters(remove_duplicate=False)]
     tie(structure, tied_names((name, weights.get(name, torch.empty(0))) for name in names))
     note_untied_head(structure)
-
-
-def _quantize_blocks(model: nn.Module, device: torch.device) -> None:
-    for block in find_blocks(model).values():
-        for name in [name for name, module in block.named_modules() if type(module) in (nn.Linear, Conv1D)]:
-            layer: Any = block.get_submodule(name)
-            if not layer.weight.requires_grad:
-                block.set_submodule(name, NF4Linear(layer, device))

@@ -6,14 +6,14 @@ torchao's tensor for this shards only where its blocks divide by the world size,
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from llmft.errors import first_line
+from llmft.errors import ConfigError, first_line
 
 BLOCK = 64
 _VALUES_AT_ONCE = 2**24
@@ -128,3 +128,29 @@ class NF4Linear(nn.Module):
         """In the layout of the layer that this one replaces."""
         weight = dequantize(codes, scales, self.in_features)
         return weight.T if self.is_conv1d else weight
+
+
+def quantize_blocks(blocks: Iterable[nn.Module], device: torch.device) -> None:
+    frozen = [
+        (block, name)
+        for block in blocks
+        for name, layer in block.named_modules()
+        if _is_plain_linear(layer) and not layer.weight.requires_grad
+    ]
+    if not frozen:
+        raise ConfigError("model.quantization: the model's blocks have no frozen linear layer to quantize; remove it.")
+    for block, name in frozen:
+        block.set_submodule(name, NF4Linear(block.get_submodule(name), device))  # type: ignore[arg-type]
+
+
+def _is_plain_linear(layer: nn.Module) -> bool:
+    """Falcon's subclass is one. A router's, which goes on to pick experts, is not."""
+    if type(layer) in (nn.Linear, Conv1D) or not isinstance(layer, nn.Linear):
+        return type(layer) in (nn.Linear, Conv1D)
+    states, weight = torch.tensor([[1.0, -2.0]]), torch.tensor([[3.0, 5.0], [7.0, -11.0], [13.0, 17.0]])
+    weights = {"weight": weight} | ({} if layer.bias is None else {"bias": weight[:, 0]})
+    try:
+        return torch.equal(torch.func.functional_call(layer, weights, states), nn.functional.linear(states, **weights))
+    # It may want other sizes or more arguments, or return several tensors.
+    except Exception:
+        return False

@@ -29,15 +29,20 @@ PIECES_AT_ONCE = 3
 _Copies = list[tuple[torch.Tensor, torch.Tensor]]
 
 
+def require_row_by_row(optimizer: torch.optim.Optimizer) -> None:
+    if type(optimizer) not in _ROW_BY_ROW:
+        raise ConfigError(
+            f"fsdp_config.offload: nvme updates a few rows at a time, and {type(optimizer).__name__} is not known to "
+            f"allow that; use offload=cpu, or {listed(kind.__name__ for kind in _ROW_BY_ROW)}."
+        )
+
+
 def step_on_device(optimizer: torch.optim.Optimizer, device: torch.device, required: bool = False) -> None:
     """The optimizer keeps its class and its state's layout, so checkpoints do not show the difference."""
+    if required:
+        require_row_by_row(optimizer)
     if type(optimizer) not in _ROW_BY_ROW:
         name = type(optimizer).__name__
-        if required:
-            raise ConfigError(
-                f"fsdp_config.offload: nvme updates a few rows at a time, and {name} is not known to allow that; "
-                f"use offload=cpu, or {listed(kind.__name__ for kind in _ROW_BY_ROW)}."
-            )
         say(f"{name} is not known to update each row on its own, so its steps run on the host, which is slower.")
         return
     streamer = _Streamer(optimizer, device)

@@ -125,6 +125,8 @@ class _Gradients:
             on_device += self._sum.to(reduced.device, non_blocking=True)
         self._sum.copy_(on_device, non_blocking=True)
         self._hold(on_device)
+        if not compat.BACKWARD_AWAITS_REDUCE_HOOKS:
+            self._hold(None)
         # FSDP goes on to make each weight's gradient a view of this.
         reduced.data = self._sum
         for weight in self._weights:

@@ -76,7 +76,9 @@ class Recovery:
     def _remaining(self) -> list[Collective] | None:
         """None if it is not known what the other ranks wait for."""
         kind, done = self._close()
-        whole = [] if kind and ranks.world_size() == 1 else self._whole_passes.get(kind)
+        if kind and ranks.world_size() == 1:
+            return []
+        whole = self._whole_passes.get(kind)
         return whole[len(done) :] if whole is not None and whole[: len(done)] == done else None
 
     def _release(self) -> None:

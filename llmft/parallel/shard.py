@@ -60,6 +60,7 @@ def _shard(model: nn.Module, blocks: list[nn.Module], plan: FSDPPlan, device: to
         frees_weights = unit is not model and plan.frees_gathered_blocks
         fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=frees_weights)
         assert isinstance(unit, FSDPModule)
+        compat.allow_frozen_weights_of_other_dtypes(unit)
         compat.watch_process_groups(unit, journal.watch)
         hooks: list[ReduceHook] = []
         if not backend_averages:

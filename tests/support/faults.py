@@ -1,5 +1,6 @@
 """Makes one rank run out of memory at a chosen depth of a pass."""
 
+import contextlib
 import functools
 import gc
 
@@ -81,7 +82,11 @@ class Faults(composer.Callback):
 
 def _host_tensor_bytes():
     tensors = [item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)]
-    storages = {tensor.untyped_storage() for tensor in tensors if not tensor.is_meta}
+    storages = set()
+    for tensor in tensors:
+        # torch 2.7 leaves tensors without any storage behind.
+        with contextlib.suppress(RuntimeError, NotImplementedError):
+            storages |= set() if tensor.is_meta else {tensor.untyped_storage()}
     return sum(storage.nbytes() for storage in storages)
 
 

@@ -13,6 +13,7 @@ from llmft.data.collate import collate
 from llmft.data.microbatches import Layout, split_share
 from llmft.errors import ConfigError
 from llmft.model.causal_lm import CausalLM
+from llmft.model.checks.adapters import require_adapters_to_run
 from llmft.model.checks.attention_audit import AttentionAudit
 from llmft.model.checks.compiler import check_compiler, compile_model
 from llmft.model.checks.fused_loss import check_fused_loss
@@ -53,6 +54,7 @@ def choose_fast_paths(
     was_training = model.training
     model.eval()
     with torch.no_grad(), muted("transformers"), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        require_adapters_to_run(probe, min(longest, SHORT))
         # The fused loss comes first, as it spares the later checks a long example's logits.
         is_fused, loss_words = _choose_loss(probe, fused_loss, min(longest, SHORT))
         layout, layout_words = _choose_layout(probe, packing, probe_length(model.config, longest))

@@ -18,18 +18,24 @@ from llmft.callbacks import Checkpoints, Export, MetricsRecorder, Progress
 from llmft.callbacks.intervals import EvaluationSchedule, Interval
 from llmft.checkpoint.identity import run_identity
 from llmft.checkpoint.run_folder import RunFolder
-from llmft.checkpoint.start import Start, find_start
+from llmft.checkpoint.start import TEMPLATE_DATE, Start, find_start, first_template_date
 from llmft.checkpoint.training_state import load_weights
 from llmft.config import Config
 from llmft.config.components import instantiate, resolve
 from llmft.config.duration import Duration
 from llmft.config.schema import ExportConfig, LoaderConfig
 from llmft.console import say
-from llmft.data.dataset import Dataset
-from llmft.data.sets import build_datasets, read_dataset
+from llmft.data.sets import Data, build_datasets, read_dataset, steps_of
 from llmft.data.spec import Splitter, build_data_spec
-from llmft.data.steps import StepLoader, Steps
-from llmft.data.tokenizer import borrowed_token_ids, load_tokenizer, tokenizer_fingerprint
+from llmft.data.steps import BaseSteps, StepLoader
+from llmft.data.streams.mixture import Mixture
+from llmft.data.tokenizer import (
+    borrowed_token_ids,
+    load_tokenizer,
+    set_template_date,
+    template_date,
+    tokenizer_fingerprint,
+)
 from llmft.errors import ConfigError
 from llmft.memory.advice import require_room, tokens_for_checks
 from llmft.memory.footprint import Footprint
@@ -76,6 +82,7 @@ class Recipe:
             trainer = self.build_trainer()
             with signals.stop_between_steps(), self._checkpoints.finishing_its_save():
                 self._train(trainer)
+                self.train_steps.report()
                 trainer.close()
                 with ranks.together():
                     if ranks.rank() == 0:
@@ -86,10 +93,17 @@ class Recipe:
     def start(self) -> Start:
         """Where the run starts from. All that can be wrong without the weights fails here, before they load."""
         with ranks.together():
+            day = template_date(self.tokenizer)
+            if day is not None and ranks.rank() == 0:
+                day = first_template_date(self.folder) or day
+        if (day := ranks.from_rank_zero(day)) is not None:
+            set_template_date(self.tokenizer, day)
+        with ranks.together():
             fingerprints: dict[str, str | None] = {
                 f"{key}.dataset": steps.dataset.fingerprint() for key, steps in self.steps.items()
             }
             fingerprints["tokenizer"] = tokenizer_fingerprint(self.tokenizer)
+            fingerprints |= {TEMPLATE_DATE: day.isoformat()} if day else {}
             fingerprints["model"] = model_fingerprint(self.config.model) if ranks.rank() == 0 else None
         identity = ranks.from_rank_zero(run_identity(self.config, fingerprints))
         return find_start(self.folder, self.config, identity, self.total_steps)
@@ -99,14 +113,15 @@ class Recipe:
         return self.build_tokenizer()
 
     @functools.cached_property
-    def steps(self) -> dict[str, Steps]:
+    def steps(self) -> dict[str, BaseSteps]:
         """Those of `train_loader`, and of `eval_loader` if there is anything to evaluate on."""
         return {
-            key: self._steps(dataset, key) for key, dataset in build_datasets(self.config, self.build_dataset).items()
+            key: steps_of(self.config, dataset, key)
+            for key, dataset in build_datasets(self.config, self.build_dataset).items()
         }
 
     @property
-    def train_steps(self) -> Steps:
+    def train_steps(self) -> BaseSteps:
         return self.steps["train_loader"]
 
     @functools.cached_property
@@ -119,6 +134,9 @@ class Recipe:
         start = self.start
         with ranks.together():
             algorithms, callbacks, schedule = self.build_algorithms(), self.build_callbacks(), self.build_schedule()
+        for steps in self.steps.values():
+            if isinstance(steps.dataset, Mixture):
+                steps.dataset.open()
 
         model = self.build_model()
         plan = self.build_fsdp_plan(model)
@@ -170,7 +188,7 @@ class Recipe:
     def build_tokenizer(self) -> PreTrainedTokenizerBase | None:
         return load_tokenizer(self.config)
 
-    def build_dataset(self, loader: LoaderConfig, key: str) -> Dataset:
+    def build_dataset(self, loader: LoaderConfig, key: str) -> Data:
         """`key` is `train_loader` or `eval_loader`. Every rank must return the same examples."""
         return read_dataset(self.config, loader, key, self.tokenizer, self.architecture)
 
@@ -192,13 +210,12 @@ class Recipe:
         )
 
     def build_fast_paths(self, model: CausalLM, plan: FSDPPlan) -> FastPaths:
-        first_share = StepLoader(self.train_steps, 0, ranks.world_size()).share(0)
         return choose_fast_paths(
             model,
             [model.model.get_submodule(name) for name in plan.blocks],
             self.hardware.device,
             longest=self._footprint.longest,
-            usual_lengths=[len(example) for example in first_share],
+            usual_lengths=self.train_steps.usual_lengths(ranks.world_size()),
             max_tokens=tokens_for_checks(self.config, self._footprint),
             packing=self.config.packing,
             fused_loss=self.config.fused_loss,
@@ -248,24 +265,10 @@ class Recipe:
         if type(self).build_schedule is Recipe.build_schedule:
             build_schedule(self.config.scheduler, total_steps=0, count_steps=lambda duration: 0)
 
-    def _steps(self, dataset: Dataset, key: str) -> Steps:
-        batch_size = self.config.global_train_batch_size
-        if (loader := self.config.loaders().get(key)) is None:
-            return Steps(dataset, batch_size)
-        if loader.drop_last and len(dataset) < batch_size:
-            raise ConfigError(
-                f"{key}.drop_last: {len(dataset)} examples do not fill one batch of {batch_size}; set it to false."
-            )
-        # Every evaluation must see the same examples.
-        shuffles = loader.dataset.shuffle and key == "train_loader"
-        return Steps(
-            dataset, batch_size, shuffle_seed=self.config.seed if shuffles else None, drop_last=loader.drop_last
-        )
-
     def _expected_footprint(self, model: CausalLM, plan: FSDPPlan) -> Footprint:
         is_ours = type(self).build_optimizer is Recipe.build_optimizer
         state = state_bytes(check_optimizer(self.config.optimizer)) if is_ours else 0
-        longest = max(int(steps.lengths.max()) for steps in self.steps.values())
+        longest = max(steps.longest for steps in self.steps.values())
         return expected_footprint(self.config, model.model, plan, self.hardware.device, state, longest)
 
     def _microbatching(self, model: CausalLM, optimizer: torch.optim.Optimizer) -> AutoMicrobatching:
@@ -282,7 +285,7 @@ class Recipe:
         size = self.config.device_train_microbatch_size
         return Splitter(self.fast_paths.layout, None if size == "auto" else size, self.hardware.row_multiple)
 
-    def _data_spec(self, steps: Steps, next_step: int = 0) -> composer.DataSpec:
+    def _data_spec(self, steps: BaseSteps, next_step: int = 0) -> composer.DataSpec:
         return build_data_spec(StepLoader(steps, ranks.rank(), ranks.world_size(), next_step), self._splitter())
 
     def _evaluator(self) -> composer.Evaluator | None:
@@ -297,7 +300,7 @@ class Recipe:
 
     def _saving_callbacks(self) -> list[composer.Callback]:
         dtype = export_dtype(self.config.export or ExportConfig(), self.config.model, self.architecture)
-        stop_token_ids = self.train_steps.dataset.stop_token_ids
+        stop_token_ids = self.train_steps.dataset.account.stop_token_ids
         self._checkpoints = Checkpoints(self.config, self.folder, self.start, dtype, stop_token_ids)
         self._export = None
         if (export := self.config.export) is not None:

@@ -3,10 +3,13 @@ from pathlib import Path
 
 # The process that ranks are forked from finds the tests only through the environment.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 import functools
+import shutil
+import tempfile
 
 import pytest
 import torch
@@ -25,7 +28,12 @@ def pytest_configure():
         AWS_EC2_METADATA_DISABLED="true",
         AWS_CONFIG_FILE=os.devnull,
         S3_ENDPOINT_URL="http://127.0.0.1:9",
+        LLMFT_CACHE=tempfile.mkdtemp(prefix="llmft-tests-"),
     )
+
+
+def pytest_unconfigure():
+    shutil.rmtree(os.environ["LLMFT_CACHE"], ignore_errors=True)
 
 
 def pytest_runtest_setup(item):

@@ -7,7 +7,7 @@ import pytest
 
 from llmft import ConfigError
 from llmft.config.schema import DatasetConfig
-from llmft.data.dataset import load_dataset
+from llmft.data.load import load_dataset
 from tests.support.jobs import write_rows
 from tests.support.models import CHATML, tiny_tokenizer
 from tests.support.templates import (
@@ -75,7 +75,7 @@ def test_the_trained_tokens_are_the_replies_and_their_stop_tokens(name, style, e
         replies = [reply.strip() if name == "trims" else reply.lstrip() for reply in replies]
         assert trained_texts(example, tokenizer) == [reply + stop for reply in replies]
         assert example.input_ids.tolist() == tokenizer.apply_chat_template(chat, return_dict=True)["input_ids"]
-    assert dataset.stop_token_ids == {tokenizer.convert_tokens_to_ids(stop)}
+    assert dataset.account.stop_token_ids == {tokenizer.convert_tokens_to_ids(stop)}
 
 
 def with_call(reply, tools=({"type": "function", "function": TOOL},)):
@@ -101,7 +101,7 @@ def test_every_spelling_of_a_tool_call_gives_the_templates_own_rendering(encode)
     for example in dataset.examples:
         assert example.input_ids.tolist() == expected
         assert trained_texts(example, tokenizer) == [f"{RENDERED_CALL}<|im_end|>", "A<|im_end|>"]
-    assert not dataset.findings.rows
+    assert not dataset.account.findings.rows
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_other_ways_of_rendering_a_call(template, expected, encode):
     dataset, tokenizer = encode([with_call({"content": "So", "tool_calls": [CALL]})], template)
 
     assert trained_texts(dataset[0], tokenizer) == expected
-    assert len(dataset.stop_token_ids) == len({text.rpartition("<")[2] for text in expected})
+    assert len(dataset.account.stop_token_ids) == len({text.rpartition("<")[2] for text in expected})
 
 
 def test_a_template_may_want_null_beside_a_call_and_gets_a_result_as_json(encode):
@@ -142,7 +142,7 @@ def test_only_what_ends_a_last_turn_is_a_stop_token(encode):
     dataset, tokenizer = encode([{"messages": turns * 2}], LAST_TURN_ENDS_OTHERWISE)
 
     assert trained_texts(dataset[0], tokenizer) == ["A<|eom_id|>", "A<|eot_id|>"]
-    assert dataset.stop_token_ids == {tokenizer.convert_tokens_to_ids("<|eot_id|>")}
+    assert dataset.account.stop_token_ids == {tokenizer.convert_tokens_to_ids("<|eot_id|>")}
 
 
 def test_reasoning_is_trained_with_its_opening(encode):

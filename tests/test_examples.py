@@ -7,8 +7,8 @@ import transformers
 
 from llmft import ConfigError
 from llmft.config.schema import DatasetConfig
-from llmft.data.dataset import load_dataset
 from llmft.data.findings import Finding
+from llmft.data.load import load_dataset
 from tests.support.jobs import write_rows
 from tests.support.models import CHATML, tiny_tokenizer
 
@@ -90,7 +90,7 @@ def test_a_chat_trains_each_reply_and_its_stop_token_and_nothing_else(load, styl
 
     assert [part.partition("⟧")[0] for part in text.split("⟦")[1:]] == ["hello<|im_end|>", "assistant says é<|im_end|>"]
     assert dataset[0].input_ids.tolist() == tokenizer.apply_chat_template(CHAT, return_dict=True)["input_ids"]
-    assert dataset.stop_token_ids == {tokenizer.convert_tokens_to_ids("<|im_end|>")}
+    assert dataset.account.stop_token_ids == {tokenizer.convert_tokens_to_ids("<|im_end|>")}
 
 
 def test_a_template_may_rewrite_earlier_turns(load):
@@ -117,7 +117,7 @@ def test_with_a_template_a_prompt_and_its_response_are_two_turns(load):
 def test_replies_that_the_template_ends_with_no_stop_token_are_counted(load):
     tokenizer = tiny_tokenizer(chat_template=CHATML.replace("<|im_end|>", "[end]"))
 
-    assert load([{"messages": CHAT}], tokenizer).findings.rows == {Finding.NO_STOP_TOKEN: 1}
+    assert load([{"messages": CHAT}], tokenizer).account.findings.rows == {Finding.NO_STOP_TOKEN: 1}
 
 
 def test_columns_of_two_shapes_are_refused_rather_than_one_dropped(load):
@@ -157,7 +157,7 @@ def test_every_row_is_accounted_for(load):
         "(1 with no target tokens, 1 with no target tokens within max_seq_len)"
     )
     assert load(rows, max_seq_len=8).lengths().tolist() == [4, 8]
-    assert load(rows, max_seq_len=8, overlong="drop").dropped["longer than max_seq_len"] == 2
+    assert load(rows, max_seq_len=8, overlong="drop").account.dropped["longer than max_seq_len"] == 2
     with pytest.raises(ConfigError, match="line 2: 12 tokens exceed max_seq_len of 8"):
         load(rows, max_seq_len=8, overlong="error")
     with pytest.raises(ConfigError, match=r"has no target tokens: 1 rows read.*raise max_seq_len"):

@@ -19,6 +19,7 @@ from tests.support.models import CORE_FAMILIES, tiny_model
 from tests.support.ranks import run_ranks
 from tests.support.reference import load_plain, plain_steps, relative_distance
 from tests.support.resuming import assert_bit_equal, assert_same_records, train_until
+from tests.support.shards import with_data, write_mds
 
 pytestmark = pytest.mark.gpu
 
@@ -62,6 +63,13 @@ def test_two_nccl_ranks_track_the_plain_loop(strategy, saved_model, tmp_path):
 
     assert_close_to_plain_loop(job, saved_model("llama"))
     assert job.fast_paths.compiled
+
+
+def test_two_nccl_ranks_stream_shards(saved_model, tmp_path):
+    remote = write_mds(tmp_path / "remote", token_rows(), compression="zstd")
+    config = with_data(job_config(tmp_path, saved_model("llama")), remote=remote, shuffle=False)
+
+    assert_equals_plain_loop(train(config, "precision=fp32", "compile=false", ranks=2, gpu=True), saved_model("llama"))
 
 
 def test_a_mixture_of_experts_tracks_the_plain_loop(tmp_path):

@@ -1,5 +1,6 @@
 """Decides where a run starts: anew, from its own newest checkpoint, from `load_path`, or not at all."""
 
+import datetime
 import json
 import shlex
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ from llmft.config import Config
 from llmft.console import say
 from llmft.errors import ConfigError, listed
 from llmft.parallel import ranks
+
+TEMPLATE_DATE = "tokenizer.template_date"
 
 
 @dataclass
@@ -72,8 +75,17 @@ def find_start(folder: RunFolder, config: Config, identity: Identity, total_step
     checkpoint = find_checkpoint(config.load_path, "load_path")
     if config.load_weights_only:
         say(f"Starting from the weights of {checkpoint}")
+        _announce_another_base(checkpoint, identity)
         return Start(identity, weights=checkpoint)
     return _resume(checkpoint, identity, total_steps, damaged=[])
+
+
+def first_template_date(folder: RunFolder) -> datetime.date | None:
+    """A template that writes today's date keeps that of the run's first day, or a resume would have other data."""
+    with storage_errors(ConfigError, f"save_folder: cannot use {folder}", _access_fix(folder)):
+        status = folder.status()
+    day = status and status.identity.get(TEMPLATE_DATE)
+    return datetime.date.fromisoformat(day) if day else None
 
 
 def _access_fix(folder: RunFolder) -> str:
@@ -88,6 +100,14 @@ def _protect_result(folder: RunFolder, status: Status | None, identity: Identity
             f"save_folder: {folder} holds the result of a run that differs in {listed(changed, 'and', 4)}, and no "
             "checkpoint to go on from; name another folder, or delete this one."
         )
+
+
+def _announce_another_base(checkpoint: Checkpoint, identity: Identity) -> None:
+    """An adapter's weights mean something only with the base and the scale that they were trained with."""
+    keys = ("model.peft_config", "model.quantization")
+    changed = changes(checkpoint.state["identity"], identity) if "base" in checkpoint.state else []
+    if changed := [change for change in changed if change.key == "model" or change.key.startswith(keys)]:
+        say(f"This run differs from the adapter's in {listed(changed, 'and')}, so it may not start where that ended.")
 
 
 def _own_checkpoint(folder: RunFolder, steps: list[int], config: Config, identity: Identity) -> Checkpoint:

@@ -29,17 +29,11 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError(f"--max-shard-size: {arguments.max_shard_size} is not valid; use gigabytes, such as 2.")
     # Imported only now, so that `llmft --help` answers at once.
     from llmft.checkpoint.export_checkpoint import export_checkpoint
-    from llmft.checkpoint.locations import open_storage
     from llmft.checkpoint.reader import find_checkpoint
-    from llmft.checkpoint.storage import EmptyFolder, storage_errors
     from llmft.model.source_files import named_dtype
 
     quieten_libraries()
-    destination = EmptyFolder(Path(arguments.out)) if Path(arguments.out).is_dir() else open_storage(arguments.out)
-    with storage_errors(ConfigError, f"--out: cannot use {destination}", "name a new or empty folder"):
-        is_taken = bool(destination.names())
-    if is_taken:
-        raise ConfigError(f"--out: the files in {destination} would be lost; name a new or empty folder.")
+    destination = empty_destination(arguments.out)
     checkpoint = find_checkpoint(arguments.source, _SOURCE)
     dtype = None if arguments.dtype == "auto" else named_dtype(arguments.dtype)
     shard_bytes = int(arguments.max_shard_size * 1e9)
@@ -54,3 +48,15 @@ def run(arguments: argparse.Namespace) -> int:
     )
     print(f"Exported {checkpoint} to {destination}")
     return 0
+
+
+def empty_destination(out: str) -> typing.Any:
+    from llmft.checkpoint.locations import open_storage
+    from llmft.checkpoint.storage import EmptyFolder, storage_errors
+
+    destination = EmptyFolder(Path(out)) if Path(out).is_dir() else open_storage(out)
+    with storage_errors(ConfigError, f"--out: cannot use {destination}", "name a new or empty folder"):
+        is_taken = bool(destination.names())
+    if is_taken:
+        raise ConfigError(f"--out: the files in {destination} would be lost; name a new or empty folder.")
+    return destination

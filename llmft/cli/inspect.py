@@ -5,9 +5,10 @@ import contextlib
 import io
 import json
 import sys
+from typing import Any
 
 from llmft.cli.train import add_config_arguments
-from llmft.config import load_config
+from llmft.config import Config, load_config
 from llmft.entry import quieten_libraries
 from llmft.errors import ConfigError
 
@@ -24,22 +25,28 @@ def run(arguments: argparse.Namespace) -> int:
     config = load_config(arguments.config, arguments.overrides)
     # Imported only now, so that a wrong config fails at once.
     from llmft.data import preview
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+        data, tokenizer = read_data(config)
+        dataset = preview.sampled(data)
+    if arguments.json:
+        print(json.dumps(preview.as_json(dataset, arguments.limit)))
+    else:
+        preview.show(dataset, tokenizer, arguments.limit)
+    return 0
+
+
+def read_data(config: Config) -> tuple[Any, Any]:
+    """The training set, and the tokenizer."""
     from llmft.data.sets import build_datasets, read_dataset
     from llmft.data.tokenizer import load_tokenizer
     from llmft.model.architecture import load_architecture, resolve_max_seq_len
 
     quieten_libraries()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
-        architecture = load_architecture(config.model)
-        config.max_seq_len = resolve_max_seq_len(architecture, config.max_seq_len)
-        tokenizer = load_tokenizer(config)
-        datasets = build_datasets(
-            config, lambda loader, key: read_dataset(config, loader, key, tokenizer, architecture)
-        )
-    if arguments.json:
-        print(json.dumps(preview.as_json(datasets["train_loader"], arguments.limit)))
-    else:
-        preview.show(datasets["train_loader"], tokenizer, arguments.limit)
-    return 0
+    architecture = load_architecture(config.model)
+    config.max_seq_len = resolve_max_seq_len(architecture, config.max_seq_len)
+    tokenizer = load_tokenizer(config)
+    datasets = build_datasets(config, lambda loader, key: read_dataset(config, loader, key, tokenizer, architecture))
+    return datasets["train_loader"], tokenizer

@@ -61,6 +61,16 @@ def _refuse_unknown_keys(values: dict[str, Any], schema: Any, prefix: str, known
             raise ConfigError(f"{prefix}{name}: unknown key; {_advice(str(name), prefix, list(hints), known)}")
         if (section := _section_type(hints[name])) and isinstance(value, dict):
             _refuse_unknown_keys(value, section, f"{prefix}{name}.", known)
+        elif (section := _named_sections_type(hints[name])) and isinstance(value, dict):
+            for own_name, item in value.items():
+                if isinstance(item, dict):
+                    _refuse_unknown_keys(item, section, f"{prefix}{name}.{own_name}.", known)
+
+
+def _named_sections_type(hint: Any) -> Any:
+    """That of the values, for a dict of sections under names of the user's."""
+    dicts = (option for option in _alternatives(hint) if get_origin(option) is dict)
+    return next((_section_type(get_args(option)[1]) for option in dicts), None)
 
 
 def _advice(name: str, prefix: str, siblings: list[str], known: list[str]) -> str:

@@ -35,7 +35,7 @@ def _plain(value: Any) -> Any:
         return {"name": value.name, **value.arguments}
     if dataclasses.is_dataclass(value):
         return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    return value
+    return {name: _plain(item) for name, item in value.items()} if isinstance(value, dict) else value
 
 
 def is_secret(name: Any, value: Any) -> bool:

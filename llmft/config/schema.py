@@ -1,7 +1,7 @@
 """Every key of a config, with its type and default."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ from llmft.config.types import (
     SequenceLength,
     Size,
     Text,
+    Weight,
 )
 
 Auto = Literal["auto"]
@@ -66,20 +67,38 @@ class TokenizerConfig:
 
 
 @dataclass(kw_only=True)
-class DatasetConfig:
+class SourceConfig:
     path: Text | None = None
     hf_name: Text | None = None
     hf_kwargs: dict[str, Any] = field(default_factory=dict)
     split: Text | None = None
     local: Text | None = None
     remote: Text | None = None
-    streams: dict[str, Any] | None = None
+    cache_limit: Size | None = None
     columns: dict[Column, Text] = field(default_factory=dict)
     preprocessing_fn: Text | None = None
+
+
+@dataclass(kw_only=True)
+class StreamConfig(SourceConfig):
+    proportion: Weight | None = None
+    repeat: Weight | None = None
+    choose: Count | None = None
+
+
+@dataclass(kw_only=True)
+class DatasetConfig(SourceConfig):
+    streams: dict[str, StreamConfig] | None = None
     shuffle: bool = True
     holdout: Holdout = 0
     target_responses: Literal["all", "last"] = "all"
     overlong: Literal["truncate", "drop", "error"] = "truncate"
+
+    def of_stream(self, name: str) -> "DatasetConfig":
+        """What the stream does not set is as here."""
+        assert self.streams is not None
+        own = {entry.name: getattr(self.streams[name], entry.name) for entry in fields(SourceConfig)}
+        return replace(self, streams=None, **{key: value for key, value in own.items() if value})
 
 
 @dataclass(kw_only=True)

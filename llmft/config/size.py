@@ -1,9 +1,10 @@
 """Amounts of memory, as a config writes them and as messages show them."""
 
+import math
 import re
 
 GIB = 2**30
-_UNITS = {"mib": 2**20, "gib": 2**30, "tib": 2**40, "mb": 10**6, "gb": 10**9, "tb": 10**12}
+_UNITS = {"kib": 2**10, "kb": 10**3, "mib": 2**20, "gib": 2**30, "tib": 2**40, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 
 
 def parse_size(text: str) -> int | None:
@@ -13,4 +14,6 @@ def parse_size(text: str) -> int | None:
 
 
 def shown(size: float) -> str:
-    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / 2**20:,.0f} MiB"
+    if size >= GIB:
+        return f"{size / GIB:,.1f} GiB"
+    return f"{math.ceil(size / 2**20)} MiB" if size >= 2**20 else f"{math.ceil(size / 2**10)} KiB"

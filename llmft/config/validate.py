@@ -2,39 +2,27 @@
 
 import json
 import re
-from operator import attrgetter
 from typing import Any
 
 from llmft.config.adapter import check_adapter
 from llmft.config.dump import is_secret
 from llmft.config.schema import Config, FSDPConfig
+from llmft.config.sources import check_sources
 from llmft.errors import ConfigError
 
 # Key: the feature that it needs, and the values that work without that feature.
-_Reserved = dict[str, tuple[str, list[Any]]]
-_RESERVED: _Reserved = {
+_RESERVED: dict[str, tuple[str, list[Any]]] = {
     "precision": ("this precision", ["auto", "fp32", "amp_bf16", "amp_fp16"]),
     "loggers": ("logging to other tools", [{}]),
-}
-_RESERVED_IN_LOADER: _Reserved = {
-    "dataset.hf_name": ("reading Hugging Face datasets", [None]),
-    "dataset.hf_kwargs": ("reading Hugging Face datasets", [{}]),
-    "dataset.split": ("reading Hugging Face datasets", [None]),
-    "dataset.local": ("streaming", [None]),
-    "dataset.remote": ("streaming", [None]),
-    "dataset.streams": ("streaming", [None]),
-    "num_workers": ("loading in worker processes", ["auto", 0]),
 }
 
 
 def validate(config: Config) -> None:
-    _refuse_reserved(config, _RESERVED, "")
+    _refuse_reserved(config)
     _check_offload(config.fsdp_config)
     check_adapter(config)
     for key, loader in config.loaders().items():
-        _refuse_reserved(loader, _RESERVED_IN_LOADER, f"{key}.")
-        if loader.dataset.path is None:
-            raise ConfigError(f"{key}.dataset.path: missing; name a data file, a folder of them or a glob.")
+        check_sources(loader.dataset, f"{key}.dataset")
     for name, value in config.tokenizer.kwargs.items():
         if name != "token" and is_secret(name, value):
             raise ConfigError(
@@ -83,8 +71,8 @@ def _check_offload(config: FSDPConfig) -> None:
         )
 
 
-def _refuse_reserved(section: Any, reserved: _Reserved, prefix: str) -> None:
-    for key, (feature, working) in reserved.items():
-        if attrgetter(key)(section) not in working:
+def _refuse_reserved(config: Config) -> None:
+    for key, (feature, working) in _RESERVED.items():
+        if getattr(config, key) not in working:
             values = " or ".join(json.dumps(value).strip('"') for value in working)
-            raise ConfigError(f"{prefix}{key}: {feature} is not supported yet; remove the key or set it to {values}.")
+            raise ConfigError(f"{key}: {feature} is not supported yet; remove the key or set it to {values}.")

@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from llmft.data.messages import Message
 from llmft.data.rows import ChatRow
+from llmft.data.tokenizer import template_date
 from llmft.data.values import RowError
 from llmft.errors import first_line
 
@@ -24,6 +25,8 @@ class RenderedChat:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, row: ChatRow):
         self._tokenizer, self._tools = tokenizer, row.tools
+        # Or a run that resumes on the next day would have other examples.
+        self._clock: dict[str, Any] = {"strftime_now": date.strftime} if (date := template_date(tokenizer)) else {}
         errors = []
         for messages in _spellings(row.messages):
             try:
@@ -97,7 +100,9 @@ class RenderedChat:
 
     def _render(self, messages: list[Message], tools: list[Any]) -> str:
         try:
-            return str(self._tokenizer.apply_chat_template(messages, tools=tools or None, tokenize=False))
+            return str(
+                self._tokenizer.apply_chat_template(messages, tools=tools or None, tokenize=False, **self._clock)
+            )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise RowError(
                 f"the chat template refuses this row ({first_line(error)}); "

@@ -1,7 +1,9 @@
 """Rows to examples: the token ids, and which of them are trained."""
 
 import bisect
+import functools
 import re
+from collections import defaultdict
 from os.path import commonprefix
 from typing import Literal
 
@@ -21,7 +23,7 @@ class Encoder:
         self._target_responses = target_responses
         self._opening = _opening_ids(tokenizer) if tokenizer else []
         self._control_ids = _control_ids(tokenizer) if tokenizer else set()
-        self._stops: dict[str, set[int]] = {"last": set(), "earlier": set(), "call": set()}
+        self._is_blank = functools.cache(lambda token: not str(self.tokenizer.decode([token])).strip())
         self._special_token = _special_token_pattern(tokenizer)
         self._found: set[Finding] = set()
 
@@ -31,13 +33,9 @@ class Encoder:
             raise RowError("the row holds text, but the model comes without a tokenizer; set tokenizer.name.")
         return self._tokenizer
 
-    @property
-    def stop_token_ids(self) -> set[int]:
-        """Those that have ended trained replies. What ends only earlier turns is not what the model will write."""
-        return self._stops["call"] | (self._stops["last"] or self._stops["earlier"])
-
-    def encode(self, row: Row) -> tuple[Example, set[Finding]]:
-        self._found = set()
+    def encode(self, row: Row, stops: defaultdict[str, set[int]]) -> tuple[Example, set[Finding]]:
+        """The tokens that end its trained replies are added to `stops`, as an `Account` keeps them."""
+        self._found, self._stops = set(), stops
         return self._example_of(row), self._found
 
     def _example_of(self, row: Row) -> Example:
@@ -123,9 +121,6 @@ class Encoder:
                 return index + 1
         self._found.add(Finding.NO_STOP_TOKEN)
         return after_content
-
-    def _is_blank(self, token: int) -> bool:
-        return not str(self.tokenizer.decode([token])).strip()
 
 
 class _Tokens:

@@ -1,12 +1,12 @@
 """Warns about data that trains, but probably not as its owner means it to."""
 
 import enum
-import hashlib
 import warnings
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any, Self
 
-from llmft.data.example import Example
+import numpy as np
 
 _MANY_UNKNOWN_TOKENS = 0.01
 
@@ -33,6 +33,24 @@ class Findings:
             self.rows[finding] += 1
             self._first_places.setdefault(finding, place)
 
+    def extend(self, later: "Findings") -> None:
+        self.rows += later.rows
+        self.tokens += later.tokens
+        self.unknown_tokens += later.unknown_tokens
+        self._first_places = later._first_places | self._first_places
+
+    def as_json(self) -> dict[str, Any]:
+        rows = {finding.name: [count, self._first_places[finding]] for finding, count in self.rows.items()}
+        return {"rows": rows, "tokens": self.tokens, "unknown_tokens": self.unknown_tokens}
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> Self:
+        findings = cls()
+        findings.tokens, findings.unknown_tokens = values["tokens"], values["unknown_tokens"]
+        for name, (count, place) in values["rows"].items():
+            findings.rows[Finding[name]], findings._first_places[Finding[name]] = count, place
+        return findings
+
     def warn(self, key: str) -> None:
         for finding, count in self.rows.items():
             warnings.warn(
@@ -46,15 +64,11 @@ class Findings:
             )
 
 
-def warn_about_overlap(training: Iterable[Example], evaluation: Iterable[Example]) -> None:
-    counts = Counter(map(_digest, evaluation))
-    if seen := sum(counts.pop(_digest(example), 0) for example in training):
+def warn_about_overlap(training: np.ndarray, evaluation: np.ndarray) -> None:
+    """Both are digests of examples' ids."""
+    if seen := int(np.isin(evaluation, training).sum()):
         warnings.warn(
             f"{seen:,} evaluation example(s) are in the training data too, so the eval loss flatters the model; "
             "remove them from one of the two.",
             stacklevel=1,
         )
-
-
-def _digest(example: Example) -> bytes:
-    return hashlib.blake2b(example.input_ids.tobytes(), digest_size=16).digest()

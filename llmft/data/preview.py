@@ -9,22 +9,34 @@ from rich.console import Console
 from rich.text import Text
 from transformers import PreTrainedTokenizerBase
 
+from llmft.console import say
 from llmft.data.dataset import Dataset
 from llmft.data.example import IGNORED, Example
+from llmft.data.sets import Data, in_file_order
+from llmft.errors import ConfigError
 
+_EXAMPLES_OF_SHARDS = 10_000
 _PERCENTILES = {"shortest": 0, "median": 50, "90%": 90, "99%": 99, "longest": 100}
 # In a terminal these would act, and not show.
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+def sampled(data: Data) -> Dataset:
+    """Of shards, which may be of any size, only the start."""
+    if isinstance(data, Dataset):
+        return data
+    examples = list(itertools.islice(in_file_order(data), _EXAMPLES_OF_SHARDS))
+    if not examples:
+        raise ConfigError(f"{data.key}: no row has target tokens: {data.account.describe()}.")
+    say(f"The first {len(examples):,} examples of an epoch: {data.account.describe()}")
+    data.account.findings.warn(data.key)
+    return Dataset(examples, data.account)
+
+
 def as_json(dataset: Dataset, limit: int) -> dict[str, Any]:
-    return {
-        "read": dataset.read,
-        "kept": dataset.kept,
-        "truncated": dataset.truncated,
-        "split": dataset.split,
-        "held_out": dataset.held_out,
-        "dropped": dict(dataset.dropped),
+    counts = {name: getattr(dataset.account, name) for name in ("read", "kept", "truncated", "split", "held_out")}
+    return counts | {
+        "dropped": dict(dataset.account.dropped),
         "examples": [
             {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
             for example in dataset.examples[:limit]
@@ -37,9 +49,7 @@ def show(dataset: Dataset, tokenizer: PreTrainedTokenizerBase | None, limit: int
     spread = ", ".join(
         f"{name} {np.percentile(lengths, share, method='higher'):,}" for name, share in _PERCENTILES.items()
     )
-    console.print(
-        f"Tokens: {lengths.sum():,}, of which {sum(example.num_targets for example in dataset.examples):,} are trained"
-    )
+    console.print(f"Tokens: {lengths.sum():,}, of which {dataset.examples.entries['targets'].sum():,} are trained")
     console.print(f"Tokens an example: {spread}")
     for number, example in enumerate(dataset.examples[:limit], start=1):
         console.print(f"\nExample {number}, with the trained tokens in ⟦ ⟧:", style="bold")

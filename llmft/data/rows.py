@@ -35,6 +35,8 @@ class ChatRow:
 class TokenRow:
     input_ids: list[int]
     labels: list[int]
+    is_document: bool = False
+    """Whether it may be split, as text is."""
 
 
 Row = TextRow | PromptRow | ChatRow | TokenRow

@@ -1,16 +1,28 @@
 """A config's training and evaluation sets, each announced with its counts and warnings."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 
+import numpy as np
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from llmft.config import Config
-from llmft.config.schema import LoaderConfig
+from llmft.config.schema import DatasetConfig, LoaderConfig
 from llmft.console import say
-from llmft.data.dataset import Dataset, load_dataset
+from llmft.data.dataset import Dataset
+from llmft.data.example import Example
 from llmft.data.findings import warn_about_overlap
 from llmft.data.holdout import hold_out
+from llmft.data.load import load_dataset
+from llmft.data.steps import BaseSteps, Steps
+from llmft.data.streams.mixture import MixedSteps, Mixture, Source
+from llmft.data.streams.order import counts_an_epoch
+from llmft.data.streams.shards import Shards
+from llmft.data.tokenise import Tokeniser
 from llmft.data.tokenizer import borrowed_token_ids
+from llmft.errors import ConfigError
+
+Data = Dataset | Mixture
 
 
 def read_dataset(
@@ -19,22 +31,70 @@ def read_dataset(
     key: str,
     tokenizer: PreTrainedTokenizerBase | None,
     architecture: PretrainedConfig,
-) -> Dataset:
+) -> Data:
     assert config.max_seq_len is not None
     vocab_size = max([architecture.get_text_config().vocab_size, *(id_ + 1 for id_ in borrowed_token_ids(tokenizer))])
-    return load_dataset(
-        loader.dataset, f"{key}.dataset", tokenizer, max_seq_len=config.max_seq_len, vocab_size=vocab_size
-    )
+    limits = {"max_seq_len": config.max_seq_len, "vocab_size": vocab_size}
+
+    def read(section: DatasetConfig, key: str) -> Dataset | Shards:
+        if section.local or section.remote:
+            return Shards(Tokeniser(section, key, tokenizer, **limits))
+        workers = None if loader.num_workers == "auto" else loader.num_workers
+        return load_dataset(section, key, tokenizer, **limits, workers=workers)
+
+    key, streams = f"{key}.dataset", loader.dataset.streams
+    if streams is None:
+        data = read(loader.dataset, key)
+        return data if isinstance(data, Dataset) else Mixture(key, [Source(key, data, len(data))])
+    parts = [read(loader.dataset.of_stream(name), f"{key}.streams.{name}") for name in streams]
+    counts = [
+        stream.choose or max(1, int(len(part) * (stream.repeat or 1)))
+        for part, stream in zip(parts, streams.values(), strict=True)
+    ]
+    if proportions := [stream.proportion for stream in streams.values() if stream.proportion]:
+        counts = counts_an_epoch(list(map(len, parts)), proportions)
+    return Mixture(key, list(map(Source, streams, parts, counts)))
 
 
-def build_datasets(config: Config, build: Callable[[LoaderConfig, str], Dataset]) -> dict[str, Dataset]:
+def build_datasets(config: Config, build: Callable[[LoaderConfig, str], Data]) -> dict[str, Data]:
     """As `train_loader`, and as `eval_loader` if there is anything to evaluate on."""
     datasets = {key: build(loader, key) for key, loader in config.loaders().items()}
     if amount := config.train_loader.dataset.holdout:
-        datasets["train_loader"], datasets["eval_loader"] = hold_out(datasets["train_loader"], amount, config.seed)
+        whole = datasets["train_loader"]
+        assert isinstance(whole, Dataset)
+        datasets["train_loader"], datasets["eval_loader"] = hold_out(whole, amount, config.seed)
     for key, dataset in datasets.items():
         say(f"{'Training' if key == 'train_loader' else 'Evaluation'} data: {dataset.describe()}")
-        dataset.findings.warn(f"{key}.dataset")
+        dataset.account.findings.warn(f"{key}.dataset")
     if "eval_loader" in datasets:
-        warn_about_overlap(datasets["train_loader"].examples, datasets["eval_loader"].examples)
+        warn_about_overlap(*(_known_digests(datasets[key]) for key in ("train_loader", "eval_loader")))
     return datasets
+
+
+def steps_of(config: Config, dataset: Data, key: str) -> BaseSteps:
+    batch_size, loader = config.global_train_batch_size, config.loaders().get(key)
+    drop_last = loader is not None and loader.drop_last
+    if drop_last and len(dataset) < batch_size:
+        raise ConfigError(
+            f"{key}.drop_last: {len(dataset)} examples do not fill one batch of {batch_size}; set it to false."
+        )
+    # Every evaluation must see the same examples.
+    seed = config.seed if key == "train_loader" and config.train_loader.dataset.shuffle else None
+    if isinstance(dataset, Mixture):
+        return MixedSteps(dataset, batch_size, shuffle_seed=seed, drop_last=drop_last)
+    return Steps(dataset, batch_size, shuffle_seed=seed, drop_last=drop_last)
+
+
+def in_file_order(data: Data) -> Iterator[Example]:
+    """One epoch. With shards, every rank must call this."""
+    if isinstance(data, Dataset):
+        yield from data.examples
+    else:
+        data.open()
+        yield from itertools.chain.from_iterable(map(MixedSteps(data, batch_size=1).examples, range(len(data))))
+
+
+def _known_digests(data: Data) -> np.ndarray:
+    parts = [source.data for source in data.sources] if isinstance(data, Mixture) else [data]
+    known = [part.examples.entries["digest"] for part in parts if isinstance(part, Dataset)]
+    return np.concatenate([np.empty(0, np.uint64), *known])

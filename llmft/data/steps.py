@@ -1,8 +1,10 @@
 """Examples to steps: a step's examples are a pure function of the seed and the step's number."""
 
+import abc
 import heapq
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,16 +13,62 @@ from llmft.data.dataset import Dataset
 from llmft.data.example import Example
 
 
-class Steps:
+class BaseSteps(abc.ABC):
     """The order of a dataset over any number of epochs. Steps count from 0."""
 
-    def __init__(self, dataset: Dataset, batch_size: int, *, shuffle_seed: int | None = None, drop_last: bool = False):
-        self.dataset = dataset
-        self.lengths = dataset.lengths()
+    def __init__(self, dataset: Any, batch_size: int, drop_last: bool):
+        self.dataset, self.batch_size = dataset, batch_size
         self.per_epoch = len(dataset) // batch_size if drop_last else math.ceil(len(dataset) / batch_size)
-        self._batch_size = batch_size
+
+    @property
+    @abc.abstractmethod
+    def longest(self) -> int:
+        """No example is longer."""
+
+    @abc.abstractmethod
+    def tokens(self, step: int) -> int: ...
+
+    @abc.abstractmethod
+    def share(self, step: int, rank: int, world_size: int) -> list[Example]:
+        """It may be empty."""
+
+    def usual_lengths(self, world_size: int) -> list[int]:
+        """Like those of a rank's share."""
+        return [self.longest] * math.ceil(min(self.batch_size, len(self.dataset)) / world_size)
+
+    def large_share(self, world_size: int) -> int:
+        """Tokens that few steps give a rank more of, even with padding."""
+        return math.ceil(min(self.batch_size, len(self.dataset)) / world_size) * self.longest
+
+    def count(self, duration: Duration) -> int:
+        """How many steps it takes to reach a duration in epochs, batches or tokens."""
+        if duration.unit == "tok":
+            return self.count_for_tokens(duration)
+        return math.ceil(duration.amount * (self.per_epoch if duration.unit == "ep" else 1))
+
+    def count_for_tokens(self, duration: Duration) -> int:
+        steps, tokens_left = 0, int(duration.amount)
+        while tokens_left > 0:
+            tokens_left -= self.tokens(steps)
+            steps += 1
+        return steps
+
+    def report(self) -> None:  # noqa: B027
+        """Say what became of rows that were not read before the run started."""
+
+
+class Steps(BaseSteps):
+    dataset: Dataset
+
+    def __init__(self, dataset: Dataset, batch_size: int, *, shuffle_seed: int | None = None, drop_last: bool = False):
+        super().__init__(dataset, batch_size, drop_last)
+        self.lengths = dataset.lengths()
         self._shuffle_seed = shuffle_seed
         self._order, self._order_epoch = np.arange(len(dataset)), -1
+
+    @property
+    def longest(self) -> int:
+        return int(self.lengths.max())
 
     def indices(self, step: int) -> np.ndarray:
         epoch, step_in_epoch = divmod(step, self.per_epoch)
@@ -28,22 +76,21 @@ class Steps:
             # Only the legacy generator is promised to give the same numbers in every NumPy release.
             self._order = np.random.RandomState([self._shuffle_seed, epoch]).permutation(len(self.dataset))
             self._order_epoch = epoch
-        return self._order[step_in_epoch * self._batch_size :][: self._batch_size]
+        return self._order[step_in_epoch * self.batch_size :][: self.batch_size]
+
+    def tokens(self, step: int) -> int:
+        return int(self.lengths[self.indices(step)].sum())
+
+    def share(self, step: int, rank: int, world_size: int) -> list[Example]:
+        indices = self.indices(step)
+        return [self.dataset[index] for index in indices[balance(self.lengths[indices].tolist(), world_size)[rank]]]
+
+    def usual_lengths(self, world_size: int) -> list[int]:
+        return list(map(len, self.share(0, 0, world_size)))
 
     def large_share(self, world_size: int) -> int:
-        """Tokens that few steps give a rank more of, even with padding."""
-        examples = math.ceil(min(self._batch_size, len(self.lengths)) / world_size)
-        return min(examples * int(self.lengths.max()), int(2 * examples * self.lengths.mean() + self.lengths.max()))
-
-    def count(self, duration: Duration) -> int:
-        """How many steps it takes to reach a duration in epochs, batches or tokens."""
-        if duration.unit != "tok":
-            return math.ceil(duration.amount * (self.per_epoch if duration.unit == "ep" else 1))
-        steps, tokens_left = 0, int(duration.amount)
-        while tokens_left > 0:
-            tokens_left -= int(self.lengths[self.indices(steps)].sum())
-            steps += 1
-        return steps
+        most = super().large_share(world_size)
+        return min(most, int(2 * most / self.longest * self.lengths.mean()) + self.longest)
 
 
 def balance(lengths: Sequence[int], groups: int, max_size: int | None = None) -> list[list[int]]:
@@ -61,7 +108,7 @@ def balance(lengths: Sequence[int], groups: int, max_size: int | None = None) ->
 class StepLoader:
     """Yields one rank's share of each step, from `next_step` to the end of that epoch. A share may be empty."""
 
-    def __init__(self, steps: Steps, rank: int, world_size: int, next_step: int = 0):
+    def __init__(self, steps: BaseSteps, rank: int, world_size: int, next_step: int = 0):
         self.steps = steps
         self.next_step = next_step
         self._rank, self._world_size = rank, world_size
@@ -75,6 +122,4 @@ class StepLoader:
             yield self.share(step)
 
     def share(self, step: int) -> list[Example]:
-        indices = self.steps.indices(step)
-        positions = balance(self.steps.lengths[indices].tolist(), self._world_size)[self._rank]
-        return [self.steps.dataset[index] for index in indices[positions]]
+        return self.steps.share(step, self._rank, self._world_size)

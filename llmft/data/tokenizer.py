@@ -1,8 +1,10 @@
 """Loads the tokenizer and gives it the chat template that the config asks for."""
 
+import datetime
 import hashlib
 import json
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +42,8 @@ def load_tokenizer(config: Config) -> PreTrainedTokenizerBase | None:
         tokenizer.chat_template = _read_template(settings.chat_template)
     elif settings.chat_template != "auto":
         _borrow_template(tokenizer, settings.chat_template, config.model.trust_remote_code)
+    if "strftime_now" in str(tokenizer.chat_template):
+        set_template_date(tokenizer, datetime.date.today())
     return tokenizer
 
 
@@ -53,6 +57,32 @@ def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase | None) -> str | No
         return None
     content = [tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.eos_token_id]
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def vocabulary_fingerprint(tokenizer: PreTrainedTokenizerBase | None) -> str | None:
+    if tokenizer is None:
+        return None
+    return hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()
+
+
+def whole_tokenizer(tokenizer: PreTrainedTokenizerBase | None) -> list[Any]:
+    """All that decides which ids a text or a chat gets."""
+    if tokenizer is None:
+        return []
+    with tempfile.TemporaryDirectory() as folder, muted("transformers"):
+        tokenizer.save_pretrained(folder)
+        files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+        contents = [hashlib.sha256(path.read_bytes()).hexdigest() for path in files]
+    return [type(tokenizer).__qualname__, contents, template_date(tokenizer)]
+
+
+def template_date(tokenizer: PreTrainedTokenizerBase | None) -> datetime.date | None:
+    """The day that the chat template takes for today, if it asks."""
+    return getattr(tokenizer, "template_date", None)
+
+
+def set_template_date(tokenizer: Any, day: datetime.date) -> None:
+    tokenizer.template_date = day
 
 
 def _borrow_template(tokenizer: PreTrainedTokenizerBase, name: str, trust_remote_code: bool) -> None:

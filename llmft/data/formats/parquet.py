@@ -13,7 +13,7 @@ def read_parquet(path: Path, headings: Collection[str]) -> Iterator[tuple[str, d
     with pyarrow.parquet.ParquetFile(path) as file:
         rows = (row for batch in file.iter_batches(256) for row in _rows(batch))
         for number, row in enumerate(rows, start=1):
-            yield f"{path} row {number}", {name: _as_written(value) for name, value in row.items()}
+            yield f"{path} row {number}", {name: as_written(value) for name, value in row.items()}
 
 
 def _rows(batch: Any) -> list[dict[str, Any]]:
@@ -27,10 +27,10 @@ def _rows(batch: Any) -> list[dict[str, Any]]:
     return batch.cast(pyarrow.schema(fields)).to_pylist(maps_as_pydicts="strict")
 
 
-def _as_written(value: Any) -> Any:
+def as_written(value: Any) -> Any:
     if isinstance(value, dict):
         # Parquet gives every object in a column the keys of all the others, with null.
-        return {name: _as_written(item) for name, item in value.items() if item is not None}
+        return {name: as_written(item) for name, item in value.items() if item is not None}
     if isinstance(value, list):
-        return [_as_written(item) for item in value]
+        return [as_written(item) for item in value]
     return str(value) if isinstance(value, datetime.date | datetime.time | decimal.Decimal) else value

@@ -1,0 +1,41 @@
+"""Write a config's training set as tokenised MDS shards."""
+
+import argparse
+
+from llmft.cli.export import empty_destination
+from llmft.cli.inspect import read_data
+from llmft.cli.train import add_config_arguments
+from llmft.config import load_config
+from llmft.config.size import parse_size
+from llmft.config.validate import check_location
+from llmft.errors import ConfigError, RunError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument("--out", metavar="DIR_OR_URL", required=True, help="a new or empty folder, or s3://BUCKET/PATH")
+    parser.add_argument("--shard-size", metavar="SIZE", default="64MiB", help="default: 64MiB")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    check_location(arguments.out, "--out")
+    if not 0 < (shard_bytes := parse_size(arguments.shard_size) or 0) < 2**32:
+        raise ConfigError(f'--shard-size: "{arguments.shard_size}" is not valid; use a size below 4GiB, such as 64MiB.')
+    config = load_config(arguments.config, arguments.overrides)
+    # Imported only now, so that a wrong config fails at once.
+    from llmft.checkpoint.storage import storage_errors
+    from llmft.data.sets import in_file_order
+    from llmft.data.streams.prepared import write_shards
+
+    destination = empty_destination(arguments.out)
+    data, tokenizer = read_data(config)
+    destination.discard_draft()
+    try:
+        with storage_errors(RunError, f"cannot write {destination}", "mend that and run the same command again"):
+            count = write_shards(in_file_order(data), lambda: data.account, tokenizer, destination.draft(), shard_bytes)
+            destination.commit("index.json")
+    finally:
+        destination.discard_draft()
+    key = "remote" if arguments.out.startswith("s3://") else "local"
+    print(f"Wrote {count:,} examples to {destination}. To train on them, name it in train_loader.dataset.{key}.")
+    return 0

@@ -1,0 +1,144 @@
+"""Several sources, or one of shards, as a run's steps."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from llmft.config.duration import Duration
+from llmft.console import say
+from llmft.data.account import Account
+from llmft.data.dataset import Dataset
+from llmft.data.example import Example
+from llmft.data.steps import BaseSteps, balance
+from llmft.data.streams.order import ShardOrder, taken_before
+from llmft.data.streams.shards import Shards
+from llmft.errors import ConfigError
+
+# Far enough for a download to end in time, and near enough to stay within the next window of shards.
+_STEPS_AHEAD = 8
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    data: Dataset | Shards
+    count: int
+    """Of its rows in an epoch. It may be more than it has, or less."""
+
+
+@dataclass
+class Mixture:
+    key: str
+    sources: Sequence[Source]
+
+    def __len__(self) -> int:
+        return sum(source.count for source in self.sources)
+
+    @property
+    def account(self) -> Account:
+        """For shards, of the rows that have been read so far."""
+        total = Account()
+        for source in self.sources:
+            total.add(source.data.account)
+        return total
+
+    def open(self) -> None:
+        """Every rank must call this, before it reads an example."""
+        for source in self.sources:
+            if isinstance(source.data, Shards):
+                source.data.open()
+
+    def fingerprint(self) -> str:
+        parts = [(source.data.fingerprint(), source.count) for source in self.sources]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    def describe(self) -> str:
+        if len(self.sources) == 1 and self.sources[0].count == len(self.sources[0].data):
+            return self.sources[0].data.describe()
+        lines = [f"  {source.name}: {source.count:,} an epoch, of {source.data.describe()}" for source in self.sources]
+        return "\n".join([f"{len(self):,} rows an epoch", *lines])
+
+
+class MixedSteps(BaseSteps):
+    """Every rank reads all of a step's rows, so that all know their lengths and see the same faults."""
+
+    dataset: Mixture
+
+    def __init__(self, dataset: Mixture, batch_size: int, *, shuffle_seed: int | None = None, drop_last: bool = False):
+        super().__init__(dataset, batch_size, drop_last)
+        self._counts = [source.count for source in dataset.sources]
+        self._orders = [
+            ShardOrder(
+                source.data.sizes if isinstance(source.data, Shards) else [len(source.data)],
+                None if shuffle_seed is None else [shuffle_seed, number],
+            )
+            for number, source in enumerate(dataset.sources)
+        ]
+        self._trains, self._fetched_until = dataset.key.startswith("train_loader"), 0
+        self._has_reported = False
+
+    @property
+    def longest(self) -> int:
+        data = [source.data for source in self.dataset.sources]
+        return max(rows.longest if isinstance(rows, Shards) else int(rows.lengths().max()) for rows in data)
+
+    def rows(self, step: int) -> Iterator[tuple[Dataset | Shards, int]]:
+        epoch, step_in_epoch = divmod(step, self.per_epoch)
+        first = step_in_epoch * self.batch_size
+        before, after = (
+            taken_before(min(end, len(self.dataset)), self._counts) for end in (first, first + self.batch_size)
+        )
+        for source, order, start, stop in zip(self.dataset.sources, self._orders, before, after, strict=True):
+            for row in order.rows(epoch * source.count + start, epoch * source.count + stop):
+                yield source.data, row
+
+    def examples(self, step: int) -> list[Example]:
+        """Fewer than a batch where a shard's row is dropped, and more where one is split."""
+        found: list[Example] = []
+        for data, row in self.rows(step):
+            found += data.examples(row) if isinstance(data, Shards) else [data[row]]
+        return found
+
+    def share(self, step: int, rank: int, world_size: int) -> list[Example]:
+        self._fetch_ahead(step)
+        examples = self.examples(step)
+        if (step + 1) % self.per_epoch == 0:
+            self.report()
+        if self._trains and not examples:
+            examples = self._next_usable(step)
+        return [examples[at] for at in balance(list(map(len, examples)), world_size)[rank]]
+
+    def report(self) -> None:
+        """What could not be said at the start, since the rows had not been read."""
+        for source in self.dataset.sources:
+            if isinstance(source.data, Shards) and source.data.account.read and not self._has_reported:
+                say(f"{source.data.key}, so far: {source.data.account.describe()}")
+                source.data.account.findings.warn(source.data.key)
+        self._has_reported = True
+
+    def count_for_tokens(self, duration: Duration) -> int:
+        if any(isinstance(source.data, Shards) for source in self.dataset.sources):
+            raise ConfigError(
+                f"{self.dataset.key}: the lengths in shards are not known before they are read, so a duration cannot "
+                "be in tokens; give max_duration and the scheduler's times in ba or ep."
+            )
+        return super().count_for_tokens(duration)
+
+    def tokens(self, step: int) -> int:
+        return sum(map(len, self.examples(step)))
+
+    def _fetch_ahead(self, step: int) -> None:
+        end = step + _STEPS_AHEAD if self._trains else min(step + _STEPS_AHEAD, self.per_epoch)
+        for later in range(self._fetched_until if step < self._fetched_until <= end else step, end):
+            for data, row in self.rows(later):
+                if isinstance(data, Shards):
+                    data.fetch_ahead(row)
+        self._fetched_until = end
+
+    def _next_usable(self, step: int) -> list[Example]:
+        """A step needs a target to divide by, and skipping it would give the later ones other numbers."""
+        for later in range(step + 1, step + self.per_epoch + 1):
+            if examples := self.examples(later):
+                return examples[:1]
+        raise ConfigError(f"{self.dataset.key}: no row has target tokens: {self.dataset.account.describe()}.")

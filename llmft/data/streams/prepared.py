@@ -1,0 +1,69 @@
+"""Writes examples as MDS shards, with notes on what tokens alone do not tell."""
+
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from llmft.data.account import Account
+from llmft.data.example import Example
+from llmft.data.tokenizer import vocabulary_fingerprint
+from llmft.errors import ConfigError
+
+FORMAT_VERSION = 1
+# In the index, which Streaming reads past, so that the notes can never be missing or of other shards.
+_NOTES = "llmft"
+
+
+@dataclass(frozen=True)
+class Notes:
+    account: Account
+    longest: int
+
+
+def write_shards(
+    examples: Iterable[Example],
+    account: Callable[[], Account],
+    tokenizer: PreTrainedTokenizerBase | None,
+    folder: Path,
+    shard_bytes: int,
+) -> int:
+    """Returns how many examples there were. `account` is called after the last."""
+    from streaming import MDSWriter
+
+    count = longest = 0
+    columns = dict.fromkeys(["input_ids", "labels"], "ndarray:int32")
+    with MDSWriter(out=str(folder), columns=columns, size_limit=shard_bytes, hashes=["xxh64"]) as writer:
+        for example in examples:
+            writer.write({name: np.asarray(getattr(example, name), np.int32) for name in columns})
+            count, longest = count + 1, max(longest, len(example))
+    counts = account().as_json()
+    notes = {
+        "format_version": FORMAT_VERSION,
+        "vocabulary": vocabulary_fingerprint(tokenizer),
+        "longest": longest,
+        # The findings name the writer's files.
+        "account": counts | {"findings": Account().findings.as_json()},
+    }
+    index = folder / "index.json"
+    index.write_text(json.dumps(json.loads(index.read_bytes()) | {_NOTES: notes}))
+    return count
+
+
+def read_notes(index: dict[str, Any], key: str, tokenizer: PreTrainedTokenizerBase | None) -> Notes | None:
+    """None for shards that llmft did not write."""
+    if (notes := index.get(_NOTES)) is None:
+        return None
+    if notes["format_version"] > FORMAT_VERSION:
+        raise ConfigError(f"{key}: a newer llmft prepared these shards; upgrade llmft to read them.")
+    own = vocabulary_fingerprint(tokenizer)
+    if None not in (own, notes["vocabulary"]) and own != notes["vocabulary"]:
+        raise ConfigError(
+            f"{key}: these shards were prepared with another tokenizer, so their ids mean other text; "
+            "use that one with its tokenizer.chat_template, or prepare them again."
+        )
+    return Notes(Account.from_json(notes["account"]), notes["longest"])

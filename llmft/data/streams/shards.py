@@ -1,0 +1,168 @@
+"""A folder of MDS shards, whose rows are fetched and tokenised when a step needs them."""
+
+import bisect
+import hashlib
+import itertools
+import json
+import os
+import queue
+import threading
+import warnings
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from llmft.config.size import parse_size, shown
+from llmft.data.account import Account
+from llmft.data.example import Example
+from llmft.data.streams import prepared
+from llmft.data.streams.order import SHARDS_A_WINDOW
+from llmft.data.streams.samples import row_of_sample
+from llmft.data.tokenise import Tokeniser
+from llmft.errors import ConfigError, RunError, first_line
+from llmft.parallel import ranks
+
+_ROWS_CHECKED_AT_THE_START = 32
+_DOWNLOADS_AT_ONCE = 2
+# What Streaming demands.
+_LEAST_SHARDS_CACHED = 4
+
+
+class Shards:
+    """Making one reads only the index."""
+
+    def __init__(self, tokeniser: Tokeniser):
+        # Streaming takes seconds to import.
+        from llmft.data.streams.shard_cache import INDEX, fetch_small_file, shard_files
+
+        config, self.key, self._tokeniser = tokeniser.config, tokeniser.key, tokeniser
+        self._source = _joined(config.remote or config.local, config.split)
+        self._cache = _joined(config.local, config.split) if config.remote and config.local else None
+        self._source_key = f"{self.key}.{'remote' if config.remote else 'local'}"
+        try:
+            self._index = fetch_small_file(self._source, INDEX)
+            index = json.loads(self._index)
+            self.sizes = [int(shard["samples"]) for shard in index["shards"]]
+            files = [shard_files(shard) for shard in index["shards"]]
+            self._check(index, [file["basename"] for pair in files for file in pair])
+        except ConfigError:
+            raise
+        # Each cloud's client has errors of its own.
+        except Exception as error:
+            cause = getattr(error, "strerror", None) or first_line(error)
+            raise ConfigError(
+                f"{self._source_key}: cannot read its {INDEX} ({cause}); "
+                "name a folder of MDS shards, and check split and the credentials."
+            ) from None
+        if "://" not in self._source:
+            self._require_whole(files)
+        self._firsts = list(itertools.accumulate(self.sizes, initial=0))
+        self._limit = self._cache_limit(max(sum(file["bytes"] for file in pair) for pair in files))
+        is_compressed = any(shard["compression"] for shard in index["shards"])
+        # Streaming would unpack shards beside the user's own, and evict those.
+        self._reads_in_place = self._source == (self._cache or self._source) and "://" not in self._source
+        self._reads_in_place &= not is_compressed and self._limit is None
+        self._notes = prepared.read_notes(index, self._source_key, tokeniser.tokenizer)
+        self.account = Account(stops=self._notes.account.stops) if self._notes else Account()
+        self._wanted: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._waiting: set[int] = set()
+        self._dataset: Any = None
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    @property
+    def longest(self) -> int:
+        return min(self._tokeniser.max_seq_len, self._notes.longest if self._notes else self._tokeniser.max_seq_len)
+
+    def fingerprint(self) -> str:
+        """Of the shards' sizes and, where the index has them, their checksums."""
+        shards = [(shard["samples"], shard["raw_data"]) for shard in json.loads(self._index)["shards"]]
+        settings = [self._tokeniser.settings(), self._tokeniser.config.preprocessing_fn]
+        return hashlib.sha256(json.dumps([shards, settings], sort_keys=True).encode()).hexdigest()
+
+    def describe(self) -> str:
+        origin = f"prepared from {self._notes.account.describe()}" if self._notes else "counted as they are read"
+        return f"{len(self):,} rows in {len(self.sizes):,} shard(s), {origin}"
+
+    def open(self) -> None:
+        """Every rank must call this. It tries the first rows, so that a wrong setting fails before the model loads."""
+        from llmft.data.streams.shard_cache import open_shards
+
+        cache = None if self._cache == self._source else self._cache
+        self._dataset = open_shards(self.key, self._index, self._source, cache, self._reads_in_place, self._limit)
+        for _ in range(0 if self._reads_in_place else _DOWNLOADS_AT_ONCE):
+            threading.Thread(target=self._download, name="shards", daemon=True).start()
+        trial = Account(stops=self.account.stops)
+        with ranks.together():
+            for row in range(min(len(self), next(filter(None, self.sizes)), _ROWS_CHECKED_AT_THE_START)):
+                self.examples(row, trial)
+            if trial.read == len(self):
+                self._tokeniser.require_targets(trial, "the folder")
+
+    def examples(self, row: int, account: Account | None = None) -> list[Example]:
+        place = f"{self._source_key} row {row + 1}"
+        parsed = row_of_sample(self._tokeniser, place, self._sample(row))
+        return self._tokeniser.examples(place, parsed, account or self.account)
+
+    def fetch_ahead(self, row: int) -> None:
+        if not self._reads_in_place and (shard := self._shard_of(row)) not in self._waiting:
+            self._waiting.add(shard)
+            self._wanted.put(shard)
+
+    def _download(self) -> None:
+        while True:
+            shard = self._wanted.get()
+            self._dataset.prepare_shard(shard, blocking=False)
+            self._waiting.discard(shard)
+
+    def _shard_of(self, row: int) -> int:
+        return bisect.bisect_right(self._firsts, row) - 1
+
+    def _sample(self, row: int) -> dict[str, Any]:
+        try:
+            return self._dataset.get_item(row, retry=3)
+        # A damaged shard can raise anything.
+        except Exception as error:
+            cause = first_line(self._dataset.streams[0].failure or error)
+            raise RunError(
+                f"{self._source_key}: cannot read shard {self._shard_of(row)} ({cause}); "
+                "mend that and run the same command again."
+            ) from None
+
+    def _check(self, index: dict[str, Any], names: list[str]) -> None:
+        if not sum(self.sizes):
+            raise ConfigError(f"{self._source_key}: its shards hold no rows; write them again.")
+        if index["version"] != 2 or any(shard["format"] != "mds" for shard in index["shards"]):
+            raise ConfigError(f"{self._source_key}: its shards are not MDS of version 2; write them with MDSWriter.")
+        if any("pkl" in shard["column_encodings"] for shard in index["shards"]):
+            raise ConfigError(f"{self._source_key}: a column is pickled, and reading it could run code; use json.")
+        if any(PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts for name in names):
+            raise ConfigError(f"{self._source_key}: its index names a file outside the folder; write it again.")
+
+    def _require_whole(self, files: list[list[dict[str, Any]]]) -> None:
+        for forms in files:
+            paths = {Path(self._source, file["basename"]): file["bytes"] for file in forms}
+            if not any(path.is_file() and path.stat().st_size == size for path, size in paths.items()):
+                raise ConfigError(
+                    f"{self._source_key}: {[*paths][-1]} is missing or not whole; copy it again, or name in remote "
+                    "where to fetch it from."
+                )
+
+    def _cache_limit(self, largest_shard: int) -> int | None:
+        if (limit := parse_size(self._tokeniser.config.cache_limit or "")) is None:
+            return None
+        needed = len(self._index) + (_LEAST_SHARDS_CACHED + _DOWNLOADS_AT_ONCE) * largest_shard
+        ample = len(self._index) + min(len(self.sizes), 2 * SHARDS_A_WINDOW) * largest_shard
+        if limit < needed:
+            raise ConfigError(
+                f"{self.key}.cache_limit: it holds too few of these shards; use {shown(max(ample, needed))}."
+            )
+        if limit < ample and self._tokeniser.config.shuffle and self.key.startswith("train_loader"):
+            warnings.warn(
+                f"{self.key}.cache_limit: below {shown(ample)}, shards are fetched again and again.", stacklevel=1
+            )
+        return limit
+
+
+def _joined(folder: str | None, split: str | None) -> str:
+    return "/".join(filter(None, [os.path.expanduser(str(folder)).rstrip("/"), split]))

@@ -1,0 +1,128 @@
+"""From a record to its examples, each within `max_seq_len`, with an account of what that took."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from llmft.config.components import resolve
+from llmft.config.schema import DatasetConfig
+from llmft.data.account import Account
+from llmft.data.encode import Encoder
+from llmft.data.example import IGNORED, Example
+from llmft.data.rows import Row, TextRow, TokenRow, parse_row
+from llmft.data.values import RowError
+from llmft.errors import ConfigError, first_line
+
+
+class Tokeniser:
+    """For the dataset that the config's section `key` describes."""
+
+    def __init__(
+        self,
+        config: DatasetConfig,
+        key: str,
+        tokenizer: PreTrainedTokenizerBase | None,
+        *,
+        max_seq_len: int,
+        vocab_size: int,
+    ):
+        self.config, self.key, self.tokenizer, self.max_seq_len = config, key, tokenizer, max_seq_len
+        self._vocab_size = vocab_size
+        self._encoder = Encoder(tokenizer, config.target_responses)
+        self._unknown_id = _unknown_id(tokenizer)
+        name = config.preprocessing_fn
+        self._preprocess = resolve(name, f"{key}.preprocessing_fn") if name else None
+
+    def settings(self) -> list[Any]:
+        """Beside the tokenizer and the preprocessing, all that decides a record's examples."""
+        config = self.config
+        return [config.columns, config.target_responses, config.overlong, self.max_seq_len, self._vocab_size]
+
+    def row(self, place: str, record: dict[str, Any]) -> Row:
+        with _at(place):
+            return parse_row(record if self._preprocess is None else self._preprocessed(record), self.config.columns)
+
+    def examples(self, place: str, row: Row, account: Account) -> list[Example]:
+        """None for a row that is dropped, and several for a document that is split."""
+        with _at(place):
+            example, found = self._encoder.encode(row, account.stops)
+            self._check_vocabulary(example)
+            account.read += 1
+            account.findings.add(found, place)
+            account.findings.tokens += len(example)
+            account.findings.unknown_tokens += int(np.count_nonzero(example.input_ids == self._unknown_id))
+            is_document = isinstance(row, TextRow) or (isinstance(row, TokenRow) and row.is_document)
+            if is_document and self.config.overlong == "truncate" and len(example) > self.max_seq_len:
+                account.split += 1
+                return list(_pieces(example, self.max_seq_len))
+            return self._within_the_limit(example, account)
+
+    def require_targets(self, account: Account, source: str) -> None:
+        if not account.kept:
+            is_short = any("max_seq_len" in reason for reason in account.dropped)
+            fix = "raise max_seq_len" if is_short else "add rows with answers"
+            raise ConfigError(f"{self.key}: {source} has no target tokens: {account.describe()}; {fix}.")
+
+    def _preprocessed(self, record: dict[str, Any]) -> Mapping[str, Any]:
+        assert self._preprocess is not None
+        name = self.config.preprocessing_fn
+        try:
+            processed = self._preprocess(record)
+        except Exception as error:
+            raise RowError(f"{name} raised {type(error).__name__}: {first_line(error)}; mend it or the row.") from error
+        if not isinstance(processed, Mapping):
+            raise RowError(f"{name} returned {type(processed).__name__}; return a dict of the row's keys.")
+        return processed
+
+    def _check_vocabulary(self, example: Example) -> None:
+        highest = max(example.input_ids.max(initial=0), example.labels.max(initial=0))
+        if highest >= self._vocab_size:
+            raise RowError(
+                f"token id {highest} is outside the model's vocabulary of {self._vocab_size}; "
+                "use the model's own tokenizer."
+            )
+
+    def _within_the_limit(self, example: Example, account: Account) -> list[Example]:
+        limit, overlong = self.max_seq_len, self.config.overlong
+        is_overlong = len(example) > limit
+        kept = Example(example.input_ids[:limit], example.labels[:limit]) if is_overlong else example
+        if not example.num_targets:
+            account.dropped["with no target tokens"] += 1
+        elif is_overlong and overlong == "error":
+            raise RowError(
+                f"{len(example)} tokens exceed max_seq_len of {limit}; raise it, or set overlong to truncate or drop."
+            )
+        elif is_overlong and overlong == "drop":
+            account.dropped["longer than max_seq_len"] += 1
+        elif is_overlong and not kept.num_targets:
+            account.dropped["with no target tokens within max_seq_len"] += 1
+        else:
+            account.truncated += is_overlong
+            return [kept]
+        return []
+
+
+@contextlib.contextmanager
+def _at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except RowError as error:
+        raise ConfigError(f"{place}: {error}") from None
+
+
+def _unknown_id(tokenizer: PreTrainedTokenizerBase | None) -> int:
+    """-1 if there is none. Tokenizers that know every byte name their EOS or BOS in its place."""
+    if tokenizer is None or tokenizer.unk_token_id in (None, tokenizer.eos_token_id, tokenizer.bos_token_id):
+        return -1
+    return tokenizer.unk_token_id
+
+
+def _pieces(document: Example, max_seq_len: int) -> Iterator[Example]:
+    """Each starts with the last token of the one before, since nothing predicts an example's first."""
+    for start in range(0, len(document) - 1, max_seq_len - 1):
+        labels = document.labels[start : start + max_seq_len].copy()
+        labels[: int(start > 0)] = IGNORED
+        yield Example(document.input_ids[start : start + max_seq_len], labels, continues=start > 0)

@@ -1,0 +1,73 @@
+"""Maps a function over a stream of items in forked processes, in order and with few items in memory."""
+
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, TypeVar
+
+from llmft.errors import ConfigError, RunError
+from llmft.signals import STOP_SIGNALS
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# One process reads the file, and cannot feed more than this.
+_MOST_WORKERS = 16
+_ITEMS_WITHOUT_WORKERS = 2
+_inherited: list[Callable[[Any], Any]] = []
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MOST_WORKERS)
+
+
+def map_in_order(function: Callable[[Item], Result], items: Iterator[Item], workers: int) -> Iterator[Result]:
+    """Only items and results are pickled. An error is that of the first item to have one."""
+    yield from map(function, itertools.islice(items, _ITEMS_WITHOUT_WORKERS if workers > 1 else None))
+    # Or the tokenizers library warns of the fork in every worker.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    pool = ProcessPoolExecutor(max(workers, 1), multiprocessing.get_context("fork"), _start, (function, os.getpid()))
+    pending: deque[Future[Result]] = deque()
+    try:
+        try:
+            for item in items:
+                pending.append(pool.submit(_call, item))
+                if len(pending) > 2 * workers:
+                    if pending[0].exception():
+                        break
+                    yield pending.popleft().result()
+        except ConfigError:
+            for future in pending:
+                future.result()
+            raise
+        yield from (future.result() for future in pending)
+    except BrokenProcessPool:
+        raise RunError("a tokenising process has died, perhaps for want of memory; lower num_workers.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start(function: Callable[[Any], Any], parent: int) -> None:
+    _inherited[:] = [function]
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+
+    def end_with_parent() -> None:
+        # An orphan would hold the cache's lock.
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+def _call(item: Any) -> Any:
+    return _inherited[0](item)

@@ -32,8 +32,10 @@ def start_rank(timeout: float) -> Device:
         device = DeviceCPU()
     if ranks_here > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks_here))
-    # A lone rank has no use for NCCL, whose buffers take of its GPU.
-    composer_dist.initialize_dist(device if composer_dist.get_world_size() > 1 else DeviceCPU(), timeout)
+    if composer_dist.get_world_size() == 1:
+        # A lone rank has no use for NCCL, whose buffers take of its GPU.
+        device.dist_backend = dist.get_backend() if dist.is_initialized() else "gloo"
+    composer_dist.initialize_dist(device, timeout)
     if world_size() > 1:
         _host_group(dist.group.WORLD)
     return device

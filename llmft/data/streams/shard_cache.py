@@ -12,9 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import boto3
 import streaming
-from botocore.exceptions import BotoCoreError, ClientError
 from composer.utils import dist
 from streaming.base.storage import CloudDownloader
 
@@ -96,6 +94,9 @@ def _time_of_index(source: str) -> str:
     if "://" not in source:
         return str(Path(source, INDEX).stat().st_mtime_ns)
     if source.startswith("s3://"):
+        import boto3
+        from botocore.exceptions import BotoCoreError, ClientError
+
         bucket, _, name = f"{source}/{INDEX}".removeprefix("s3://").partition("/")
         with contextlib.suppress(BotoCoreError, ClientError):
             client = boto3.Session().client("s3", endpoint_url=os.environ.get("S3_ENDPOINT_URL"))

@@ -1,6 +1,7 @@
 """Finds the assistant's replies in what a chat template renders, with no markers in the template."""
 
 import bisect
+import functools
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -43,12 +44,28 @@ class RenderedChat:
         It is what changes when that content alone is replaced. Rendering the chat turn by turn would go wrong with
         templates that rewrite earlier turns.
         """
+        if span := self._verbatim_spans.get(turn):
+            return span
         replaced = self._with(turn, _as_stand_in(self._messages[turn]))
         if replaced == self.text:
             raise _dropped(f"message {turn + 1}, a reply")
         start = _shared_start(self.text, replaced)
         end = len(self.text) - _shared_start(self.text[start:][::-1], replaced[start:][::-1])
         return self._with_opening_of_reasoning(start, end), end
+
+    @functools.cached_property
+    def _verbatim_spans(self) -> dict[int, tuple[int, int]]:
+        """Of all plain replies from one rendering, if the template copies them as they are and changes nothing else."""
+        turns = [turn for turn, message in enumerate(self._messages) if _is_plain_reply(message)]
+        if len(turns) < 2:
+            return {}
+        replaced = [_as_stand_in(message) if _is_plain_reply(message) else message for message in self._messages]
+        first, *following = self._render(replaced, self._tools).split(_STAND_IN)
+        spans, parts, end = {}, [first], len(first)
+        for turn, after in zip(turns, following, strict=False):
+            parts += [content := self._messages[turn]["content"], after]
+            spans[turn], end = (end, end + len(content)), end + len(content) + len(after)
+        return spans if len(following) == len(turns) and "".join(parts) == self.text else {}
 
     def call_span(self, turn: int) -> tuple[int, int]:
         """The same for a message with tool calls, and up to the end of its stop token.
@@ -120,6 +137,13 @@ def _dropped(part: str) -> RowError:
     return RowError(
         f"the chat template drops {part}; set tokenizer.chat_template to a .jinja file or a tokenizer that renders it, "
         "or take it out of the row."
+    )
+
+
+def _is_plain_reply(message: Message) -> bool:
+    content = message["content"]
+    return (
+        message["role"] == "assistant" and bool(content) and _END_THINK not in content and "tool_calls" not in message
     )
 
 

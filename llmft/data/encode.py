@@ -1,6 +1,5 @@
 """Rows to examples: the token ids, and which of them are trained."""
 
-import bisect
 import functools
 import re
 from collections import defaultdict
@@ -15,6 +14,10 @@ from llmft.data.example import IGNORED, Example
 from llmft.data.findings import Finding
 from llmft.data.rows import ChatRow, PromptRow, Row, TextRow, TokenRow
 from llmft.data.values import RowError
+from llmft.data.word_memo import Tokens, WordMemo, tokens_of
+
+# Fewer would not repay the check of a memo.
+_TEXTS_WITHOUT_A_MEMO = 32
 
 
 class Encoder:
@@ -26,6 +29,8 @@ class Encoder:
         self._is_blank = functools.cache(lambda token: not str(self.tokenizer.decode([token])).strip())
         self._special_token = _special_token_pattern(tokenizer)
         self._found: set[Finding] = set()
+        self._texts = 0
+        self._memo: WordMemo | None = None
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -65,13 +70,23 @@ class Encoder:
         if not all(map(str.strip, answers)):
             self._found.add(Finding.EMPTY_REPLY)
 
+    def _tokens(self, text: str) -> "_Tokens":
+        if not getattr(self.tokenizer, "is_fast", False):
+            return _Tokens(self.tokenizer, text, None)
+        self._texts += 1
+        if self._texts == _TEXTS_WITHOUT_A_MEMO:
+            self._memo = WordMemo.if_exact(self.tokenizer)
+        return _Tokens(
+            self.tokenizer, text, self._memo.tokens_of(text) if self._memo else tokens_of(self.tokenizer, text)
+        )
+
     def _plain(self, prompt: str, answer: str) -> Example:
         eos = self.tokenizer.eos_token_id
         if eos is None:
             raise RowError(
                 "the tokenizer has no EOS token to end the text with; name one in tokenizer.kwargs.eos_token."
             )
-        tokens = _Tokens(self.tokenizer, prompt + answer)
+        tokens = self._tokens(prompt + answer)
         opening = [] if tokens.ids[: len(self._opening)] == self._opening else self._opening
         closing = [] if answer and tokens.ids[-1:] == [eos] else [eos]
         ids = [*opening, *tokens.ids, *closing]
@@ -92,7 +107,7 @@ class Encoder:
         spoken = [row.messages[turn]["content"] for turn in replies if "tool_calls" not in row.messages[turn]]
         self._look_at([message["content"] for message in row.messages], spoken)
         chat = RenderedChat(self.tokenizer, row)
-        tokens = _Tokens(self.tokenizer, chat.text)
+        tokens = self._tokens(chat.text)
         trained = []
         for turn in replies:
             if "tool_calls" in row.messages[turn]:
@@ -126,25 +141,25 @@ class Encoder:
 class _Tokens:
     """A text's token ids, and the way from a character's position to a token's."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, text: str):
-        self._tokenizer, self._text = tokenizer, text
-        has_offsets = getattr(tokenizer, "is_fast", False)
-        encoding = tokenizer(text, add_special_tokens=False, return_offsets_mapping=has_offsets, verbose=False)
-        self.ids: list[int] = encoding["input_ids"]
-        self._offsets: list[tuple[int, int]] | None = encoding["offset_mapping"] if has_offsets else None
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, text: str, placed: Tokens | None):
+        """`placed` is None for a tokenizer that gives no positions."""
+        self._tokenizer, self._text, self._placed = tokenizer, text, placed
+        self.ids: list[int] = self._encoded(text) if placed is None else placed[0].tolist()
+
+    def _encoded(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def count_before(self, position: int) -> int:
         """How many tokens lie wholly before `position`."""
-        if self._offsets is not None:
-            return bisect.bisect_right(self._offsets, position, key=lambda span: span[1])
-        prefix = self._tokenizer.encode(self._text[:position], add_special_tokens=False, verbose=False)
-        return len(commonprefix([self.ids, prefix]))
+        if self._placed is not None:
+            return int(self._placed[2].searchsorted(position, "right"))
+        return len(commonprefix([self.ids, self._encoded(self._text[:position])]))
 
     def count_reaching(self, position: int) -> int:
         """How many tokens it takes to cover the text before `position`."""
         count = self.count_before(position)
-        straddles = self._offsets is not None and count < len(self.ids) and self._offsets[count][0] < position
-        return count + straddles
+        straddles = self._placed is not None and count < len(self.ids) and self._placed[1][count] < position
+        return count + bool(straddles)
 
 
 def _example(ids: list[int], trained: list[slice]) -> Example:

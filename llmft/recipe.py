@@ -94,10 +94,8 @@ class Recipe:
         """Where the run starts from. All that can be wrong without the weights fails here, before they load."""
         with ranks.together():
             day = template_date(self.tokenizer)
-            if day is not None and ranks.rank() == 0:
-                day = first_template_date(self.folder) or day
         if (day := ranks.from_rank_zero(day)) is not None:
-            set_template_date(self.tokenizer, day)
+            set_template_date(self.tokenizer, day := first_template_date(self.folder, self.config) or day)
         with ranks.together():
             fingerprints: dict[str, str | None] = {
                 f"{key}.dataset": steps.dataset.fingerprint() for key, steps in self.steps.items()
@@ -105,6 +103,7 @@ class Recipe:
             fingerprints["tokenizer"] = tokenizer_fingerprint(self.tokenizer)
             fingerprints |= {TEMPLATE_DATE: day.isoformat()} if day else {}
             fingerprints["model"] = model_fingerprint(self.config.model) if ranks.rank() == 0 else None
+        _require_same_data(fingerprints)
         identity = ranks.from_rank_zero(run_identity(self.config, fingerprints))
         return find_start(self.folder, self.config, identity, self.total_steps)
 
@@ -308,6 +307,16 @@ class Recipe:
             dtype = torch.float32 if keeps_masters else dtype
             self._export = Export(self.folder.export, dtype, stop_token_ids, export.merge_adapter)
         return [self._checkpoints] if self._export is None else [self._checkpoints, self._export]
+
+
+def _require_same_data(fingerprints: Mapping[str, str | None]) -> None:
+    everyones = ranks.gather(fingerprints)
+    for key in (key for key in fingerprints if key.endswith(".dataset")):
+        if others := [rank for rank, theirs in enumerate(everyones) if theirs[key] != everyones[0][key]]:
+            raise ConfigError(
+                f"{key}: rank {others[0]} has other examples than rank 0; give all nodes the same files, and have "
+                "preprocessing_fn give the same row each time."
+            )
 
 
 def _build_each(

@@ -28,7 +28,10 @@ from llmft.memory.trials import TRAINING
 
 
 class Rounds(composer.Callback):
-    """Each round has the same steps, and times all but its first. The first round has the run's own budget."""
+    """Each round has the same steps, and times all but its first.
+
+    The first round has the run's own budget. After any fixed ones so has the last, which is as warm as they were.
+    """
 
     def __init__(self, recipe: llmft.Recipe, fixed_budgets: tuple[Budget, ...], steps: int):
         self.recipe, self.waiting, self.stopwatch = recipe, list(fixed_budgets), Stopwatch(steps)
@@ -38,6 +41,8 @@ class Rounds(composer.Callback):
         if state.timestamp.batch.value % self.stopwatch.timed_steps == 0:
             if self.results:
                 self.recipe.microbatching.use(state, self.waiting.pop(0))
+            elif self.waiting:
+                self.waiting.append(self.recipe.microbatching.budgets[TRAINING])
             self.budget = self.recipe.microbatching.budgets[TRAINING]
 
     def batch_end(self, state: composer.State, logger: composer.Logger) -> None:
@@ -76,7 +81,7 @@ def write_job(case: Case, steps: int, folder: Path) -> llmft.Config:
     config = {
         "model": {"pretrained_model_name_or_path": str(folder / "model"), "pretrained": False},
         "train_loader": {"dataset": {"path": str(folder / "train.jsonl"), "shuffle": False}},
-        "max_duration": f"{1 + len(case.fixed_budgets)}ep",
+        "max_duration": f"{len(case.fixed_budgets) + 2 if case.fixed_budgets else 1}ep",
         "global_train_batch_size": case.examples_per_step,
         "optimizer": {"lr": LEARNING_RATE},
         "algorithms": {"gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 1.0}},
@@ -111,6 +116,7 @@ def measure(name: str, steps: int) -> dict[str, Any]:
         torch.distributed.destroy_process_group()
     own, *fixed = recipe.rounds.results
     return own | {
+        "tokens_per_second": (fixed.pop() if fixed else own)["tokens_per_second"],
         "device": torch.cuda.get_device_name() if on_gpu else "CPU",
         "host": host[0],
         "gpu_reserved": torch.cuda.max_memory_reserved() if on_gpu else 0,

@@ -71,7 +71,10 @@ def test_imports_run_one_way():
 def test_private_names_of_torch_and_composer_are_used_in_two_files():
     private = re.compile(r"\b(torch|composer|dist|nn|state|trainer|unit|super\(\))(\.\w+)*\._[a-z]|\"_[a-z]+_base\"")
 
-    assert [source.name for source in SOURCES if private.search(source.read_text())] == ["compat.py", "trainer.py"]
+    # Those in library.py are Streaming's.
+    sources = [source for source in SOURCES if source.name != "library.py"]
+
+    assert [source.name for source in sources if private.search(source.read_text())] == ["compat.py", "trainer.py"]
 
 
 @pytest.mark.parametrize("method", ["_train_microbatches", "_eval_loop"])

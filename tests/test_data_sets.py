@@ -1,6 +1,8 @@
 """What a run says about its data, `llmft inspect`, holding out, and borrowed templates."""
 
+import datetime
 import json
+import secrets
 
 import pytest
 import torch
@@ -8,10 +10,11 @@ import transformers
 import yaml
 
 from llmft import ConfigError, cli
+from llmft.data.tokenizer import set_template_date
 from tests.support.jobs import job_config, token_rows, train, write_rows
-from tests.support.models import save_with_tokenizer, tiny_model, tiny_tokenizer
+from tests.support.models import CHATML, save_with_tokenizer, tiny_model, tiny_tokenizer
 from tests.support.reference import load_plain, plain_loss
-from tests.support.resuming import assert_same_records, train_until
+from tests.support.resuming import ProbedRecipe, assert_same_records, train_until
 from tests.support.templates import SPECIAL_TOKENS, TEMPLATES
 
 
@@ -136,3 +139,31 @@ def test_a_base_model_borrows_a_template_and_its_tokens(family, spare_rows, tmp_
         ):
             assert torch.equal(after[: len(base)], before[: len(base)])
             torch.testing.assert_close(after[new_ids], before[: len(base)].mean(0).expand_as(after[new_ids]))
+
+
+def with_a_random_ending(row):
+    return {"input_ids": [*row["input_ids"], *[3] * secrets.randbelow(9)]}
+
+
+def test_ranks_that_have_other_examples_are_refused(saved_model, tmp_path):
+    config = job_config(tmp_path, saved_model("llama"))
+
+    with pytest.raises(ConfigError, match="rank 1 has other examples than rank 0"):
+        train(config, f"train_loader.dataset.preprocessing_fn={__name__}:with_a_random_ending", ranks=2)
+
+
+class OnAnotherDay(ProbedRecipe):
+    def build_tokenizer(self):
+        set_template_date(tokenizer := super().build_tokenizer(), datetime.date(2001, 2, 3))
+        return tokenizer
+
+
+def test_a_template_with_the_date_keeps_that_of_the_runs_first_day(tmp_path):
+    model = save_with_tokenizer("llama", tmp_path / "model", "{{ strftime_now('%Y') }}" + CHATML)
+    config = job_config(tmp_path, model, [{"prompt": "say", "response": "hello"}] * 21)
+    first = train_until(1, config, recipe=OnAnotherDay)
+    elsewhere = train_until(None, config, f"load_path={first.folder}", f"save_folder={tmp_path / 'next'}", ranks=2)
+    again = train_until(None, config)
+
+    assert tiny_tokenizer().decode(first.probe.examples[1][0]).startswith("2001")
+    assert elsewhere.probe.examples[2] == again.probe.examples[2] == first.probe.examples[1]

@@ -90,9 +90,9 @@ def test_evaluation_counts_each_of_101_rows_once_on_any_ranks(server, saved_mode
 
 class Impatient(ProbedRecipe):
     def run(self):
-        from llmft.data.streams import shard_cache
+        from llmft.data.streams import library
 
-        shard_cache._DOWNLOAD_TRIES = 1
+        library._DOWNLOAD_TRIES = 1
         super().run()
 
 

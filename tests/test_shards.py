@@ -2,17 +2,19 @@
 
 import json
 import os
+import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from llmft.errors import ConfigError
+from llmft.errors import ConfigError, RunError
 from tests.support.jobs import assert_equals_plain_loop, job_config, token_rows, train, write_rows
 from tests.support.models import CHATML, save_with_tokenizer, tiny_tokenizer
 from tests.support.resuming import ProbedRecipe, assert_same_records, train_until
 from tests.support.shards import command, inspected, with_data, write_mds
+from tests.support.templates import TEMPLATES
 
 PROMPTS = [
     {"prompt": f"say {number}", "response": ["007", "N/A", "null", "hello " * 90][number % 4]} for number in range(40)
@@ -30,14 +32,20 @@ def chat_config(tmp_path):
 
 
 def files_in(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
-@pytest.mark.parametrize(("compression", "ranks"), [(None, 1), ("zstd", 2)])
-def test_shards_equal_the_plain_loop_and_are_left_as_they_were(compression, ranks, config, saved_model, tmp_path):
+@pytest.mark.parametrize(("compression", "ranks_per_node"), [(None, 2), ("zstd", 1)])
+def test_shards_equal_the_plain_loop_and_are_left_as_they_were(
+    compression, ranks_per_node, config, saved_model, tmp_path
+):
     shards = write_mds(tmp_path / "set/train", token_rows(), compression=compression)
     before = files_in(tmp_path / "set/train")
-    job = train(with_data(config, local=shards.removesuffix("/train"), split="train", shuffle=False), ranks=ranks)
+    job = train(
+        with_data(config, local=shards.removesuffix("/train"), split="train", shuffle=False),
+        ranks=2,
+        ranks_per_node=ranks_per_node,
+    )
 
     assert_equals_plain_loop(job, saved_model("llama"))
     assert files_in(tmp_path / "set/train") == before
@@ -128,16 +136,16 @@ def test_repeat_and_choose_count_rows_an_epoch(config, tmp_path):
 
 class WatchesTheCache(ProbedRecipe):
     def run(self):
-        from llmft.data.streams.shard_cache import ReportingStream
+        from llmft.data.streams.library import CheckedStream
 
-        sizes, fetch = [], ReportingStream.prepare_shard
+        sizes, fetch = [], CheckedStream.prepare_shard
 
         def measuring(stream, shard):
             added = fetch(stream, shard)
             sizes.append(len(list((self.folder.path.parent / "cache").glob("*.mds"))))
             return added
 
-        ReportingStream.prepare_shard = measuring
+        CheckedStream.prepare_shard = measuring
         super().run()
         self.probe.most_shards = max(sizes)
 
@@ -190,3 +198,67 @@ def test_a_shard_that_is_not_whole_is_named_at_the_start(config, tmp_path):
 def test_wrong_shards_are_refused_before_training(rows, columns, settings, message, config, tmp_path):
     with pytest.raises(ConfigError, match=message):
         train(with_data(config, local=write_mds(tmp_path / "set", rows, columns), **settings))
+
+
+@pytest.mark.parametrize("local", ["remote/../remote", "copy"])
+def test_shards_that_llmft_did_not_fetch_are_never_touched(local, config, tmp_path):
+    remote = write_mds(tmp_path / "remote", token_rows(), compression="zstd")
+    shutil.copytree(remote, tmp_path / "copy")
+    before = files_in(tmp_path / local)
+
+    for _ in range(2):
+        assert inspected(with_data(config, remote=remote, local=str(tmp_path / local)))["kept"] == 15
+    assert files_in(tmp_path / local) == before
+
+
+def test_a_damaged_download_is_refused_and_not_kept(config, tmp_path):
+    remote, shard = write_mds(tmp_path / "remote", token_rows(60), hashes=["sha1"]), tmp_path / "remote/shard.00009.mds"
+    whole, config = shard.read_bytes(), with_data(config, remote=remote, local=str(tmp_path / "cache"))
+    shard.write_bytes(whole[:-8] + bytes([whole[-8] ^ 1]) + whole[-7:])
+
+    with pytest.raises(RunError, match=r"shard\.00009\.mds has another size or checksum"):
+        train(config)
+    shard.write_bytes(whole)
+    assert inspected(config)["kept"] == 60
+
+
+def test_prepared_shards_take_their_sources_config_and_warn_of_what_cannot_apply(chat_config, tmp_path):
+    chat_config["train_loader"]["dataset"]["columns"] = {"prompt": "response", "response": "prompt"}
+    assert command("prepare", chat_config, "--out", tmp_path / "set")[0] == 0
+    (tmp_path / "other.jinja").write_text(CHATML.replace("\n", " "))
+    prepared = ["train_loader.dataset.path=null", f"train_loader.dataset.local={tmp_path / 'set'}"]
+    changes = [f"tokenizer.chat_template={tmp_path / 'other.jinja'}", "train_loader.dataset.target_responses=last"]
+
+    assert inspected(chat_config, *prepared)["examples"] == inspected(chat_config)["examples"]
+    assert "prepared with" not in command("inspect", chat_config, *prepared)[2]
+    warned = command("inspect", chat_config, *prepared, *changes, "max_seq_len=18")[2]
+    assert all(words in warned for words in ("another chat template", "all replies as targets", "does not split"))
+
+
+def test_preparing_part_of_a_stream_keeps_the_rows_of_trainings_first_epoch(config, tmp_path):
+    config = with_data(config, streams={"a": {"path": write_rows(tmp_path / "a.jsonl", token_rows(50)), "choose": 7}})
+    assert command("prepare", config, "--out", tmp_path / "set")[0] == 0
+    examples = inspected(with_data(config, local=str(tmp_path / "set")))["examples"]
+
+    assert sorted(example["input_ids"] for example in examples) == train_until(None, config).probe.examples[1]
+
+
+def test_shards_with_no_target_are_an_error_wherever_they_are_used(config, tmp_path):
+    shards = write_mds(tmp_path / "set", [{"input_ids": [3] * 40, "labels": [-100] * 40}] * 40)
+
+    assert command("prepare", with_data(config, local=shards), "--out", tmp_path / "out")[0] == 2
+    for key in ("train_loader", "eval_loader"):
+        with pytest.raises(ConfigError, match=f"{key}.dataset: no row has target tokens"):
+            train(with_data(config, key, local=shards), f"save_folder={tmp_path / key}")
+
+
+def test_tool_calls_keep_their_own_arguments_in_shards(tmp_path):
+    def row(arguments):
+        call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": arguments}]}
+        return {"messages": [{"role": "user", "content": "say"}, call]}
+
+    rows = list(map(row, [{"x": 1}, {"x": "noon"}, {"z": None}]))
+    config = job_config(tmp_path, save_with_tokenizer("llama", tmp_path / "model", TEMPLATES["tools"][0]), rows)
+    shards = write_mds(tmp_path / "set", rows, {"messages": "json"})
+
+    assert inspected(with_data(config, local=shards)) == inspected(config)

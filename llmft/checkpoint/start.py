@@ -80,11 +80,18 @@ def find_start(folder: RunFolder, config: Config, identity: Identity, total_step
     return _resume(checkpoint, identity, total_steps, damaged=[])
 
 
-def first_template_date(folder: RunFolder) -> datetime.date | None:
-    """A template that writes today's date keeps that of the run's first day, or a resume would have other data."""
-    with storage_errors(ConfigError, f"save_folder: cannot use {folder}", _access_fix(folder)):
-        status = folder.status()
-    day = status and status.identity.get(TEMPLATE_DATE)
+def first_template_date(folder: RunFolder, config: Config) -> datetime.date | None:
+    """Every rank must call this. A template that writes today's date keeps the first, or a resume would be refused."""
+    status = None
+    with ranks.together(), storage_errors(ConfigError, f"save_folder: cannot use {folder}", _access_fix(folder)):
+        if ranks.rank() == 0:
+            status = folder.status()
+    if status := ranks.from_rank_zero(status):
+        day = status.identity.get(TEMPLATE_DATE)
+    elif config.load_path is not None and not config.load_weights_only:
+        day = find_checkpoint(config.load_path, "load_path").state["identity"].get(TEMPLATE_DATE)
+    else:
+        day = None
     return datetime.date.fromisoformat(day) if day else None
 
 

@@ -24,15 +24,20 @@ def run(arguments: argparse.Namespace) -> int:
     config = load_config(arguments.config, arguments.overrides)
     # Imported only now, so that a wrong config fails at once.
     from llmft.checkpoint.storage import storage_errors
-    from llmft.data.sets import in_file_order
+    from llmft.data.sets import one_epoch
     from llmft.data.streams.prepared import write_shards
 
     destination = empty_destination(arguments.out)
     data, tokenizer = read_data(config)
+    settings = config.train_loader.dataset
+    examples = one_epoch(data, config.seed if settings.shuffle else None)
     destination.discard_draft()
     try:
-        with storage_errors(RunError, f"cannot write {destination}", "mend that and run the same command again"):
-            count = write_shards(in_file_order(data), lambda: data.account, tokenizer, destination.draft(), shard_bytes)
+        with storage_errors(RunError, f"cannot write {destination}", "mend that, empty it and run the command again"):
+            draft = destination.draft()
+            count = write_shards(
+                examples, lambda: data.account, tokenizer, settings.target_responses, draft, shard_bytes
+            )
             destination.commit("index.json")
     finally:
         destination.discard_draft()

@@ -6,8 +6,8 @@ import functools
 import json
 import os
 import shutil
-import tempfile
 import time
+import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -78,7 +78,8 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _write(folder: Path, make: Callable[[], Iterable[Piece]]) -> None:
-    draft, account = Path(tempfile.mkdtemp(dir=scratch_folder(folder.parent))), Account()
+    draft, account = scratch_folder(folder.parent) / uuid.uuid4().hex, Account()
+    draft.mkdir()
     try:
         with (
             (draft / TOKENS).open("w+b") as tokens,

@@ -12,8 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from llmft.console import say
 from llmft.data.dataset import Dataset
 from llmft.data.example import IGNORED, Example
-from llmft.data.sets import Data, in_file_order
-from llmft.errors import ConfigError
+from llmft.data.sets import Data, one_epoch
 
 _EXAMPLES_OF_SHARDS = 10_000
 _PERCENTILES = {"shortest": 0, "median": 50, "90%": 90, "99%": 99, "longest": 100}
@@ -25,11 +24,10 @@ def sampled(data: Data) -> Dataset:
     """Of shards, which may be of any size, only the start."""
     if isinstance(data, Dataset):
         return data
-    examples = list(itertools.islice(in_file_order(data), _EXAMPLES_OF_SHARDS))
-    if not examples:
-        raise ConfigError(f"{data.key}: no row has target tokens: {data.account.describe()}.")
-    say(f"The first {len(examples):,} examples of an epoch: {data.account.describe()}")
-    data.account.findings.warn(data.key)
+    examples = list(itertools.islice(one_epoch(data), _EXAMPLES_OF_SHARDS))
+    if len(examples) == _EXAMPLES_OF_SHARDS:
+        say(f"The first {len(examples):,} examples of an epoch: {data.account.describe()}")
+        data.account.findings.warn(data.key)
     return Dataset(examples, data.account)
 
 

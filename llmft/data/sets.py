@@ -85,13 +85,17 @@ def steps_of(config: Config, dataset: Data, key: str) -> BaseSteps:
     return Steps(dataset, batch_size, shuffle_seed=seed, drop_last=drop_last)
 
 
-def in_file_order(data: Data) -> Iterator[Example]:
-    """One epoch. With shards, every rank must call this."""
+def one_epoch(data: Data, seed: int | None = None) -> Iterator[Example]:
+    """In file order, unless there is a `seed` and weights leave a choice of rows. With shards, on every rank."""
     if isinstance(data, Dataset):
         yield from data.examples
-    else:
-        data.open()
-        yield from itertools.chain.from_iterable(map(MixedSteps(data, batch_size=1).examples, range(len(data))))
+        return
+    data.open()
+    has_choice = any(source.count % len(source.data) for source in data.sources)
+    steps = MixedSteps(data, batch_size=1, shuffle_seed=seed if has_choice else None)
+    yield from itertools.chain.from_iterable(map(steps.examples, range(len(data))))
+    steps.report()
+    data.require_targets()
 
 
 def _known_digests(data: Data) -> np.ndarray:

@@ -6,6 +6,7 @@ import os
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import composer.algorithms  # noqa: F401
+import streaming  # noqa: F401
 import transformers
 from composer.utils import collect_env
 

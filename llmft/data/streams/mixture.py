@@ -1,6 +1,7 @@
 """Several sources, or one of shards, as a run's steps."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -48,6 +49,13 @@ class Mixture:
         for source in self.sources:
             if isinstance(source.data, Shards):
                 source.data.open()
+
+    def require_targets(self) -> None:
+        """Once an epoch has been read."""
+        if not self.account.kept:
+            raise ConfigError(
+                f"{self.key}: no row has target tokens: {self.account.describe()}; add rows with answers."
+            )
 
     def fingerprint(self) -> str:
         parts = [(source.data.fingerprint(), source.count) for source in self.sources]
@@ -105,6 +113,8 @@ class MixedSteps(BaseSteps):
         examples = self.examples(step)
         if (step + 1) % self.per_epoch == 0:
             self.report()
+            if not self._trains:
+                self.dataset.require_targets()
         if self._trains and not examples:
             examples = self._next_usable(step)
         return [examples[at] for at in balance(list(map(len, examples)), world_size)[rank]]
@@ -138,7 +148,9 @@ class MixedSteps(BaseSteps):
 
     def _next_usable(self, step: int) -> list[Example]:
         """A step needs a target to divide by, and skipping it would give the later ones other numbers."""
-        for later in range(step + 1, step + self.per_epoch + 1):
+        for later in itertools.count(step + 1):
             if examples := self.examples(later):
-                return examples[:1]
-        raise ConfigError(f"{self.dataset.key}: no row has target tokens: {self.dataset.account.describe()}.")
+                break
+            if later > step + self.per_epoch:
+                self.dataset.require_targets()
+        return examples[:1]

@@ -1,6 +1,8 @@
 """Writes examples as MDS shards, with notes on what tokens alone do not tell."""
 
+import hashlib
 import json
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +13,9 @@ from transformers import PreTrainedTokenizerBase
 
 from llmft.data.account import Account
 from llmft.data.example import Example
+from llmft.data.tokenise import Tokeniser
 from llmft.data.tokenizer import vocabulary_fingerprint
-from llmft.errors import ConfigError
+from llmft.errors import ConfigError, listed
 
 FORMAT_VERSION = 1
 # In the index, which Streaming reads past, so that the notes can never be missing or of other shards.
@@ -29,6 +32,7 @@ def write_shards(
     examples: Iterable[Example],
     account: Callable[[], Account],
     tokenizer: PreTrainedTokenizerBase | None,
+    target_responses: str,
     folder: Path,
     shard_bytes: int,
 ) -> int:
@@ -45,6 +49,8 @@ def write_shards(
     notes = {
         "format_version": FORMAT_VERSION,
         "vocabulary": vocabulary_fingerprint(tokenizer),
+        "template": _template_fingerprint(tokenizer),
+        "target_responses": target_responses,
         "longest": longest,
         # The findings name the writer's files.
         "account": counts | {"findings": Account().findings.as_json()},
@@ -54,16 +60,30 @@ def write_shards(
     return count
 
 
-def read_notes(index: dict[str, Any], key: str, tokenizer: PreTrainedTokenizerBase | None) -> Notes | None:
+def read_notes(index: dict[str, Any], key: str, tokeniser: Tokeniser) -> Notes | None:
     """None for shards that llmft did not write."""
     if (notes := index.get(_NOTES)) is None:
         return None
     if notes["format_version"] > FORMAT_VERSION:
         raise ConfigError(f"{key}: a newer llmft prepared these shards; upgrade llmft to read them.")
-    own = vocabulary_fingerprint(tokenizer)
+    own = vocabulary_fingerprint(tokeniser.tokenizer)
     if None not in (own, notes["vocabulary"]) and own != notes["vocabulary"]:
         raise ConfigError(
             f"{key}: these shards were prepared with another tokenizer, so their ids mean other text; "
             "use that one with its tokenizer.chat_template, or prepare them again."
         )
+    differences = []
+    if own and notes["vocabulary"] and notes["template"] != _template_fingerprint(tokeniser.tokenizer):
+        differences.append("another chat template than the export will have")
+    if (notes["target_responses"], tokeniser.config.target_responses) == ("all", "last"):
+        differences.append("all replies as targets, which target_responses cannot change")
+    if notes["longest"] > tokeniser.max_seq_len:
+        differences.append(f"examples of up to {notes['longest']:,} tokens, which max_seq_len does not split")
+    if differences:
+        problem = f"these shards were prepared with {listed(differences, 'and')}"
+        warnings.warn(f"{key}: {problem}; prepare them again, or undo the change.", stacklevel=1)
     return Notes(Account.from_json(notes["account"]), notes["longest"])
+
+
+def _template_fingerprint(tokenizer: PreTrainedTokenizerBase | None) -> str:
+    return hashlib.sha256(json.dumps(getattr(tokenizer, "chat_template", None)).encode()).hexdigest()

@@ -14,9 +14,11 @@ from typing import Any
 from llmft.config.size import parse_size, shown
 from llmft.data.account import Account
 from llmft.data.example import Example
+from llmft.data.rows import Row, TokenRow
 from llmft.data.streams import prepared
 from llmft.data.streams.order import SHARDS_A_WINDOW
 from llmft.data.streams.samples import row_of_sample
+from llmft.data.streams.shard_cache import INDEX, shard_files
 from llmft.data.tokenise import Tokeniser
 from llmft.errors import ConfigError, RunError, first_line
 from llmft.parallel import ranks
@@ -32,11 +34,13 @@ class Shards:
 
     def __init__(self, tokeniser: Tokeniser):
         # Streaming takes seconds to import.
-        from llmft.data.streams.shard_cache import INDEX, fetch_small_file, shard_files
+        from llmft.data.streams.library import fetch_small_file
 
         config, self.key, self._tokeniser = tokeniser.config, tokeniser.key, tokeniser
         self._source = _joined(config.remote or config.local, config.split)
         self._cache = _joined(config.local, config.split) if config.remote and config.local else None
+        if self._cache and Path(self._cache).resolve() == Path(self._source).resolve():
+            self._cache = None
         self._source_key = f"{self.key}.{'remote' if config.remote else 'local'}"
         try:
             self._index = fetch_small_file(self._source, INDEX)
@@ -59,9 +63,8 @@ class Shards:
         self._limit = self._cache_limit(max(sum(file["bytes"] for file in pair) for pair in files))
         is_compressed = any(shard["compression"] for shard in index["shards"])
         # Streaming would unpack shards beside the user's own, and evict those.
-        self._reads_in_place = self._source == (self._cache or self._source) and "://" not in self._source
-        self._reads_in_place &= not is_compressed and self._limit is None
-        self._notes = prepared.read_notes(index, self._source_key, tokeniser.tokenizer)
+        self._reads_in_place = not ("://" in self._source or self._cache or is_compressed or self._limit)
+        self._notes = prepared.read_notes(index, self._source_key, tokeniser)
         self.account = Account(stops=self._notes.account.stops) if self._notes else Account()
         self._wanted: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._waiting: set[int] = set()
@@ -86,10 +89,9 @@ class Shards:
 
     def open(self) -> None:
         """Every rank must call this. It tries the first rows, so that a wrong setting fails before the model loads."""
-        from llmft.data.streams.shard_cache import open_shards
+        from llmft.data.streams.library import open_shards
 
-        cache = None if self._cache == self._source else self._cache
-        self._dataset = open_shards(self.key, self._index, self._source, cache, self._reads_in_place, self._limit)
+        self._dataset = open_shards(self.key, self._index, self._source, self._cache, self._reads_in_place, self._limit)
         for _ in range(0 if self._reads_in_place else _DOWNLOADS_AT_ONCE):
             threading.Thread(target=self._download, name="shards", daemon=True).start()
         trial = Account(stops=self.account.stops)
@@ -101,7 +103,12 @@ class Shards:
 
     def examples(self, row: int, account: Account | None = None) -> list[Example]:
         place = f"{self._source_key} row {row + 1}"
-        parsed = row_of_sample(self._tokeniser, place, self._sample(row))
+        sample = self._sample(row)
+        if self._notes:
+            # Columns and preprocessing had their turn when the shards were prepared.
+            parsed: Row = TokenRow(sample["input_ids"].tolist(), sample["labels"].tolist())
+        else:
+            parsed = row_of_sample(self._tokeniser, place, sample)
         return self._tokeniser.examples(place, parsed, account or self.account)
 
     def fetch_ahead(self, row: int) -> None:

@@ -8,7 +8,7 @@ from llmft.entry import main
 from llmft.errors import ConfigError
 
 if TYPE_CHECKING:
-    from llmft.model.causal_lm import CausalLM
+    from llmft.model.language_model import CausalLM, MaskedLM, Seq2SeqLM
     from llmft.parallel.plan import FSDPPlan, build_fsdp_plan
     from llmft.parallel.shard import apply_fsdp_plan
     from llmft.recipe import Recipe
@@ -19,7 +19,9 @@ __all__ = [
     "Config",
     "ConfigError",
     "FSDPPlan",
+    "MaskedLM",
     "Recipe",
+    "Seq2SeqLM",
     "apply_fsdp_plan",
     "build_fsdp_plan",
     "load_config",
@@ -28,9 +30,11 @@ __all__ = [
 
 # These import torch, which takes seconds that `llmft --help` should not spend.
 _LAZY = {
-    "CausalLM": "llmft.model.causal_lm",
+    "CausalLM": "llmft.model.language_model",
     "FSDPPlan": "llmft.parallel.plan",
+    "MaskedLM": "llmft.model.language_model",
     "Recipe": "llmft.recipe",
+    "Seq2SeqLM": "llmft.model.language_model",
     "apply_fsdp_plan": "llmft.parallel.shard",
     "build_fsdp_plan": "llmft.parallel.plan",
 }

@@ -25,7 +25,7 @@ from llmft.config.components import instantiate, resolve
 from llmft.config.duration import Duration
 from llmft.config.schema import ExportConfig, LoaderConfig
 from llmft.console import say
-from llmft.data.sets import Data, build_datasets, read_dataset, steps_of
+from llmft.data.sets import Data, build_datasets, masking_of, read_dataset, steps_of
 from llmft.data.spec import Splitter, build_data_spec
 from llmft.data.steps import BaseSteps, StepLoader
 from llmft.data.streams.mixture import Mixture
@@ -42,9 +42,10 @@ from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import expected_footprint
 from llmft.model.architecture import load_architecture, resolve_max_seq_len
 from llmft.model.build import build_model
-from llmft.model.causal_lm import CausalLM
 from llmft.model.checks import FastPaths, choose_fast_paths
 from llmft.model.fingerprint import model_fingerprint
+from llmft.model.kinds import model_class
+from llmft.model.language_model import LanguageModel
 from llmft.model.source_files import export_dtype
 from llmft.optim.optimizers import build_optimizer, check_optimizer, state_bytes
 from llmft.optim.schedules import build_schedule
@@ -69,9 +70,10 @@ class Recipe:
             self.hardware = Hardware.resolve(config, ranks.torch_device(self.device))
             prepare_allocator(self.hardware.device, config.max_device_memory)
             self.architecture = load_architecture(config.model)
-            self.config = dataclasses.replace(
-                config, max_seq_len=resolve_max_seq_len(self.architecture, config.max_seq_len)
-            )
+            self.model_class = model_class(config.model, self.architecture)
+            self.kind = self.model_class.kind
+            max_seq_len = resolve_max_seq_len(self.architecture, config.max_seq_len, self.kind)
+            self.config = dataclasses.replace(config, max_seq_len=max_seq_len)
 
     def run(self) -> None:
         result = self.folder.export if self.config.export else f"{self.folder}/metrics.jsonl"
@@ -162,7 +164,7 @@ class Recipe:
             algorithms=[StepSeed(self.config.seed), LearningRate(schedule), *algorithms, *scaling, self.microbatching],
             callbacks=[progress, *callbacks, *self._saving_callbacks()],
             loggers=[MetricsRecorder([self.folder.add_record, progress.show])],
-            train_dataloader=self._data_spec(self.train_steps, start.step),
+            train_dataloader=self._data_spec("train_loader", start.step),
             eval_dataloader=self._evaluator(),
             max_duration=f"{self.total_steps}ba",
             # The algorithm sets this and the evaluator's.
@@ -189,17 +191,17 @@ class Recipe:
 
     def build_dataset(self, loader: LoaderConfig, key: str) -> Data:
         """`key` is `train_loader` or `eval_loader`. Every rank must return the same examples."""
-        return read_dataset(self.config, loader, key, self.tokenizer, self.architecture)
+        return read_dataset(self.config, loader, key, self.tokenizer, self.architecture, self.kind)
 
-    def build_model(self) -> CausalLM:
+    def build_model(self) -> LanguageModel:
         """Not yet sharded, and with real weights on rank 0 alone."""
         config, hardware, new_tokens = self.config, self.hardware, borrowed_token_ids(self.tokenizer)
         model = build_model(
-            config.model, self.architecture, config.seed, new_tokens, hardware.compute_dtype, hardware.device
+            config.model, self.architecture, self.kind, config.seed, new_tokens, hardware.compute_dtype, hardware.device
         )
-        return self._model_class()(model, self.tokenizer)
+        return self.model_class(model, self.tokenizer)
 
-    def build_fsdp_plan(self, model: CausalLM) -> FSDPPlan:
+    def build_fsdp_plan(self, model: LanguageModel) -> FSDPPlan:
         return build_fsdp_plan(
             model.model,
             self.config.fsdp_config,
@@ -208,7 +210,7 @@ class Recipe:
             compute_dtype=self.hardware.compute_dtype,
         )
 
-    def build_fast_paths(self, model: CausalLM, plan: FSDPPlan) -> FastPaths:
+    def build_fast_paths(self, model: LanguageModel, plan: FSDPPlan) -> FastPaths:
         return choose_fast_paths(
             model,
             [model.model.get_submodule(name) for name in plan.blocks],
@@ -221,7 +223,7 @@ class Recipe:
             compile=self.config.compile,
         )
 
-    def build_optimizer(self, model: CausalLM) -> torch.optim.Optimizer:
+    def build_optimizer(self, model: LanguageModel) -> torch.optim.Optimizer:
         """The model is already sharded."""
         return build_optimizer(self.config.optimizer, (weight for weight in model.parameters() if weight.requires_grad))
 
@@ -253,24 +255,20 @@ class Recipe:
         if step < self.total_steps:
             trainer.fit()
 
-    def _model_class(self) -> type[CausalLM]:
-        return resolve(self.config.model.name, "model.name", {"auto": CausalLM, "hf_causal_lm": CausalLM}, CausalLM)
-
     def _check_components(self) -> None:
-        self._model_class()
         # A subclass's own optimizer or schedule may take other arguments from the config.
         if type(self).build_optimizer is Recipe.build_optimizer:
             check_optimizer(self.config.optimizer)
         if type(self).build_schedule is Recipe.build_schedule:
             build_schedule(self.config.scheduler, total_steps=0, count_steps=lambda duration: 0)
 
-    def _expected_footprint(self, model: CausalLM, plan: FSDPPlan) -> Footprint:
+    def _expected_footprint(self, model: LanguageModel, plan: FSDPPlan) -> Footprint:
         is_ours = type(self).build_optimizer is Recipe.build_optimizer
         state = state_bytes(check_optimizer(self.config.optimizer)) if is_ours else 0
         longest = max(steps.longest for steps in self.steps.values())
         return expected_footprint(self.config, model.model, plan, self.hardware.device, state, longest)
 
-    def _microbatching(self, model: CausalLM, optimizer: torch.optim.Optimizer) -> AutoMicrobatching:
+    def _microbatching(self, model: LanguageModel, optimizer: torch.optim.Optimizer) -> AutoMicrobatching:
         footprint = dataclasses.replace(
             self._footprint,
             state_bytes=state_bytes(optimizer),
@@ -282,17 +280,19 @@ class Recipe:
 
     def _splitter(self) -> Splitter:
         size = self.config.device_train_microbatch_size
-        return Splitter(self.fast_paths.layout, None if size == "auto" else size, self.hardware.row_multiple)
+        return Splitter(self.fast_paths.layout, None if size == "auto" else size, self.hardware.row_multiple, self.kind)
 
-    def _data_spec(self, steps: BaseSteps, next_step: int = 0) -> composer.DataSpec:
-        return build_data_spec(StepLoader(steps, ranks.rank(), ranks.world_size(), next_step), self._splitter())
+    def _data_spec(self, key: str, next_step: int = 0) -> composer.DataSpec:
+        masking = masking_of(self.config, key, self.tokenizer, self.kind)
+        loader = StepLoader(self.steps[key], ranks.rank(), ranks.world_size(), next_step, masking)
+        return build_data_spec(loader, self._splitter())
 
     def _evaluator(self) -> composer.Evaluator | None:
         if "eval_loader" not in self.steps:
             return None
         return composer.Evaluator(
             label="eval",
-            dataloader=self._data_spec(self.steps["eval_loader"]),
+            dataloader=self._data_spec("eval_loader"),
             eval_interval=EvaluationSchedule(Interval(self.config.eval_interval, self.start.clock)),
             device_eval_microbatch_size=1,
         )

@@ -35,13 +35,22 @@ def project(tmp_path):
     return tmp_path / "project", f"model.pretrained_model_name_or_path={model}"
 
 
+FAMILIES = dict.fromkeys(["quickstart", "lora", "qlora"], "llama") | {
+    "offload": "opt",
+    "nvme": "opt",
+    "bert": "distilbert",
+}
+
+
 @pytest.mark.parametrize("path", sorted((ROOT / "yamls").glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_shipped_yaml_trains_a_tiny_model_of_its_family(path, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    family = "llama" if path.stem == "quickstart" else path.stem
+    family = FAMILIES.get(path.stem, path.stem)
     model = save_with_tokenizer(family, tmp_path / "model", CHATML if family == "llama" else None)
 
-    job = train(path, f"model.pretrained_model_name_or_path={model}", f"save_folder={tmp_path / 'run'}")
+    files = [f"fsdp_config.offload_path={tmp_path}"] if path.stem == "nvme" else []
+
+    job = train(path, f"model.pretrained_model_name_or_path={model}", f"save_folder={tmp_path / 'run'}", *files)
 
     assert job.evaluations[-1]["eval_loss"] < job.evaluations[0]["eval_loss"]
 

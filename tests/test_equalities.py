@@ -8,7 +8,7 @@ from llmft import ConfigError
 from llmft.data.microbatches import Layout
 from llmft.parallel.plan import COVERED_FAMILIES
 from tests.support.jobs import assert_equals_plain_loop, job_config, train
-from tests.support.models import CORE_FAMILIES, OTHER_FAMILIES, UNTESTED_FAMILIES
+from tests.support.models import CORE_FAMILIES, MASKED_FAMILIES, OTHER_FAMILIES, SEQ2SEQ_FAMILIES, UNTESTED_FAMILIES
 
 SMALL_BUDGET = "device_train_microbatch_tokens=48"
 ON_STOCK_TORCH = torch.__version__ < "2.8"
@@ -36,7 +36,7 @@ def test_other_families_equal_the_plain_loop_when_sharded(family, saved_model, t
 
 
 def test_the_families_said_to_be_covered_are_the_tested_ones():
-    assert CORE_FAMILIES.keys() | OTHER_FAMILIES.keys() == COVERED_FAMILIES
+    assert (CORE_FAMILIES | OTHER_FAMILIES | SEQ2SEQ_FAMILIES | MASKED_FAMILIES).keys() == COVERED_FAMILIES
 
 
 @pytest.mark.parametrize("recompute", [False, True])

@@ -12,6 +12,7 @@ import llmft
 from llmft import ConfigError
 from llmft.config.schema import ModelConfig
 from llmft.model.architecture import load_architecture, resolve_max_seq_len
+from llmft.model.kinds import model_class
 from tests.support.jobs import assert_equals_plain_loop, job_config, train, whole
 from tests.support.models import tiny_config, tiny_model
 from tests.support.ranks import run_ranks
@@ -204,8 +205,6 @@ def test_max_seq_len_keeps_within_the_models_limit():
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (transformers.T5Config(), "an encoder-decoder model, which is not supported yet"),
-        (transformers.BertConfig(architectures=["BertForMaskedLM"]), "a masked model, which is not supported yet"),
         (transformers.ViTConfig(), "no causal language model"),
         (transformers.MixtralConfig(output_router_logits=True), "balancing loss, which is not supported yet"),
     ],
@@ -214,4 +213,4 @@ def test_a_model_of_another_kind_is_refused(config, message, tmp_path):
     config.save_pretrained(tmp_path)
 
     with pytest.raises(ConfigError, match=message):
-        architecture(tmp_path)
+        model_class(ModelConfig(pretrained_model_name_or_path=str(tmp_path)), architecture(tmp_path))

@@ -17,7 +17,7 @@ from llmft.memory.fit import estimated_fit, measured_fit
 from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import budget_choices
 from llmft.memory.trials import EVALUATION, TRAINING, Trials
-from llmft.model.causal_lm import CausalLM
+from llmft.model.language_model import LanguageModel
 from llmft.parallel import ranks
 from llmft.parallel.recompute import recompute_first
 from llmft.parallel.recovery import PassFailed, Recovery
@@ -36,7 +36,9 @@ class AutoMicrobatching(Algorithm):
     `share_tokens` is about the most that a rank gets of a step.
     """
 
-    def __init__(self, config: Config, model: CausalLM, footprint: Footprint, splitter: Splitter, share_tokens: int):
+    def __init__(
+        self, config: Config, model: LanguageModel, footprint: Footprint, splitter: Splitter, share_tokens: int
+    ):
         self._config, self._footprint = config, footprint
         self._blocks = [model.model.get_submodule(name) for name in footprint.plan.blocks]
         self._choices = budget_choices(config, footprint, share_tokens)

@@ -5,7 +5,7 @@ import enum
 import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from composer import Callback, Logger, State
@@ -23,7 +23,7 @@ from llmft.config import Config
 from llmft.console import say
 from llmft.errors import RunError
 from llmft.model.adapter import adapter_of
-from llmft.model.causal_lm import CausalLM
+from llmft.model.language_model import LanguageModel
 from llmft.parallel import ranks
 from llmft.parallel.tensors import are_finite
 from llmft.scratch import scratch_folder
@@ -72,7 +72,7 @@ class Checkpoints(Callback):
     def fit_start(self, state: State, logger: Logger) -> None:
         if self._interval is None:
             return
-        assert isinstance(state.model, CausalLM)
+        assert isinstance(state.model, LanguageModel)
         with ranks.together(), storage_errors(RunError, f"cannot write to {self._model_files}", "set TMPDIR"):
             if ranks.rank() == 0:
                 write_model_files(state.model, self._model_files, self._export_dtype, self._stop_token_ids)
@@ -178,6 +178,7 @@ class Checkpoints(Callback):
                 "clock": tree.split(state.timestamp.state_dict(), "clock", tensors),
                 "owes_evaluation": owes_evaluation,
                 "export_dtype": str(self._export_dtype).removeprefix("torch."),
+                "kind": cast(LanguageModel, state.model).kind.value,
                 "weights": training_state.capture_weights(state.model, tensors),
                 "objects": training_state.capture_objects(_stateful_objects(state), tensors),
             }

@@ -8,7 +8,7 @@ from composer import Callback, Logger, State
 from llmft.callbacks.intervals import is_last_step
 from llmft.checkpoint.export_live import export_model
 from llmft.checkpoint.storage import Storage
-from llmft.model.causal_lm import CausalLM
+from llmft.model.language_model import LanguageModel
 
 
 class Export(Callback):
@@ -33,5 +33,5 @@ class Export(Callback):
     def fit_end(self, state: State, logger: Logger) -> None:
         if self._exported_step != state.timestamp.batch.value:
             self._exported_step = state.timestamp.batch.value
-            assert isinstance(state.model, CausalLM)
+            assert isinstance(state.model, LanguageModel)
             export_model(state.model, self.destination, self.dtype, self.stop_token_ids, self.merge_adapter)

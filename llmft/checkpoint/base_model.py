@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from llmft.checkpoint.reader import Checkpoint
 from llmft.config import Config
 from llmft.config.schema import ModelConfig
+from llmft.data.kinds import Kind
 from llmft.errors import ConfigError
 from llmft.model.adapter import Adapter
 from llmft.model.architecture import load_architecture
@@ -24,6 +25,10 @@ def describe_base(config: Config, adapter: Adapter) -> dict[str, Any]:
         "dtype": str(adapter.frozen_dtype).removeprefix("torch."),
         "new_token_ids": adapter.new_token_ids,
     }
+
+
+def stored_kind(checkpoint: Checkpoint) -> Kind:
+    return Kind(checkpoint.state.get("kind", Kind.CAUSAL.value))
 
 
 def rebuild_model(checkpoint: Checkpoint, source: str | None, trust_remote_code: bool) -> PreTrainedModel:
@@ -46,4 +51,6 @@ def rebuild_model(checkpoint: Checkpoint, source: str | None, trust_remote_code:
     if fingerprint != checkpoint.state["identity"]["model"]:
         raise ConfigError(f"{checkpoint} holds an adapter that was trained on other weights than {source}; {fix}.")
     dtype = getattr(torch, base["dtype"])
-    return build_model(config, architecture, base["seed"], base["new_token_ids"], dtype, torch.device("cpu"))
+    return build_model(
+        config, architecture, stored_kind(checkpoint), base["seed"], base["new_token_ids"], dtype, torch.device("cpu")
+    )

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, PreTrainedModel
 
-from llmft.checkpoint.base_model import rebuild_model
+from llmft.checkpoint.base_model import rebuild_model, stored_kind
 from llmft.checkpoint.export import SHARD_BYTES, Reader, write_export
 from llmft.checkpoint.export_adapter import name_base, write_adapter
 from llmft.checkpoint.manifest import MODEL_FILES
@@ -119,7 +119,7 @@ def _structure(checkpoint: Checkpoint, files: Path, dtype: torch.dtype, trust_re
             architecture = AutoConfig.from_pretrained(files, trust_remote_code=trust_remote_code)
             write_config(architecture, files, dtype)
             # A config can name kernels on the hub, which are code too.
-            return empty_model(architecture, trust_remote_code, attn_implementation="eager")
+            return empty_model(architecture, stored_kind(checkpoint), trust_remote_code, attn_implementation="eager")
     except (ValueError, KeyError, TypeError) as error:
         raise ConfigError(
             f"cannot build the model of {checkpoint} ({first_line(error)}); "

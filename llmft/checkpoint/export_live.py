@@ -11,7 +11,7 @@ from llmft.checkpoint.model_files import write_model_files
 from llmft.checkpoint.storage import Storage
 from llmft.checkpoint.training_state import saved_weights
 from llmft.model.adapter import adapter_of
-from llmft.model.causal_lm import CausalLM
+from llmft.model.language_model import LanguageModel
 from llmft.model.merging import merged_weight
 from llmft.parallel import ranks
 from llmft.parallel.shard import reshard
@@ -20,7 +20,7 @@ from llmft.parallel.tensors import whole
 
 @torch.no_grad()
 def export_model(
-    model: CausalLM,
+    model: LanguageModel,
     destination: Storage,
     dtype: torch.dtype,
     stop_token_ids: Collection[int] = (),

@@ -17,6 +17,7 @@ _FIXED = (
     "tokenizer",
     "train_loader.dataset",
     "train_loader.dataset.shuffle",
+    "train_loader.dataset.mlm_probability",
     "train_loader.drop_last",
     "global_train_batch_size",
     "seed",
@@ -75,7 +76,8 @@ def run_identity(config: Config, fingerprints: Mapping[str, str | None]) -> Iden
         for key, value in _flattened(dump_config(config))
         if _is_fixed(key) or not _is_under(key, _FINGERPRINTED + _NEUTRAL)
     }
-    if config.model.name == "hf_causal_lm":
+    # Another kind has other examples.
+    if config.model.name in ("hf_causal_lm", "hf_seq2seq_lm", "hf_t5", "hf_masked_lm"):
         settings["model.name"] = "auto"
     return json.loads(json.dumps(settings | dict(fingerprints), default=str))
 

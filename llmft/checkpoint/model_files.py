@@ -12,12 +12,12 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from llmft.console import muted
 from llmft.model.adapter import adapter_of
-from llmft.model.causal_lm import CausalLM
+from llmft.model.language_model import LanguageModel
 
 ADAPTER_CONFIG = "adapter_config.json"
 
 
-def write_model_files(model: CausalLM, folder: Path, dtype: torch.dtype, stop_token_ids: Collection[int]) -> None:
+def write_model_files(model: LanguageModel, folder: Path, dtype: torch.dtype, stop_token_ids: Collection[int]) -> None:
     inner = model.model
     config: Any = copy.deepcopy(inner.config)
     config.architectures = [type(inner).__name__]

@@ -25,28 +25,34 @@ def run(arguments: argparse.Namespace) -> int:
     config = load_config(arguments.config, arguments.overrides)
     # Imported only now, so that a wrong config fails at once.
     from llmft.data import preview
+    from llmft.data.sets import masking_of
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
-        data, tokenizer = read_data(config)
+        data, tokenizer, kind = read_data(config)
         dataset = preview.sampled(data)
+    examples = preview.first_examples(dataset, arguments.limit, masking_of(config, "train_loader", tokenizer, kind))
     if arguments.json:
-        print(json.dumps(preview.as_json(dataset, arguments.limit)))
+        print(json.dumps(preview.as_json(dataset, examples, kind)))
     else:
-        preview.show(dataset, tokenizer, arguments.limit)
+        preview.show(dataset, examples, kind, tokenizer)
     return 0
 
 
-def read_data(config: Config) -> tuple[Any, Any]:
-    """The training set, and the tokenizer."""
+def read_data(config: Config) -> tuple[Any, Any, Any]:
+    """The training set, the tokenizer and the model's kind."""
     from llmft.data.sets import build_datasets, read_dataset
     from llmft.data.tokenizer import load_tokenizer
     from llmft.model.architecture import load_architecture, resolve_max_seq_len
+    from llmft.model.kinds import model_class
 
     quieten_libraries()
     architecture = load_architecture(config.model)
-    config.max_seq_len = resolve_max_seq_len(architecture, config.max_seq_len)
+    kind = model_class(config.model, architecture).kind
+    config.max_seq_len = resolve_max_seq_len(architecture, config.max_seq_len, kind)
     tokenizer = load_tokenizer(config)
-    datasets = build_datasets(config, lambda loader, key: read_dataset(config, loader, key, tokenizer, architecture))
-    return datasets["train_loader"], tokenizer
+    datasets = build_datasets(
+        config, lambda loader, key: read_dataset(config, loader, key, tokenizer, architecture, kind)
+    )
+    return datasets["train_loader"], tokenizer, kind

@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     from llmft.data.streams.prepared import write_shards
 
     destination = empty_destination(arguments.out)
-    data, tokenizer = read_data(config)
+    data, tokenizer, kind = read_data(config)
     settings = config.train_loader.dataset
     examples = one_epoch(data, config.seed if settings.shuffle else None)
     destination.discard_draft()
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
         with storage_errors(RunError, f"cannot write {destination}", "mend that, empty it and run the command again"):
             draft = destination.draft()
             count = write_shards(
-                examples, lambda: data.account, tokenizer, settings.target_responses, draft, shard_bytes
+                examples, lambda: data.account, tokenizer, kind, settings.target_responses, draft, shard_bytes
             )
             destination.commit("index.json")
     finally:

@@ -33,7 +33,7 @@ _MODULES = Rule("a list of module names, or one pattern", lambda value: type(val
 # Those of peft's LoraConfig that leave the base as it is and add one low-rank product, which shards and merges.
 _RULES = {
     "peft_type": _one_of("LORA"),
-    "task_type": _one_of("CAUSAL_LM"),
+    "task_type": _one_of("CAUSAL_LM", "SEQ_2_SEQ_LM"),
     "r": Rule("a whole number above 0", lambda value: _is_positive(value, (int,))),
     "lora_alpha": Rule("a number above 0", _is_positive),
     "lora_dropout": Rule("a share from 0 to below 1", lambda value: type(value) in (int, float) and 0 <= value < 1),
@@ -57,7 +57,7 @@ def lora_settings(peft_config: dict[str, Any]) -> dict[str, Any]:
     settings = {name: value for name, value in peft_config.items() if value is not None}
     for name in settings.keys() & {"peft_type", "task_type"}:
         settings[name] = str(settings[name]).upper()
-    return settings and {"task_type": "CAUSAL_LM"} | settings
+    return settings
 
 
 def check_adapter(config: Config) -> None:

@@ -16,6 +16,7 @@ from llmft.config.types import (
     SaveInterval,
     Seed,
     SequenceLength,
+    Share,
     Size,
     Text,
     Weight,
@@ -93,6 +94,7 @@ class DatasetConfig(SourceConfig):
     holdout: Holdout = 0
     target_responses: Literal["all", "last"] = "all"
     overlong: Literal["truncate", "drop", "error"] = "truncate"
+    mlm_probability: Share | None = None
 
     def of_stream(self, name: str) -> "DatasetConfig":
         """What the stream does not set is as here."""

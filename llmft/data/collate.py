@@ -10,29 +10,33 @@ import numpy as np
 import torch
 
 from llmft.data.example import IGNORED, Example
+from llmft.data.kinds import Kind, as_row
 from llmft.data.microbatches import Layout
 
 Microbatch = dict[str, Any]
 
 # A rank with no examples left still has to take part in each gather and reduction. Its loss is given no weight.
-_FILLER = Example(np.zeros(2, np.int32), np.zeros(2, np.int32))
+_FILLER = Example(np.zeros(2, np.int32), np.array([IGNORED, 3], np.int32))
 
 
-def collate(examples: Sequence[Example], layout: Layout, row_multiple: int = 1) -> Microbatch:
+def collate(examples: Sequence[Example], layout: Layout, row_multiple: int = 1, kind: Kind = Kind.CAUSAL) -> Microbatch:
     """A packed row's length is rounded up to `row_multiple`. With no examples, the microbatch is a filler."""
     present = examples or [_FILLER]
-    batch = _packed(present, row_multiple) if layout is Layout.PACKED else _padded(present)
+    batch = _packed(present, row_multiple) if layout is Layout.PACKED else _padded(present, kind)
     return batch | {
-        "target_positions": target_positions(batch["labels"]),
+        "target_positions": target_positions(batch["labels"], kind),
         "num_examples": len(examples),
         "num_tokens": sum(map(len, examples)),
         "num_targets": sum(example.num_targets for example in examples),
     }
 
 
-def target_positions(labels: torch.Tensor) -> torch.Tensor:
-    """The flat positions whose next token is trained."""
-    return torch.nn.functional.pad(labels[:, 1:] != IGNORED, (0, 1)).flatten().nonzero().squeeze(1)
+def target_positions(labels: torch.Tensor, kind: Kind) -> torch.Tensor:
+    """The flat positions whose output is trained."""
+    is_trained = labels != IGNORED
+    if kind is Kind.CAUSAL:
+        is_trained = torch.nn.functional.pad(is_trained[:, 1:], (0, 1))
+    return is_trained.flatten().nonzero().squeeze(1)
 
 
 def _packed(examples: Sequence[Example], row_multiple: int) -> Microbatch:
@@ -51,13 +55,19 @@ def _packed(examples: Sequence[Example], row_multiple: int) -> Microbatch:
     }
 
 
-def _padded(examples: Sequence[Example]) -> Microbatch:
-    width = max(map(len, examples))
+def _padded(examples: Sequence[Example], kind: Kind) -> Microbatch:
+    rows = [as_row(example, kind) for example in examples]
+    inputs = [row["input_ids"] for row in rows]
     return {
-        "input_ids": torch.cat([_row([example.input_ids], width - len(example), 0) for example in examples]),
-        "labels": torch.cat([_row([example.labels], width - len(example), IGNORED) for example in examples]),
-        "attention_mask": (torch.arange(width) < torch.tensor([[len(example)] for example in examples])).long(),
+        "input_ids": _rows(inputs, 0),
+        "labels": _rows([row["labels"] for row in rows], IGNORED),
+        "attention_mask": _rows(list(map(np.ones_like, inputs)), 0),
     }
+
+
+def _rows(rows: list[np.ndarray], fill: int) -> torch.Tensor:
+    width = max(map(len, rows))
+    return torch.cat([_row([row], width - len(row), fill) for row in rows])
 
 
 def _row(parts: list[np.ndarray], spare: int, fill: int) -> torch.Tensor:

@@ -64,11 +64,13 @@ class Encoder:
             case ChatRow():
                 return self._chat(row)
 
+    def findings(self, texts: list[str], answers: list[str]) -> set[Finding]:
+        has_special = self._special_token and any(map(self._special_token.search, texts))
+        found = {Finding.SPECIAL_TOKEN} if has_special else set()
+        return found if all(map(str.strip, answers)) else found | {Finding.EMPTY_REPLY}
+
     def _look_at(self, texts: list[str], answers: list[str]) -> None:
-        if self._special_token and any(map(self._special_token.search, texts)):
-            self._found.add(Finding.SPECIAL_TOKEN)
-        if not all(map(str.strip, answers)):
-            self._found.add(Finding.EMPTY_REPLY)
+        self._found |= self.findings(texts, answers)
 
     def _tokens(self, text: str) -> "_Tokens":
         if not getattr(self.tokenizer, "is_fast", False):

@@ -21,9 +21,11 @@ from llmft.data.cache import Piece, cache_folder, cached
 from llmft.data.dataset import Dataset
 from llmft.data.files import find_files, read_records
 from llmft.data.hub_datasets import hub_source
+from llmft.data.kinds import Kind
 from llmft.data.rows import KEYS
 from llmft.data.stored import flattened
 from llmft.data.tokenise import Tokeniser
+from llmft.data.tokenise_kinds import TOKENISERS
 from llmft.data.tokenizer import whole_tokenizer
 from llmft.data.values import plain_key
 from llmft.data.workers import map_in_order, usable_cores
@@ -43,9 +45,10 @@ def load_dataset(
     max_seq_len: int,
     vocab_size: int,
     workers: int | None = None,
+    kind: Kind = Kind.CAUSAL,
 ) -> Dataset:
     """For the config's section `key`, which names a `path` or an `hf_name`. By default on every core."""
-    tokeniser = Tokeniser(config, key, tokenizer, max_seq_len=max_seq_len, vocab_size=vocab_size)
+    tokeniser = TOKENISERS[kind](config, key, tokenizer, max_seq_len=max_seq_len, vocab_size=vocab_size)
     source = find_files(config.path, f"{key}.path") if config.path else hub_source(config, key)
     records = _records_of(source, config) if isinstance(source, list) else source
     workers = usable_cores() if workers is None else workers

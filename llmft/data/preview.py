@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from llmft.console import say
 from llmft.data.dataset import Dataset
 from llmft.data.example import IGNORED, Example
+from llmft.data.kinds import Kind, MaskedExample, Masking, as_row
 from llmft.data.sets import Data, one_epoch
 
 _EXAMPLES_OF_SHARDS = 10_000
@@ -31,32 +32,38 @@ def sampled(data: Data) -> Dataset:
     return Dataset(examples, data.account)
 
 
-def as_json(dataset: Dataset, limit: int) -> dict[str, Any]:
+def first_examples(dataset: Dataset, limit: int, masking: Masking | None) -> list[Example]:
+    """As the first epoch has them."""
+    return [masking(example, 0) if masking else example for example in dataset.examples[:limit]]
+
+
+def as_json(dataset: Dataset, examples: list[Example], kind: Kind) -> dict[str, Any]:
     counts = {name: getattr(dataset.account, name) for name in ("read", "kept", "truncated", "split", "held_out")}
     return counts | {
         "dropped": dict(dataset.account.dropped),
-        "examples": [
-            {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
-            for example in dataset.examples[:limit]
-        ],
+        "examples": [{name: ids.tolist() for name, ids in as_row(example, kind).items()} for example in examples],
     }
 
 
-def show(dataset: Dataset, tokenizer: PreTrainedTokenizerBase | None, limit: int) -> None:
+def show(dataset: Dataset, examples: list[Example], kind: Kind, tokenizer: PreTrainedTokenizerBase | None) -> None:
     console, lengths = Console(highlight=False, markup=False, emoji=False, soft_wrap=True), dataset.lengths()
     spread = ", ".join(
         f"{name} {np.percentile(lengths, share, method='higher'):,}" for name, share in _PERCENTILES.items()
     )
-    console.print(f"Tokens: {lengths.sum():,}, of which {dataset.examples.entries['targets'].sum():,} are trained")
+    trained = (
+        f"{dataset.examples.entries['targets'].sum():,} {'may be hidden' if kind is Kind.MASKED else 'are trained'}"
+    )
+    console.print(f"Tokens: {lengths.sum():,}, of which {trained}")
     console.print(f"Tokens an example: {spread}")
-    for number, example in enumerate(dataset.examples[:limit], start=1):
+    for number, example in enumerate(examples, start=1):
         console.print(f"\nExample {number}, with the trained tokens in ⟦ ⟧:", style="bold")
         console.print(_highlighted(example, tokenizer))
 
 
 def _highlighted(example: Example, tokenizer: PreTrainedTokenizerBase | None) -> Text:
     text, ids, end, shown = Text(), example.input_ids.tolist(), 0, ""
-    for is_trained, run in itertools.groupby([False, *(example.labels[1:] != IGNORED)]):
+    labels = example.labels if isinstance(example, MaskedExample) else example.labels[1:]
+    for is_trained, run in itertools.groupby([False] * (len(example) - len(labels)) + list(labels != IGNORED)):
         end += len(list(run))
         # From the start each time: decoded alone, a run can lose its leading space.
         so_far = (

@@ -35,6 +35,7 @@ class ChatRow:
 class TokenRow:
     input_ids: list[int]
     labels: list[int]
+    """The very same list, if the row has none."""
     is_document: bool = False
     """Whether it may be split, as text is."""
 
@@ -113,7 +114,7 @@ def _chat(fields: Mapping[str, Any], messages: list[Message]) -> ChatRow:
 
 def _tokens(fields: Mapping[str, Any]) -> TokenRow:
     input_ids = as_structure(fields["input_ids"], "input_ids")
-    labels = as_structure(fields.get("labels", input_ids), "labels")
+    labels = as_structure(fields["labels"], "labels") if "labels" in fields else input_ids
     for name, values, allowed in (("input_ids", input_ids, 0), ("labels", labels, IGNORED)):
         if not isinstance(values, list) or not all(
             type(id_) is int and (0 <= id_ < 2**31 or id_ == allowed) for id_ in values
@@ -121,10 +122,6 @@ def _tokens(fields: Mapping[str, Any]) -> TokenRow:
             raise RowError(
                 f"{name} is not a list of token ids; use whole numbers from 0, and {IGNORED} only in labels."
             )
-    if len(labels) != len(input_ids):
-        raise RowError(
-            f"there are {len(labels)} labels for {len(input_ids)} input_ids; give one label a token, unshifted."
-        )
     mask = as_structure(fields.get("attention_mask", []), "attention_mask")
     if not isinstance(mask, list) or not all(mask):
         raise RowError("attention_mask marks padding; leave the padding out of input_ids and labels.")

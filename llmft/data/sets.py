@@ -13,16 +13,18 @@ from llmft.data.dataset import Dataset
 from llmft.data.example import Example
 from llmft.data.findings import warn_about_overlap
 from llmft.data.holdout import hold_out
+from llmft.data.kinds import Kind, Masking
 from llmft.data.load import load_dataset
 from llmft.data.steps import BaseSteps, Steps
 from llmft.data.streams.mixture import MixedSteps, Mixture, Source
 from llmft.data.streams.order import counts_an_epoch
 from llmft.data.streams.shards import Shards
-from llmft.data.tokenise import Tokeniser
+from llmft.data.tokenise_kinds import TOKENISERS
 from llmft.data.tokenizer import borrowed_token_ids
 from llmft.errors import ConfigError
 
 Data = Dataset | Mixture
+_USUAL_MLM_PROBABILITY = 0.15
 
 
 def read_dataset(
@@ -31,16 +33,19 @@ def read_dataset(
     key: str,
     tokenizer: PreTrainedTokenizerBase | None,
     architecture: PretrainedConfig,
+    kind: Kind,
 ) -> Data:
+    if loader.dataset.mlm_probability is not None and kind is not Kind.MASKED:
+        raise ConfigError(f"{key}.dataset.mlm_probability: {kind.words} models hide no tokens; remove it.")
     assert config.max_seq_len is not None
     vocab_size = max([architecture.get_text_config().vocab_size, *(id_ + 1 for id_ in borrowed_token_ids(tokenizer))])
     limits = {"max_seq_len": config.max_seq_len, "vocab_size": vocab_size}
 
     def read(section: DatasetConfig, key: str) -> Dataset | Shards:
         if section.local or section.remote:
-            return Shards(Tokeniser(section, key, tokenizer, **limits))
+            return Shards(TOKENISERS[kind](section, key, tokenizer, **limits))
         workers = None if loader.num_workers == "auto" else loader.num_workers
-        return load_dataset(section, key, tokenizer, **limits, workers=workers)
+        return load_dataset(section, key, tokenizer, **limits, workers=workers, kind=kind)
 
     key, streams = f"{key}.dataset", loader.dataset.streams
     if streams is None:
@@ -83,6 +88,15 @@ def steps_of(config: Config, dataset: Data, key: str) -> BaseSteps:
     if isinstance(dataset, Mixture):
         return MixedSteps(dataset, batch_size, shuffle_seed=seed, drop_last=drop_last)
     return Steps(dataset, batch_size, shuffle_seed=seed, drop_last=drop_last)
+
+
+def masking_of(config: Config, key: str, tokenizer: PreTrainedTokenizerBase | None, kind: Kind) -> Masking | None:
+    if kind is not Kind.MASKED:
+        return None
+    own, trainings = (config.loaders().get(name, config.train_loader).dataset for name in (key, "train_loader"))
+    probability = own.mlm_probability or trainings.mlm_probability or _USUAL_MLM_PROBABILITY
+    mask_id, vocab_size = (None, 0) if tokenizer is None else (tokenizer.mask_token_id, tokenizer.vocab_size)
+    return Masking(config.seed, probability, mask_id, vocab_size, varies=key == "train_loader")
 
 
 def one_epoch(data: Data, seed: int | None = None) -> Iterator[Example]:

@@ -9,6 +9,7 @@ from composer import DataSpec
 
 from llmft.data.collate import Microbatch, collate
 from llmft.data.example import Example
+from llmft.data.kinds import Kind
 from llmft.data.microbatches import Layout, extend_to, split_share
 from llmft.data.steps import StepLoader
 from llmft.parallel import ranks
@@ -19,13 +20,15 @@ class Splitter:
     layout: Layout
     max_examples: int | None = None
     row_multiple: int = 1
+    kind: Kind = Kind.CAUSAL
 
     def __call__(self, share: list[Example], max_tokens: float) -> list[Microbatch]:
         """This rank's microbatches. All ranks get equally many, since each microbatch gathers the weights."""
         groups = split_share(share, self.layout, int(max_tokens), self.max_examples)
-        return [
-            collate(group, self.layout, self.row_multiple) for group in extend_to(groups, ranks.largest(len(groups)))
-        ]
+        return list(map(self.collate, extend_to(groups, ranks.largest(len(groups)))))
+
+    def collate(self, group: list[Example]) -> Microbatch:
+        return collate(group, self.layout, self.row_multiple, self.kind)
 
 
 def build_data_spec(loader: StepLoader, splitter: Splitter) -> DataSpec:

@@ -11,6 +11,7 @@ import numpy as np
 from llmft.config.duration import Duration
 from llmft.data.dataset import Dataset
 from llmft.data.example import Example
+from llmft.data.kinds import Masking
 
 
 class BaseSteps(abc.ABC):
@@ -108,8 +109,10 @@ def balance(lengths: Sequence[int], groups: int, max_size: int | None = None) ->
 class StepLoader:
     """Yields one rank's share of each step, from `next_step` to the end of that epoch. A share may be empty."""
 
-    def __init__(self, steps: BaseSteps, rank: int, world_size: int, next_step: int = 0):
-        self.steps = steps
+    def __init__(
+        self, steps: BaseSteps, rank: int, world_size: int, next_step: int = 0, masking: Masking | None = None
+    ):
+        self.steps, self._masking = steps, masking
         self.next_step = next_step
         self._rank, self._world_size = rank, world_size
 
@@ -122,4 +125,5 @@ class StepLoader:
             yield self.share(step)
 
     def share(self, step: int) -> list[Example]:
-        return self.steps.share(step, self._rank, self._world_size)
+        share = self.steps.share(step, self._rank, self._world_size)
+        return share if self._masking is None else [self._masking(example, step // len(self)) for example in share]

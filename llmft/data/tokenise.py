@@ -12,6 +12,8 @@ from llmft.config.schema import DatasetConfig
 from llmft.data.account import Account
 from llmft.data.encode import Encoder
 from llmft.data.example import IGNORED, Example
+from llmft.data.findings import Finding
+from llmft.data.kinds import Kind
 from llmft.data.rows import Row, TextRow, TokenRow, parse_row
 from llmft.data.values import RowError
 from llmft.errors import ConfigError, first_line
@@ -19,6 +21,8 @@ from llmft.errors import ConfigError, first_line
 
 class Tokeniser:
     """For the dataset that the config's section `key` describes."""
+
+    kind = Kind.CAUSAL
 
     def __init__(
         self,
@@ -33,31 +37,49 @@ class Tokeniser:
         self._vocab_size = vocab_size
         self._encoder = Encoder(tokenizer, config.target_responses)
         self._unknown_id = _unknown_id(tokenizer)
+        self._special_ids = list(tokenizer.all_special_ids) if tokenizer else []
         name = config.preprocessing_fn
         self._preprocess = resolve(name, f"{key}.preprocessing_fn") if name else None
+
+    @property
+    def longest(self) -> int:
+        return self.max_seq_len
 
     def settings(self) -> list[Any]:
         """Beside the tokenizer and the preprocessing, all that decides a record's examples."""
         config = self.config
-        return [config.columns, config.target_responses, config.overlong, self.max_seq_len, self._vocab_size]
+        return [
+            self.kind.value,
+            config.columns,
+            config.target_responses,
+            config.overlong,
+            self.longest,
+            self._vocab_size,
+        ]
 
     def row(self, place: str, record: dict[str, Any]) -> Row:
         with _at(place):
-            return parse_row(record if self._preprocess is None else self._preprocessed(record), self.config.columns)
+            row = parse_row(record if self._preprocess is None else self._preprocessed(record), self.config.columns)
+            if isinstance(row, TokenRow) and self.kind is not Kind.SEQ2SEQ and len(row.labels) != len(row.input_ids):
+                raise RowError(
+                    f"there are {len(row.labels)} labels for {len(row.input_ids)} input_ids; "
+                    "give one label a token, unshifted."
+                )
+            return row
 
     def examples(self, place: str, row: Row, account: Account) -> list[Example]:
         """None for a row that is dropped, and several for a document that is split."""
         with _at(place):
-            example, found = self._encoder.encode(row, account.stops)
+            example, found = self._encode(row, account)
             self._check_vocabulary(example)
             account.read += 1
             account.findings.add(found, place)
             account.findings.tokens += len(example)
             account.findings.unknown_tokens += int(np.count_nonzero(example.input_ids == self._unknown_id))
-            is_document = isinstance(row, TextRow) or (isinstance(row, TokenRow) and row.is_document)
-            if is_document and self.config.overlong == "truncate" and len(example) > self.max_seq_len:
+            is_long = len(example) > self.max_seq_len and example.num_targets
+            if is_long and self._is_document(row) and self.config.overlong == "truncate":
                 account.split += 1
-                return list(_pieces(example, self.max_seq_len))
+                return list(self._pieces(example))
             return self._within_the_limit(example, account)
 
     def require_targets(self, account: Account, source: str) -> None:
@@ -65,6 +87,25 @@ class Tokeniser:
             is_short = any("max_seq_len" in reason for reason in account.dropped)
             fix = "raise max_seq_len" if is_short else "add rows with answers"
             raise ConfigError(f"{self.key}: {source} has no target tokens: {account.describe()}; {fix}.")
+
+    def _encode(self, row: Row, account: Account) -> tuple[Example, set[Finding]]:
+        return self._encoder.encode(row, account.stops)
+
+    def _is_document(self, row: Row) -> bool:
+        return isinstance(row, TextRow) or (isinstance(row, TokenRow) and row.is_document)
+
+    def _length(self, example: Example) -> int:
+        return len(example)
+
+    def _cut(self, example: Example) -> Example:
+        return type(example)(example.input_ids[: self.max_seq_len], example.labels[: self.max_seq_len])
+
+    def _pieces(self, document: Example) -> Iterator[Example]:
+        """Each starts with the last token of the one before, since nothing predicts an example's first."""
+        for start in range(0, len(document) - 1, self.max_seq_len - 1):
+            labels = document.labels[start : start + self.max_seq_len].copy()
+            labels[: int(start > 0)] = IGNORED
+            yield Example(document.input_ids[start : start + self.max_seq_len], labels, continues=start > 0)
 
     def _preprocessed(self, record: dict[str, Any]) -> Mapping[str, Any]:
         assert self._preprocess is not None
@@ -87,13 +128,13 @@ class Tokeniser:
 
     def _within_the_limit(self, example: Example, account: Account) -> list[Example]:
         limit, overlong = self.max_seq_len, self.config.overlong
-        is_overlong = len(example) > limit
-        kept = Example(example.input_ids[:limit], example.labels[:limit]) if is_overlong else example
+        is_overlong = (length := self._length(example)) > limit
+        kept = self._cut(example) if is_overlong else example
         if not example.num_targets:
             account.dropped["with no target tokens"] += 1
         elif is_overlong and overlong == "error":
             raise RowError(
-                f"{len(example)} tokens exceed max_seq_len of {limit}; raise it, or set overlong to truncate or drop."
+                f"{length} tokens exceed max_seq_len of {limit}; raise it, or set overlong to truncate or drop."
             )
         elif is_overlong and overlong == "drop":
             account.dropped["longer than max_seq_len"] += 1
@@ -118,11 +159,3 @@ def _unknown_id(tokenizer: PreTrainedTokenizerBase | None) -> int:
     if tokenizer is None or tokenizer.unk_token_id in (None, tokenizer.eos_token_id, tokenizer.bos_token_id):
         return -1
     return tokenizer.unk_token_id
-
-
-def _pieces(document: Example, max_seq_len: int) -> Iterator[Example]:
-    """Each starts with the last token of the one before, since nothing predicts an example's first."""
-    for start in range(0, len(document) - 1, max_seq_len - 1):
-        labels = document.labels[start : start + max_seq_len].copy()
-        labels[: int(start > 0)] = IGNORED
-        yield Example(document.input_ids[start : start + max_seq_len], labels, continues=start > 0)

@@ -18,6 +18,7 @@ from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import Forecast, Machine, expected_footprint, forecast, remedies
 from llmft.model.adapter import add_adapter
 from llmft.model.architecture import load_architecture, resolve_max_seq_len
+from llmft.model.kinds import model_class
 from llmft.model.loading import empty_model
 from llmft.optim.optimizers import check_optimizer, state_bytes
 from llmft.optim.streamed import require_row_by_row
@@ -33,7 +34,8 @@ Report = dict[str, Any]
 def plan_memory(config: Config, gpus: int, machine: Machine) -> Report:
     """It takes every example to be of `max_seq_len`, and the GPUs to have bf16 and flash attention."""
     architecture = load_architecture(config.model)
-    config = dataclasses.replace(config, max_seq_len=resolve_max_seq_len(architecture, config.max_seq_len))
+    kind = model_class(config.model, architecture).kind
+    config = dataclasses.replace(config, max_seq_len=resolve_max_seq_len(architecture, config.max_seq_len, kind))
     footprint = _footprint(config, architecture, gpus, machine)
     share = math.ceil(config.global_train_batch_size / gpus) * footprint.longest
     given = forecast(config, footprint, machine, share)
@@ -75,12 +77,13 @@ def as_text(report: Report) -> str:
 def _footprint(config: Config, architecture: PretrainedConfig, gpus: int, machine: Machine) -> Footprint:
     assert config.max_seq_len is not None
     dtype = PRECISIONS.get(config.precision, torch.bfloat16)
+    kind = model_class(config.model, architecture).kind
     with muted("transformers"):
-        model = empty_model(architecture, config.model.trust_remote_code)
+        model = empty_model(architecture, kind, config.model.trust_remote_code)
     if config.model.peft_config is not None:
         borrows = config.tokenizer.chat_template not in ("auto", "none")
         new_tokens = borrowed_token_ids(load_tokenizer(config)) if borrows else ()
-        add_adapter(model, config.model, dtype, torch.device("meta"), new_tokens)
+        add_adapter(model, config.model, kind, dtype, torch.device("meta"), new_tokens)
     plan = build_fsdp_plan(
         model, config.fsdp_config, world_size=gpus, ranks_per_node=machine.ranks_per_node, compute_dtype=dtype
     )

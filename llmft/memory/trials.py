@@ -8,12 +8,12 @@ import torch
 from composer.utils import ensure_tuple
 from torch import nn
 
-from llmft.data.collate import Microbatch, collate
+from llmft.data.collate import Microbatch
 from llmft.data.microbatches import Layout
 from llmft.data.spec import Splitter
 from llmft.memory.budget import Budget
-from llmft.model.causal_lm import CausalLM
 from llmft.model.checks.probe import Probe
+from llmft.model.language_model import LanguageModel
 from llmft.parallel import ranks
 from llmft.parallel.recompute import recompute_first
 from llmft.parallel.recovery import PassFailed, Recovery
@@ -25,7 +25,12 @@ class Trials:
     """Every rank must make the same calls. Training leaves gradients behind, as an earlier microbatch would."""
 
     def __init__(
-        self, model: CausalLM, blocks: Sequence[nn.Module], device: torch.device, splitter: Splitter, recovery: Recovery
+        self,
+        model: LanguageModel,
+        blocks: Sequence[nn.Module],
+        device: torch.device,
+        splitter: Splitter,
+        recovery: Recovery,
     ):
         self._model, self._blocks, self._splitter, self._recovery = model, blocks, splitter, recovery
         self._probe = Probe(model, device)
@@ -50,7 +55,7 @@ class Trials:
         """The worst case: the longest examples, with every token a target."""
         count, rest = divmod(tokens, longest)
         lengths = [longest] * count + ([rest] if rest > 1 and self._splitter.layout is Layout.PACKED else [])
-        return collate(list(map(self._probe.example, lengths)), self._splitter.layout, self._splitter.row_multiple)
+        return self._splitter.collate(list(map(self._probe.example, lengths)))
 
     def _run(self, kind: str, batch: Microbatch) -> None:
         self._model.train(kind == TRAINING)

@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 from llmft.config.adapter import KEY, lora_settings
 from llmft.config.schema import ModelConfig
 from llmft.console import say
+from llmft.data.kinds import Kind
 from llmft.errors import ConfigError, first_line, listed
 from llmft.model.adapter_targets import (
     can_merge,
@@ -31,6 +32,7 @@ from llmft.model.ties import note_untied_head, tie, tied_names
 from llmft.parallel.blocks import find_blocks
 
 NAME = "default"
+_TASKS = {Kind.CAUSAL: "CAUSAL_LM", Kind.SEQ2SEQ: "SEQ_2_SEQ_LM", Kind.MASKED: None}
 
 
 @dataclass
@@ -49,6 +51,7 @@ def adapter_of(model: nn.Module) -> Adapter | None:
 def add_adapter(
     model: PreTrainedModel,
     config: ModelConfig,
+    kind: Kind,
     frozen_dtype: torch.dtype,
     device: torch.device,
     new_token_ids: Sequence[int] = (),
@@ -56,6 +59,8 @@ def add_adapter(
     """The model may be on the meta device. Quantizing uses `device` for a few rows at a time."""
     assert config.peft_config is not None
     settings = lora_settings(config.peft_config)
+    if settings.setdefault("task_type", _TASKS[kind]) != _TASKS[kind]:
+        raise ConfigError(f"{KEY}.task_type: {settings['task_type']} is not for {kind.words} models; remove the key.")
     require_named_modules(model, settings)
     if config.quantization and has_stacked_experts(model):
         raise ConfigError(
@@ -65,7 +70,11 @@ def add_adapter(
     structure = _without_weights(model)
     settings |= _leaving_experts_out(model, settings) | (_training_embeddings(model, settings) if new_token_ids else {})
     source = config.pretrained_model_name_or_path
+    was_tied = _has_tied_head(model)
     lora_config = _inject(model, settings)
+    # T5 scales its logits only if its config says that they are tied.
+    if kind is Kind.SEQ2SEQ and was_tied and not _has_tied_head(model):
+        raise ConfigError(f"{KEY}: an encoder-decoder's head must stay tied to its embedding; train neither of them.")
     require_effect(model, lora_settings(config.peft_config))
     lora_config.base_model_name_or_path = os.path.abspath(source) if os.path.isdir(source) else source
 
@@ -119,8 +128,14 @@ def _training_embeddings(model: PreTrainedModel, settings: dict[str, Any]) -> di
     if not (missing := [name for name in names if not name.endswith(tuple(given))]):
         return {}
     say(f"LoRA: the chat template adds tokens, so all of {listed(missing, 'and')} is trained too.")
-    is_tied = head is not None and head.weight is embedding.weight
+    is_tied = _has_tied_head(model)
     return {"modules_to_save": [*given, *missing], "ensure_weight_tying": settings.get("ensure_weight_tying", is_tied)}
+
+
+def _has_tied_head(model: Any) -> bool:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    has_adapter = isinstance(embedding, lora.LoraLayer) or isinstance(head, lora.LoraLayer)
+    return head is not None and not has_adapter and head.weight is embedding.weight
 
 
 def _without_weights(model: PreTrainedModel) -> PreTrainedModel:

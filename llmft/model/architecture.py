@@ -1,14 +1,18 @@
 """A model's transformers config: loading it, overriding it, and reading its limits."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PretrainedConfig
+import torch
+from transformers import AutoConfig, PretrainedConfig
 
 from llmft.config.schema import ModelConfig
 from llmft.console import muted
+from llmft.data.kinds import Kind
 from llmft.errors import ConfigError, first_line, nearest
 from llmft.hub import loading_errors
+from llmft.model.kinds import auto_class
 
 SOURCE_KEY = "model.pretrained_model_name_or_path"
 _DEFAULT_MAX_SEQ_LEN = 2048
@@ -28,10 +32,12 @@ def load_architecture(config: ModelConfig) -> PretrainedConfig:
     return architecture
 
 
-def resolve_max_seq_len(architecture: PretrainedConfig, setting: int | None) -> int:
+def resolve_max_seq_len(architecture: PretrainedConfig, setting: int | None, kind: Kind = Kind.CAUSAL) -> int:
     text = architecture.get_text_config()
     limits = [(getattr(text, key, None), key) for key in _LENGTH_LIMIT_KEYS]
     limit, key = next(((limit, key) for limit, key in limits if isinstance(limit, int) and limit > 0), (None, ""))
+    if limit is not None and kind is Kind.MASKED:
+        limit -= _skipped_positions(architecture, limit)
     if setting is None:
         return min(_DEFAULT_MAX_SEQ_LEN, limit or _DEFAULT_MAX_SEQ_LEN)
     if limit is not None and setting > limit:
@@ -40,6 +46,17 @@ def resolve_max_seq_len(architecture: PretrainedConfig, setting: int | None) -> 
             f"or raise model.config_overrides.{key} if the model's positions are not learned."
         )
     return setting
+
+
+def _skipped_positions(architecture: PretrainedConfig, limit: int) -> int:
+    """RoBERTa and its kin start to count after the padding token's id."""
+    if "AutoModelForMaskedLM" in getattr(architecture, "auto_map", {}):
+        return 0
+    with torch.device("meta"), muted("transformers"):
+        model = auto_class(Kind.MASKED).from_config(copy.deepcopy(architecture))
+    tables = (module for name, module in model.named_modules() if name.endswith("position_embeddings"))
+    starts = (getattr(table, "padding_idx", None) for table in tables if getattr(table, "num_embeddings", 0) == limit)
+    return max((start + 1 for start in starts if start is not None), default=0)
 
 
 def _overridden(architecture: PretrainedConfig, config: ModelConfig) -> PretrainedConfig:
@@ -92,16 +109,6 @@ def _with_one_rope_key(overrides: dict[str, Any]) -> dict[str, Any]:
 
 def _refuse_unsupported(architecture: PretrainedConfig, config: ModelConfig) -> None:
     name = config.pretrained_model_name_or_path
-    is_masked = any(class_name.endswith("ForMaskedLM") for class_name in architecture.architectures or [])
-    if config.name == "auto" and (architecture.is_encoder_decoder or is_masked):
-        kind = "a masked" if is_masked else "an encoder-decoder"
-        raise ConfigError(f"{SOURCE_KEY}: {name} is {kind} model, which is not supported yet; name a causal one.")
-    if type(architecture) not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in getattr(
-        architecture, "auto_map", {}
-    ):
-        raise ConfigError(
-            f"{SOURCE_KEY}: {name} is of type {architecture.model_type}, no causal language model; name one that is."
-        )
     if getattr(architecture, "quantization_config", None):
         raise ConfigError(
             f"{SOURCE_KEY}: {name} is quantized, so its weights cannot be trained; name the unquantized model."

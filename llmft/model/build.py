@@ -6,6 +6,7 @@ import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
 from llmft.config.schema import ModelConfig
+from llmft.data.kinds import Kind
 from llmft.model.adapter import add_adapter
 from llmft.model.loading import load_model
 from llmft.parallel import ranks
@@ -14,6 +15,7 @@ from llmft.parallel import ranks
 def build_model(
     config: ModelConfig,
     architecture: PretrainedConfig,
+    kind: Kind,
     seed: int,
     new_token_ids: Sequence[int],
     compute_dtype: torch.dtype,
@@ -21,9 +23,9 @@ def build_model(
 ) -> PreTrainedModel:
     """Every rank must call this. What trains is fp32. A frozen base needs no master copy, so is in `compute_dtype`."""
     if config.peft_config is None:
-        return load_model(config, architecture, seed, new_token_ids)
-    model = load_model(config, architecture, seed, new_token_ids, compute_dtype)
+        return load_model(config, architecture, kind, seed, new_token_ids)
+    model = load_model(config, architecture, kind, seed, new_token_ids, compute_dtype)
     torch.manual_seed(seed)
     with ranks.together():
-        add_adapter(model, config, compute_dtype, device, new_token_ids)
+        add_adapter(model, config, kind, compute_dtype, device, new_token_ids)
     return model

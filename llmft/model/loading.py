@@ -9,24 +9,29 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from llmft.config.schema import ModelConfig
 from llmft.console import muted, say
+from llmft.data.kinds import Kind
 from llmft.errors import ConfigError, listed
 from llmft.hub import loading_errors
 from llmft.model.architecture import SOURCE_KEY
+from llmft.model.kinds import auto_class
 from llmft.model.new_tokens import add_token_rows
 from llmft.model.ties import note_untied_head, tie, tied_names
 from llmft.parallel import ranks
 
 # Older checkpoints store constants that models now compute.
 _STORED_CONSTANT = re.compile(r"\.((attn|attention)\.bias|masked_bias|causal_mask|inv_freq|position_ids)$")
+# BERT and its kin are stored with a head for their second pretraining task.
+_SENTENCE_HEAD = re.compile(r"(^|\.)(pooler|seq_relationship|sop_classifier)\.")
 
 
 def load_model(
     config: ModelConfig,
     architecture: PretrainedConfig,
+    kind: Kind,
     seed: int,
     new_token_ids: Sequence[int] = (),
     dtype: torch.dtype = torch.float32,
@@ -39,12 +44,12 @@ def load_model(
     architecture = copy.deepcopy(architecture)
     with ranks.together(), loading_errors(SOURCE_KEY, config.pretrained_model_name_or_path), muted("transformers"):
         if ranks.rank() > 0:
-            model = empty_model(architecture, config.trust_remote_code)
+            model = empty_model(architecture, kind, config.trust_remote_code)
         elif config.pretrained:
-            model = _from_pretrained(config, architecture, dtype)
+            model = _from_pretrained(config, architecture, kind, dtype)
         else:
             torch.manual_seed(seed)
-            model = _from_config(architecture, config.trust_remote_code)
+            model = _from_config(architecture, kind, config.trust_remote_code)
     # What is tied follows from the weights, not from the config: the two can disagree.
     tie(model, ranks.from_rank_zero(tied_names(model.named_parameters(remove_duplicate=False))))
     note_untied_head(model)
@@ -52,20 +57,26 @@ def load_model(
     return model
 
 
-def empty_model(architecture: PretrainedConfig, trust_remote_code: bool, **arguments: Any) -> PreTrainedModel:
+def empty_model(
+    architecture: PretrainedConfig, kind: Kind, trust_remote_code: bool, **arguments: Any
+) -> PreTrainedModel:
     """With its parameters on the meta device."""
     with _parameters_on_meta():
-        return _from_config(architecture, trust_remote_code, **arguments)
+        return _from_config(architecture, kind, trust_remote_code, **arguments)
 
 
-def _from_config(architecture: PretrainedConfig, trust_remote_code: bool, **arguments: Any) -> PreTrainedModel:
-    return AutoModelForCausalLM.from_config(
+def _from_config(
+    architecture: PretrainedConfig, kind: Kind, trust_remote_code: bool, **arguments: Any
+) -> PreTrainedModel:
+    return auto_class(kind).from_config(
         architecture, dtype=torch.float32, trust_remote_code=trust_remote_code, **arguments
     )
 
 
-def _from_pretrained(config: ModelConfig, architecture: PretrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
+def _from_pretrained(
+    config: ModelConfig, architecture: PretrainedConfig, kind: Kind, dtype: torch.dtype
+) -> PreTrainedModel:
+    loaded: Any = auto_class(kind).from_pretrained(
         config.pretrained_model_name_or_path,
         config=architecture,
         dtype=dtype,
@@ -88,7 +99,7 @@ def _require_exact_match(report: dict[str, Any], config: ModelConfig) -> None:
         raise ConfigError(f"{place} has other shapes than its config for {listed(resized, 'and', limit=4)}; {fix}.")
     if unused := sorted(name for name in report["unexpected_keys"] if not _STORED_CONSTANT.search(name)):
         problem = f"{place} has weights that the model does not use: {listed(unused, 'and', limit=4)}"
-        if not config.allow_unused_weights:
+        if not config.allow_unused_weights and not all(map(_SENTENCE_HEAD.search, unused)):
             raise ConfigError(f"{problem}; check its config, or set model.allow_unused_weights=true to leave them out.")
         say(f"{problem}. They are left out.")
 

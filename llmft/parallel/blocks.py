@@ -19,7 +19,9 @@ def find_blocks(model: nn.Module) -> Blocks:
     declared = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
     blocks = [stack for stack in stacks if any(type(layer).__name__ in declared for layer in stack.values())]
     # A quarter of transformers' models declare nothing.
-    blocks = blocks or [max(stacks, key=_parameter_count, default={})]
+    count = 2 if getattr(getattr(model, "config", None), "is_encoder_decoder", False) else 1
+    largest = sorted(stacks, key=_parameter_count, reverse=True)[:count]
+    blocks = blocks or [stack for stack in stacks if stack in largest]
     return {name: block for stack in blocks for name, block in stack.items()}
 
 

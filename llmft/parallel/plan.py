@@ -16,9 +16,11 @@ from llmft.parallel.blocks import Blocks, blocks_of_classes, find_blocks, owning
 # The families whose sharded gradients the tests compare with a plain transformers loop.
 COVERED_FAMILIES = frozenset(
     [
+        "bart",
         "bloom",
         "codegen",
         "cohere",
+        "distilbert",
         "falcon",
         "gemma2",
         "gemma3_text",
@@ -28,6 +30,7 @@ COVERED_FAMILIES = frozenset(
         "gptj",
         "granite",
         "llama",
+        "m2m_100",
         "mamba",
         "mistral",
         "mixtral",
@@ -39,6 +42,8 @@ COVERED_FAMILIES = frozenset(
         "qwen2",
         "qwen3",
         "qwen3_moe",
+        "roberta",
+        "t5",
     ]
 )
 
@@ -163,7 +168,7 @@ def _weights_outside(model: nn.Module, blocks: Blocks) -> list[str]:
 
 
 def _refuse_skipped_layers(model: PreTrainedModel) -> None:
-    for key in ("layerdrop", "decoder_layerdrop"):
+    for key in ("layerdrop", "encoder_layerdrop", "decoder_layerdrop"):
         if getattr(model.config, key, 0):
             raise ConfigError(
                 f"model: with {key} each rank skips other layers, so they would wait for each other for ever; "

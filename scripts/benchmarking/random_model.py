@@ -12,7 +12,7 @@ _POOL = 16_777_259
 
 def quick_random_model(recipe: llmft.Recipe) -> llmft.CausalLM:
     config, hardware = recipe.config.model, recipe.hardware
-    model = empty_model(recipe.architecture, trust_remote_code=False)
+    model = empty_model(recipe.architecture, llmft.CausalLM.kind, trust_remote_code=False)
     dtype = torch.float32 if config.peft_config is None else hardware.compute_dtype
     pool = torch.randn(_POOL, generator=torch.Generator().manual_seed(0)).mul_(0.02).to(dtype)
     for number, (name, weight) in enumerate(model.named_parameters()):
@@ -24,5 +24,5 @@ def quick_random_model(recipe: llmft.Recipe) -> llmft.CausalLM:
                 part.copy_(pool[-len(part) :])
         torch.utils.swap_tensors(weight, torch.nn.Parameter(values))
     if config.peft_config is not None:
-        add_adapter(model, config, dtype, hardware.device)
+        add_adapter(model, config, llmft.CausalLM.kind, dtype, hardware.device)
     return llmft.CausalLM(model)

@@ -10,6 +10,7 @@ from pathlib import Path
 import composer
 import pytest
 import torch
+import transformers
 from torch.distributed.tensor import DTensor
 
 import llmft
@@ -17,7 +18,7 @@ from llmft import cli
 from llmft.signals import Stopped
 from tests.support.models import VOCAB_SIZE
 from tests.support.ranks import run_ranks
-from tests.support.reference import load_plain, plain_steps, relative_distance
+from tests.support.reference import load_plain, plain_loss, plain_steps, relative_distance, unshifted_loss
 
 LR = 0.05
 # Neither 2 nor 3 divides a batch of 7, and the last batch, of one row, leaves ranks with nothing.
@@ -138,13 +139,15 @@ def batches_of(rows):
     return [rows[start : start + BATCH_SIZE] for start in range(0, len(rows), BATCH_SIZE)]
 
 
-def assert_equals_plain_loop(job, model_folder, rows=None):
+def assert_equals_plain_loop(job, model_folder, rows=None, auto_class=transformers.AutoModelForCausalLM):
     # In eval mode, RWKV would rescale its weights.
-    model = load_plain(model_folder).train()
-    expected = plain_steps(model, batches_of(rows or token_rows()), torch.optim.SGD(model.parameters(), LR))
+    model = load_plain(model_folder, auto_class).train()
+    loss_of = plain_loss if auto_class is transformers.AutoModelForCausalLM else unshifted_loss
+    optimizer = torch.optim.SGD(model.parameters(), LR)
+    expected = plain_steps(model, batches_of(rows or token_rows()), optimizer, loss_of=loss_of)
     for record, gradients, plain in zip(job.steps, job.gradients, expected, strict=True):
         assert record["loss"] == pytest.approx(plain["loss"], rel=0, abs=1e-5)
         assert record["grad_norm"] == pytest.approx(plain["grad_norm"], rel=1e-5)
         assert record["target_tokens"] == plain["target_tokens"]
         assert relative_distance(gradients, plain["gradients"]) < 1e-5
-    assert relative_distance(load_plain(job.folder / "hf").state_dict(), model.state_dict()) < 1e-5
+    assert relative_distance(load_plain(job.folder / "hf", auto_class).state_dict(), model.state_dict()) < 1e-5

@@ -61,7 +61,29 @@ UNTESTED_FAMILIES = {
         "attention_dropout": 0.0,
     },
 }
-_FAMILIES = CORE_FAMILIES | OTHER_FAMILIES | UNTESTED_FAMILIES
+_BART = {"d_model": 32, "max_position_embeddings": 256, "dropout": 0.0, "decoder_start_token_id": 2} | {
+    f"{side}_{key}": size
+    for side in ("encoder", "decoder")
+    for key, size in {"layers": 2, "attention_heads": 4, "ffn_dim": 40}.items()
+}
+SEQ2SEQ_FAMILIES = {
+    "t5": {
+        "d_model": 32,
+        "d_kv": 8,
+        "d_ff": 40,
+        "num_layers": 2,
+        "num_heads": 4,
+        "dropout_rate": 0.0,
+        "decoder_start_token_id": 0,
+    },
+    "bart": _BART,
+    "m2m_100": _BART | {"attention_dropout": 0.0, "encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0},
+}
+MASKED_FAMILIES = {
+    "distilbert": _SIZES | {"hidden_dim": 40, "dropout": 0.0, "attention_dropout": 0.0},
+    "roberta": UNTESTED_FAMILIES["bert"] | {"is_decoder": False},
+}
+_FAMILIES = CORE_FAMILIES | OTHER_FAMILIES | UNTESTED_FAMILIES | SEQ2SEQ_FAMILIES | MASKED_FAMILIES
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -73,10 +95,16 @@ def tiny_config(family, **overrides):
     return transformers.AutoConfig.for_model(family, **_COMMON | _FAMILIES[family] | overrides)
 
 
+def auto_class(family):
+    if family in SEQ2SEQ_FAMILIES:
+        return transformers.AutoModelForSeq2SeqLM
+    return transformers.AutoModelForMaskedLM if family in MASKED_FAMILIES else transformers.AutoModelForCausalLM
+
+
 def tiny_model(family, **overrides):
     """With weights large enough for attention, soft caps and biases to matter."""
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **overrides))
+    model = auto_class(family).from_config(tiny_config(family, **overrides))
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
@@ -111,6 +139,8 @@ def tiny_tokenizer(style="byte_level", adds_bos=True, chat_template=None):
 
 def save_with_tokenizer(family, folder, chat_template=None):
     tokenizer = tiny_tokenizer(chat_template=chat_template)
+    if family in MASKED_FAMILIES:
+        tokenizer.add_special_tokens({"mask_token": "<mask>"})
     tiny_model(family, vocab_size=len(tokenizer)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

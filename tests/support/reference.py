@@ -6,9 +6,9 @@ import torch
 import transformers
 
 
-def load_plain(folder):
+def load_plain(folder, auto_class=transformers.AutoModelForCausalLM):
     # Eager, because transformers' SDPA leaves out attention soft caps.
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return auto_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
 def cross_entropy(logits, labels):
@@ -26,12 +26,23 @@ def plain_loss(model, rows, token_losses=cross_entropy):
     return losses.mean(), len(losses)
 
 
-def plain_steps(model, batches, optimizer, clip=None, token_losses=cross_entropy):
+def unshifted_loss(model, rows, token_losses=cross_entropy):
+    """For encoder-decoder and masked models, with transformers' own handling of the labels."""
+    losses = []
+    for row in rows:
+        labels = torch.tensor(row["labels"])
+        logits = model(input_ids=torch.tensor([row["input_ids"]]), labels=labels.unsqueeze(0)).logits[0]
+        losses.append(token_losses(logits[labels != -100], labels[labels != -100]))
+    losses = torch.cat(losses)
+    return losses.mean(), len(losses)
+
+
+def plain_steps(model, batches, optimizer, clip=None, token_losses=cross_entropy, loss_of=plain_loss):
     """For each step, the loss and the gradients before clipping."""
     steps = []
     for rows in batches:
         optimizer.zero_grad()
-        loss, targets = plain_loss(model, rows, token_losses)
+        loss, targets = loss_of(model, rows, token_losses)
         loss.backward()
         gradients = {
             name: torch.zeros_like(p) if p.grad is None else p.grad.clone() for name, p in model.named_parameters()

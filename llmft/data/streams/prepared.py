@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from llmft.data.account import Account
 from llmft.data.example import Example
+from llmft.data.kinds import Kind, as_row
 from llmft.data.tokenise import Tokeniser
 from llmft.data.tokenizer import vocabulary_fingerprint
 from llmft.errors import ConfigError, listed
@@ -32,6 +33,7 @@ def write_shards(
     examples: Iterable[Example],
     account: Callable[[], Account],
     tokenizer: PreTrainedTokenizerBase | None,
+    kind: Kind,
     target_responses: str,
     folder: Path,
     shard_bytes: int,
@@ -43,12 +45,13 @@ def write_shards(
     columns = dict.fromkeys(["input_ids", "labels"], "ndarray:int32")
     with MDSWriter(out=str(folder), columns=columns, size_limit=shard_bytes, hashes=["xxh64"]) as writer:
         for example in examples:
-            writer.write({name: np.asarray(getattr(example, name), np.int32) for name in columns})
+            writer.write({name: np.asarray(ids, np.int32) for name, ids in as_row(example, kind).items()})
             count, longest = count + 1, max(longest, len(example))
     counts = account().as_json()
     notes = {
         "format_version": FORMAT_VERSION,
         "vocabulary": vocabulary_fingerprint(tokenizer),
+        "kind": kind.value,
         "template": _template_fingerprint(tokenizer),
         "target_responses": target_responses,
         "longest": longest,
@@ -66,6 +69,8 @@ def read_notes(index: dict[str, Any], key: str, tokeniser: Tokeniser) -> Notes |
         return None
     if notes["format_version"] > FORMAT_VERSION:
         raise ConfigError(f"{key}: a newer llmft prepared these shards; upgrade llmft to read them.")
+    if (kind := Kind(notes["kind"])) is not tokeniser.kind:
+        raise ConfigError(f"{key}: these shards were prepared for {kind.words} models; prepare them again.")
     own = vocabulary_fingerprint(tokeniser.tokenizer)
     if None not in (own, notes["vocabulary"]) and own != notes["vocabulary"]:
         raise ConfigError(
@@ -77,7 +82,7 @@ def read_notes(index: dict[str, Any], key: str, tokeniser: Tokeniser) -> Notes |
         differences.append("another chat template than the export will have")
     if (notes["target_responses"], tokeniser.config.target_responses) == ("all", "last"):
         differences.append("all replies as targets, which target_responses cannot change")
-    if notes["longest"] > tokeniser.max_seq_len:
+    if notes["longest"] > tokeniser.longest:
         differences.append(f"examples of up to {notes['longest']:,} tokens, which max_seq_len does not split")
     if differences:
         problem = f"these shards were prepared with {listed(differences, 'and')}"

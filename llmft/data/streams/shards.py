@@ -75,7 +75,7 @@ class Shards:
 
     @property
     def longest(self) -> int:
-        return min(self._tokeniser.max_seq_len, self._notes.longest if self._notes else self._tokeniser.max_seq_len)
+        return min(self._tokeniser.longest, self._notes.longest if self._notes else self._tokeniser.longest)
 
     def fingerprint(self) -> str:
         """Of the shards' sizes and, where the index has them, their checksums."""

@@ -10,15 +10,16 @@ from torch import nn
 from llmft import compat
 from llmft.console import muted
 from llmft.data.collate import collate
+from llmft.data.kinds import Kind
 from llmft.data.microbatches import Layout, split_share
 from llmft.errors import ConfigError
-from llmft.model.causal_lm import CausalLM
 from llmft.model.checks.adapters import require_adapters_to_run
 from llmft.model.checks.attention_audit import AttentionAudit
 from llmft.model.checks.compiler import check_compiler, compile_model
 from llmft.model.checks.fused_loss import check_fused_loss
 from llmft.model.checks.layout import SHORT, check_layout, check_positions, check_same_as_eager, is_causal, probe_length
 from llmft.model.checks.probe import Probe, problem_of
+from llmft.model.language_model import LanguageModel
 from llmft.parallel import ranks
 from llmft.parallel.shard import reshard
 
@@ -34,7 +35,7 @@ class FastPaths:
 
 
 def choose_fast_paths(
-    model: CausalLM,
+    model: LanguageModel,
     blocks: Sequence[nn.Module],
     device: torch.device,
     *,
@@ -80,12 +81,19 @@ def _choose_loss(probe: Probe, switch: Switch, length: int) -> tuple[bool, str]:
 
 def _choose_layout(probe: Probe, switch: Switch, length: int) -> tuple[Layout, str]:
     audit = AttentionAudit()
-    audit_problem = problem_of(lambda: audit.run(probe, length))
+    if probe.model.kind is Kind.CAUSAL:
+        problem = problem_of(lambda: audit.run(probe, length))
+        problem = (
+            next(iter(audit.obstacles), problem)
+            if audit.layers
+            else "it does not use transformers' attention interface"
+        )
+    else:
+        audit.has_softcap = getattr(probe.model.config.get_text_config(), "attn_logit_softcapping", None) is not None
+        problem = f"{probe.model.kind.words} models are not packed"
     _choose_padded_attention(probe, audit, min(length, SHORT))
 
-    problem = "turned off" if switch is False else next(iter(audit.obstacles), audit_problem)
-    if switch is not False and not audit.layers:
-        problem = "it does not use transformers' attention interface"
+    problem = "turned off" if switch is False else problem
     problem = problem or problem_of(lambda: check_layout(probe, Layout.PACKED, length))
     problem = problem or problem_of(lambda: check_positions(probe, min(length, SHORT)))
     if problem is None:
@@ -106,10 +114,11 @@ def _choose_padded_attention(probe: Probe, audit: AttentionAudit, length: int) -
     if not all(ranks.gather(bool(probe.logits([probe.example(length)])[0].isfinite().all()))):
         fix = "use precision=fp32 or amp_bf16" if model.compute_dtype == torch.float16 else "check its weights"
         raise ConfigError(f"model: its logits are not finite in {model.compute_dtype}; {fix}.")
-    if not all(ranks.gather(is_causal(probe, length))):
+    if model.kind is not Kind.MASKED and not all(ranks.gather(is_causal(probe, length))):
         raise ConfigError(
             f"model: in {type(model.model).__name__} a token sees the ones after it, so it would copy its targets; "
-            "name a causal model, or for a BERT-like one set model.config_overrides.is_decoder=true."
+            "name a causal model, or for a BERT-like one set model.name=hf_masked_lm or "
+            "model.config_overrides.is_decoder=true."
         )
 
 
@@ -126,7 +135,9 @@ def _choose_compile(
     if switch is False or (switch == "auto" and probe.device.type == "cpu"):
         return False, "not compiled"
     batch = collate(
-        max(split_share([probe.example(length) for length in lengths], layout, max_tokens), key=len), layout
+        max(split_share([probe.example(length) for length in lengths], layout, max_tokens), key=len),
+        layout,
+        kind=probe.model.kind,
     )
     if problem := problem_of(lambda: check_compiler(probe, blocks, batch)):
         _refuse_if_required("compile", switch, problem)

@@ -12,14 +12,14 @@ from llmft import compat
 from llmft.data.collate import Microbatch
 from llmft.errors import first_line
 from llmft.model import loss
-from llmft.model.causal_lm import CausalLM
 from llmft.model.checks.probe import Probe, difference, require, setting
+from llmft.model.language_model import LanguageModel
 from llmft.parallel.recompute import forward_owner
 
 Forward = Callable[..., Any]
 
 
-def compile_model(model: CausalLM, blocks: Sequence[nn.Module]) -> None:
+def compile_model(model: LanguageModel, blocks: Sequence[nn.Module]) -> None:
     for owner in map(forward_owner, blocks):
         # The method alone, so that FSDP's hooks stay outside the graph and all blocks of a class share it.
         owner.forward = _compiled(owner.forward)

@@ -40,10 +40,12 @@ def check_same_as_eager(probe: Probe, length: int) -> None:
 
 
 def is_causal(probe: Probe, length: int) -> bool:
-    example, half = probe.example(length), length // 2
-    ids = np.concatenate([example.input_ids[:half], probe.example(length - half).input_ids])
-    [before], [after] = probe.logits([example]), probe.logits([Example(ids, ids)])
-    return probe.agree([after[:half]], [before[:half]])
+    example, other = probe.example(length), probe.example(length)
+    [before] = probe.logits([example])
+    changed = len(before) - len(before) // 2
+    parts = (example.input_ids, other.input_ids), (example.labels, other.labels)
+    [after] = probe.logits([Example(*(np.concatenate([own[:-changed], new[-changed:]]) for own, new in parts))])
+    return probe.agree([after[:-changed]], [before[:-changed]])
 
 
 def check_positions(probe: Probe, length: int) -> None:

@@ -9,9 +9,10 @@ import torch
 
 from llmft.data.collate import Microbatch, collate
 from llmft.data.example import Example
+from llmft.data.kinds import Kind, MaskedExample, joined, source_and_target
 from llmft.data.microbatches import Layout
 from llmft.errors import first_line
-from llmft.model.causal_lm import CausalLM
+from llmft.model.language_model import LanguageModel
 from llmft.parallel import ranks
 
 # Relative RMS differences. In bf16 two right kernels differ by a few percent after many layers, so comparisons
@@ -64,7 +65,7 @@ def setting(owner: object, name: str, value: object) -> Iterator[None]:
 class Probe:
     """Runs the model on the same made-up examples on every rank."""
 
-    def __init__(self, model: CausalLM, device: torch.device):
+    def __init__(self, model: LanguageModel, device: torch.device):
         self.model = model
         self.device = device
         self.rounding = ROUNDING[model.compute_dtype]
@@ -73,8 +74,10 @@ class Probe:
     def example(self, length: int) -> Example:
         # Special tokens, which some models treat apart, lie at the ends of a vocabulary.
         vocab_size = self.model.config.get_text_config().vocab_size
-        ids = self._random.randint(vocab_size // 8, vocab_size - vocab_size // 8, length)
-        return Example(ids, ids)
+        ids = self._random.randint(vocab_size // 8, vocab_size - vocab_size // 8, max(2, length))
+        if self.model.kind is Kind.SEQ2SEQ:
+            return joined(*np.array_split(ids, 2))
+        return (MaskedExample if self.model.kind is Kind.MASKED else Example)(ids[:length], ids[:length])
 
     def run(self, batch: Microbatch) -> dict[str, Any]:
         return self.model(self.on_device(batch))
@@ -86,14 +89,16 @@ class Probe:
         self, examples: Sequence[Example], layout: Layout = Layout.SINGLE, pad_id: int = 0
     ) -> list[torch.Tensor]:
         """Each example's logits, from one microbatch of them all."""
-        batch = collate(examples, layout)
-        del batch["labels"]
+        batch = collate(examples, layout, kind=self.model.kind)
+        labels, lengths = batch.pop("labels"), list(map(len, examples))
+        if self.model.kind is Kind.SEQ2SEQ:
+            batch["target_ids"], lengths = labels, [len(source_and_target(example)[1]) for example in examples]
         if layout is Layout.PACKED:
             starts = batch["boundaries"][:-1].tolist()
         else:
             batch["input_ids"][batch["attention_mask"] == 0] = pad_id
-            starts = [row * batch["input_ids"].shape[1] for row in range(len(examples))]
-        kept = [[at for at in range(len(example)) if not _ENDS <= at < len(example) - _ENDS] for example in examples]
+            starts = [row * labels.shape[1] for row in range(len(examples))]
+        kept = [[at for at in range(length) if not _ENDS <= at < length - _ENDS] for length in lengths]
         batch["target_positions"] = torch.tensor(
             [start + at for start, ats in zip(starts, kept, strict=True) for at in ats]
         )

@@ -1,6 +1,6 @@
-"""`CausalLM`: any transformers causal language model, as Composer trains it."""
+"""Any transformers language model, as Composer trains it: a class for each kind."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from composer.models import HuggingFaceModel
@@ -10,6 +10,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from llmft.console import muted
 from llmft.data.collate import Microbatch, target_positions
+from llmft.data.example import IGNORED
+from llmft.data.kinds import Kind
 from llmft.model import loss
 from llmft.model.adapter import adapter_of
 from llmft.model.attention import PACKED_ATTENTION, packing_arguments
@@ -17,19 +19,23 @@ from llmft.model.head import LogitTransform, bypassed
 from llmft.model.metrics import CrossEntropy, TargetTokens
 
 
-class CausalLM(HuggingFaceModel):
+class LanguageModel(HuggingFaceModel):
     """Override `token_losses` for another objective. Masking and weighting stay here, so it holds on any hardware.
 
     A new instance takes the plain path. `choose_fast_paths` turns on what it finds to be right for the model.
     """
 
+    kind: ClassVar[Kind]
     model: Any
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None = None):
         # Composer would refuse a tokenizer with more tokens than the embedding, though the data may use none of them.
         with muted("composer"), muted("transformers"):
             super().__init__(
-                model, eval_metrics=[CrossEntropy(), TargetTokens()], shift_labels=True, should_save_peft_only=False
+                model,
+                eval_metrics=[CrossEntropy(), TargetTokens()],
+                shift_labels=self.kind is Kind.CAUSAL,
+                should_save_peft_only=False,
             )
         self.tokenizer: Any = tokenizer
         self.compute_dtype = torch.float32
@@ -46,7 +52,8 @@ class CausalLM(HuggingFaceModel):
 
     @property
     def has_own_objective(self) -> bool:
-        return type(self).token_losses is not CausalLM.token_losses or type(self).loss is not CausalLM.loss
+        own = type(self)
+        return own.token_losses is not LanguageModel.token_losses or own.loss is not LanguageModel.loss
 
     @property
     def uses_loss_kernel(self) -> bool:
@@ -73,9 +80,9 @@ class CausalLM(HuggingFaceModel):
             if "labels" not in batch:
                 return {"logits": self._to_logits(states if positions is None else states.flatten(0, 1)[positions])}
             if positions is None:
-                positions = target_positions(batch["labels"])
+                positions = target_positions(batch["labels"], self.kind)
             targets = states.flatten(0, 1).index_select(0, positions)
-            labels = batch["labels"].flatten()[positions + 1]
+            labels = batch["labels"].flatten()[positions + (self.kind is Kind.CAUSAL)]
             objective, cross_entropy = self._summed_losses(targets, labels, input_ids.numel())
         num_targets = batch.get("num_targets", len(positions))
         # A filler's loss is zero, but stays attached to the graph so that its rank joins the reductions.
@@ -106,12 +113,15 @@ class CausalLM(HuggingFaceModel):
         is_packed = "boundaries" in batch
         self._use_attention(self.packed_attention if is_packed else self.padded_attention)
         inputs = packing_arguments(batch) if is_packed else {"attention_mask": batch.get("attention_mask")}
-        inputs |= {"input_ids": batch["input_ids"], "use_cache": False, "return_dict": True}
+        inputs |= {"input_ids": batch["input_ids"], "return_dict": True} | self._other_inputs(batch)
         if self.logit_transform is None:
             return self.model(**inputs).logits
         with bypassed(self.model.get_output_embeddings()) as head_inputs:
             self.model(**inputs)
         return head_inputs[0]
+
+    def _other_inputs(self, batch: Microbatch) -> dict[str, Any]:
+        return {"use_cache": False}
 
     def _use_attention(self, name: str) -> None:
         # It stays set after the forward pass, because activation checkpointing runs the blocks again in backward.
@@ -141,3 +151,33 @@ class CausalLM(HuggingFaceModel):
         )
         total = loss.FusedCrossEntropy.apply(*inputs, labels, self.logit_transform, self.cross_entropy_kernel, rows)
         return total, total.detach()
+
+
+class CausalLM(LanguageModel):
+    """Each position predicts the next label."""
+
+    kind = Kind.CAUSAL
+
+
+class MaskedLM(LanguageModel):
+    """Each position predicts its own label."""
+
+    kind = Kind.MASKED
+
+    def _other_inputs(self, batch: Microbatch) -> dict[str, Any]:
+        return {}
+
+
+class Seq2SeqLM(LanguageModel):
+    """`input_ids` are the source and `labels` the target. Without labels, give the target as `target_ids`."""
+
+    kind = Kind.SEQ2SEQ
+
+    def _other_inputs(self, batch: Microbatch) -> dict[str, Any]:
+        target, config = batch["labels" if "labels" in batch else "target_ids"], self.model.config
+        if hasattr(self.model, "prepare_decoder_input_ids_from_labels"):
+            shifted = self.model.prepare_decoder_input_ids_from_labels(target)
+        else:
+            shifted = nn.functional.pad(target[:, :-1], (1, 0), value=config.decoder_start_token_id)
+            shifted = shifted.masked_fill(shifted == IGNORED, config.pad_token_id)
+        return {"decoder_input_ids": shifted, "use_cache": False}

@@ -1,0 +1,102 @@
+"""What differs for encoder-decoder and masked models on the way from a row to its examples."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from llmft.data.account import Account
+from llmft.data.example import IGNORED, Example
+from llmft.data.findings import Finding
+from llmft.data.kinds import MASKABLE, Kind, MaskedExample, joined, source_and_target
+from llmft.data.rows import PromptRow, Row, TextRow, TokenRow
+from llmft.data.tokenise import Tokeniser
+from llmft.data.values import RowError
+
+
+class Seq2SeqTokeniser(Tokeniser):
+    """`max_seq_len` holds for the source and for the target, each on its own."""
+
+    kind = Kind.SEQ2SEQ
+
+    @property
+    def longest(self) -> int:
+        return 2 * self.max_seq_len
+
+    def _encode(self, row: Row, account: Account) -> tuple[Example, set[Finding]]:
+        found = set()
+        if isinstance(row, PromptRow):
+            source, target = self._source_of(row), self._target_of(row.response)
+            found = self._encoder.findings([row.system, row.prompt, row.response], [row.response])
+            account.stops["last"].add(target[-1])
+        elif isinstance(row, TokenRow) and row.labels is not row.input_ids:
+            source, target = row.input_ids, list(row.labels)
+        else:
+            raise RowError(
+                "an encoder-decoder needs a source and a target; use prompt and response, or input_ids and labels."
+            )
+        while target and target[-1] == IGNORED:
+            target.pop()
+        if not source or target[:1] == [IGNORED]:
+            raise RowError(f"the source is empty or the labels start with {IGNORED}; give the target alone as labels.")
+        return joined(np.array(source, np.int32), np.array(target, np.int32)), found
+
+    def _source_of(self, row: PromptRow) -> list[int]:
+        tokenizer = self._encoder.tokenizer
+        if not tokenizer.chat_template:
+            return tokenizer.encode("\n\n".join(filter(None, [row.system, row.prompt])), verbose=False)
+        turns = [("system", row.system)] * bool(row.system) + [("user", row.prompt)]
+        messages = [{"role": role, "content": content} for role, content in turns]
+        text = str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+        return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def _target_of(self, text: str) -> list[int]:
+        tokenizer = self._encoder.tokenizer
+        ids = tokenizer(text_target=text, verbose=False)["input_ids"]
+        if tokenizer.eos_token_id is None and not ids:
+            raise RowError("the answer is empty, and the tokenizer has no EOS token; remove the row.")
+        return ids if tokenizer.eos_token_id in (None, *ids[-2:]) else [*ids, tokenizer.eos_token_id]
+
+    def _is_document(self, row: Row) -> bool:
+        return False
+
+    def _length(self, example: Example) -> int:
+        return max(map(len, source_and_target(example)))
+
+    def _cut(self, example: Example) -> Example:
+        """A source keeps its closing token. A target does not, or the model would learn to stop half-way."""
+        source, target = source_and_target(example)
+        closing = int(len(source) > self.max_seq_len and source[-1] in self._special_ids)
+        source = np.concatenate([source[: self.max_seq_len - closing], source[len(source) - closing :]])
+        return joined(source, target[: self.max_seq_len])
+
+
+class MaskedTokeniser(Tokeniser):
+    """Which tokens are hidden is left to each step."""
+
+    kind = Kind.MASKED
+
+    def _encode(self, row: Row, account: Account) -> tuple[Example, set[Finding]]:
+        if isinstance(row, TokenRow) and row.labels != row.input_ids:
+            return MaskedExample(np.array(row.input_ids, np.int32), np.array(row.labels, np.int32)), set()
+        if not isinstance(row, TextRow | TokenRow):
+            raise RowError("a masked model trains on text; name the key that holds it, as in columns: {text: prompt}.")
+        if self.tokenizer is None or self.tokenizer.mask_token_id is None:
+            raise RowError("there is no mask token to hide words with; set tokenizer.name, or give rows their labels.")
+        ids: Any = row.input_ids if isinstance(row, TokenRow) else self.tokenizer.encode(row.text, verbose=False)
+        ids = np.array(ids, np.int32)
+        labels = np.where(np.isin(ids, self._special_ids), IGNORED, MASKABLE).astype(np.int32)
+        return MaskedExample(ids, labels), self._encoder.findings([row.text] if isinstance(row, TextRow) else [], [])
+
+    def _pieces(self, document: Example) -> Iterator[Example]:
+        """Each has the document's opening and closing token."""
+        opening, closing = (int(document.labels[at] == IGNORED) for at in (0, -1))
+        places, room = np.arange(len(document)), max(1, self.max_seq_len - opening - closing)
+        end = len(document) - closing
+        inner = (places[start : min(start + room, end)] for start in range(opening, end, room))
+        for number, part in enumerate(part for part in inner if (document.labels[part] != IGNORED).any()):
+            kept = np.concatenate([places[:opening], part, places[end:]])[: self.max_seq_len]
+            yield MaskedExample(document.input_ids[kept], document.labels[kept], continues=number > 0)
+
+
+TOKENISERS = {tokeniser.kind: tokeniser for tokeniser in (Tokeniser, Seq2SeqTokeniser, MaskedTokeniser)}

@@ -8,7 +8,7 @@ from llmft.entry import main
 from llmft.errors import ConfigError
 
 if TYPE_CHECKING:
-    from llmft.model.language_model import CausalLM, MaskedLM, Seq2SeqLM
+    from llmft.model.language_model import CausalLM, LanguageModel, MaskedLM, Seq2SeqLM
     from llmft.parallel.plan import FSDPPlan, build_fsdp_plan
     from llmft.parallel.shard import apply_fsdp_plan
     from llmft.recipe import Recipe
@@ -19,6 +19,7 @@ __all__ = [
     "Config",
     "ConfigError",
     "FSDPPlan",
+    "LanguageModel",
     "MaskedLM",
     "Recipe",
     "Seq2SeqLM",
@@ -32,6 +33,7 @@ __all__ = [
 _LAZY = {
     "CausalLM": "llmft.model.language_model",
     "FSDPPlan": "llmft.parallel.plan",
+    "LanguageModel": "llmft.model.language_model",
     "MaskedLM": "llmft.model.language_model",
     "Recipe": "llmft.recipe",
     "Seq2SeqLM": "llmft.model.language_model",

@@ -63,6 +63,8 @@ class Recipe:
 
     def __init__(self, config: Config):
         self.config = config
+        for notice in config.notices:
+            say(notice)
         self.folder = RunFolder(config.save_folder)
         self.device = ranks.start_rank(config.dist_timeout)
         with ranks.together():

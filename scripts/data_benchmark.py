@@ -49,7 +49,7 @@ def with_llmft(path: Path, tokenizer: Any, cores: int) -> Callable[[], int]:
     from llmft.data.load import load_dataset
 
     def prepare() -> int:
-        limits = {"max_seq_len": MAX_SEQ_LEN, "vocab_size": len(tokenizer), "workers": cores}
+        limits: dict[str, Any] = {"max_seq_len": MAX_SEQ_LEN, "vocab_size": len(tokenizer), "workers": cores}
         return int(load_dataset(DatasetConfig(path=str(path)), "data", tokenizer, **limits).lengths().sum())
 
     return prepare

@@ -7,8 +7,16 @@ import transformers
 from llmft import ConfigError
 from llmft.data.microbatches import Layout
 from llmft.parallel.plan import COVERED_FAMILIES
-from tests.support.jobs import assert_equals_plain_loop, job_config, train
-from tests.support.models import CORE_FAMILIES, MASKED_FAMILIES, OTHER_FAMILIES, SEQ2SEQ_FAMILIES, UNTESTED_FAMILIES
+from tests.support.jobs import assert_equals_plain_loop, job_config, token_rows, train
+from tests.support.models import (
+    CORE_FAMILIES,
+    MASKED_FAMILIES,
+    OTHER_FAMILIES,
+    SEQ2SEQ_FAMILIES,
+    UNTESTED_FAMILIES,
+    tiny_model,
+)
+from tests.support.reference import load_plain, relative_distance
 
 SMALL_BUDGET = "device_train_microbatch_tokens=48"
 ON_STOCK_TORCH = torch.__version__ < "2.8"
@@ -90,3 +98,21 @@ def test_compiled_blocks_equal_the_plain_loop(family, ranks, recompute, saved_mo
 
     assert job.fast_paths.compiled
     assert_equals_plain_loop(job, saved_model(family))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_experts_balancing_loss_is_transformers_own_and_is_logged_apart(recompute, tmp_path):
+    tiny_model("mixtral", output_router_logits=True, router_aux_loss_coef=0.5).save_pretrained(tmp_path / "model")
+    rows = [{"input_ids": row["input_ids"]} for row in token_rows(3)]
+    settings = ["device_train_microbatch_size=1", f"fsdp_config.activation_checkpointing={recompute}"]
+    job = train(job_config(tmp_path, tmp_path / "model", rows), *settings, "packing=false", ranks=2)
+
+    model, inputs = load_plain(tmp_path / "model"), [torch.tensor([row["input_ids"]]) for row in rows]
+    shares = torch.tensor([ids.numel() - 1.0 for ids in inputs]) / job.steps[0]["target_tokens"]
+    outputs = [model(input_ids=ids, labels=ids) for ids in inputs]
+    total, balancing = (shares @ torch.stack([output[name] for output in outputs]) for name in ("loss", "aux_loss"))
+    total.backward()
+    gradients = {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in model.named_parameters()}
+    assert job.steps[0]["aux_loss"] == pytest.approx(balancing.item(), abs=1e-5)
+    assert job.steps[0]["loss"] == pytest.approx((total - 0.5 * balancing).item(), abs=1e-5)
+    assert relative_distance(job.gradients[0], gradients) < 1e-5

@@ -206,7 +206,7 @@ def test_max_seq_len_keeps_within_the_models_limit():
     ("config", "message"),
     [
         (transformers.ViTConfig(), "no causal language model"),
-        (transformers.MixtralConfig(output_router_logits=True), "balancing loss, which is not supported yet"),
+        (transformers.LlamaConfig(quantization_config={"quant_method": "gptq"}), "is quantized"),
     ],
 )
 def test_a_model_of_another_kind_is_refused(config, message, tmp_path):

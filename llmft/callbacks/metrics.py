@@ -28,14 +28,14 @@ class MetricsRecorder(LoggerDestination):
 
     def after_forward(self, state: State, logger: Logger) -> None:
         outputs: Any = state.outputs
-        self._loss_sums.append(outputs["cross_entropy_sum"])
+        balancing = [outputs["aux_loss"] * outputs["num_targets"]] if "aux_loss" in outputs else []
+        self._loss_sums.append(torch.stack([outputs["cross_entropy_sum"], *balancing]))
         self._targets += outputs["num_targets"]
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        loss_sum = torch.stack(self._loss_sums).double().sum()
-        sums = torch.stack([loss_sum, torch.full_like(loss_sum, self._targets)])
+        sums = torch.nn.functional.pad(torch.stack(self._loss_sums).double().sum(0), (1, 0), value=self._targets)
         dist.all_reduce(sums)
-        total, targets = sums.tolist()
+        targets, total, *balancing = sums.tolist()
         now, before = state.timestamp, state.previous_timestamp
         assert before is not None
         tokens = now.token.value - before.token.value
@@ -50,6 +50,8 @@ class MetricsRecorder(LoggerDestination):
             "tokens_per_second": round(tokens / now.batch_wct.total_seconds(), 1),
             "world_size": dist.get_world_size(),
         }
+        if balancing:
+            record["aux_loss"] = balancing[0] / targets
         if getattr(state.model, "has_own_objective", False):
             record["objective"] = self._logged["loss/train/total"]
         self._publish(record)

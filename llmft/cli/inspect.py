@@ -48,6 +48,8 @@ def read_data(config: Config) -> tuple[Any, Any, Any]:
     from llmft.model.kinds import model_class
 
     quieten_libraries()
+    for notice in config.notices:
+        print(notice)
     architecture = load_architecture(config.model)
     kind = model_class(config.model, architecture).kind
     config.max_seq_len = resolve_max_seq_len(architecture, config.max_seq_len, kind)

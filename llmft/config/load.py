@@ -10,6 +10,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
 
+from llmft.config import foundry
 from llmft.config.convert import convert
 from llmft.config.schema import Config
 from llmft.config.validate import validate
@@ -22,11 +23,13 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str]
         tree = OmegaConf.create(dict(source)) if isinstance(source, Mapping) else _read(Path(source))
         for number, override in enumerate(overrides, start=1):
             _apply(override, number, tree)
-        values = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+        values = cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:
         fix = "define it in the file" if isinstance(error, InterpolationKeyError) else "mend or set this value"
         raise ConfigError(f"{error.full_key or 'config'}: {first_line(error)}; {fix}.") from None
-    config = convert(cast(dict[str, Any], values), Config)
+    notices = foundry.adopt(values) if foundry.is_from_foundry(values) else []
+    config = convert(values, Config)
+    config.notices = notices
     validate(config)
     return config
 

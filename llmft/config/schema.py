@@ -172,6 +172,8 @@ class Config:
 
     def __post_init__(self) -> None:
         self.run_name = self.run_name or Path(self.save_folder).resolve().name
+        self.notices: list[str] = []
+        """What loading has to tell about the file. It is no key."""
 
     def loaders(self) -> dict[str, LoaderConfig]:
         """The loaders that are set, by their keys."""

@@ -113,8 +113,3 @@ def _refuse_unsupported(architecture: PretrainedConfig, config: ModelConfig) -> 
         raise ConfigError(
             f"{SOURCE_KEY}: {name} is quantized, so its weights cannot be trained; name the unquantized model."
         )
-    if getattr(architecture.get_text_config(), "output_router_logits", False):
-        raise ConfigError(
-            f"{SOURCE_KEY}: the config of {name} turns on the experts' balancing loss, which is not supported yet; "
-            "set model.config_overrides.output_router_logits=false."
-        )

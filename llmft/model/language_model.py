@@ -12,6 +12,7 @@ from llmft.console import muted
 from llmft.data.collate import Microbatch, target_positions
 from llmft.data.example import IGNORED
 from llmft.data.kinds import Kind
+from llmft.errors import ConfigError
 from llmft.model import loss
 from llmft.model.adapter import adapter_of
 from llmft.model.attention import PACKED_ATTENTION, packing_arguments
@@ -45,6 +46,7 @@ class LanguageModel(HuggingFaceModel):
         """Set where the head is known to be all that stands between the hidden states and the logits, but for this."""
         self.cross_entropy_kernel: loss.CrossEntropyKernel = loss.cross_entropy_and_gradient
         self._attention = self.padded_attention
+        self._balances_experts = bool(getattr(model.config.get_text_config(), "output_router_logits", False))
 
     def token_losses(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         """One loss for each of a chunk of target positions, from fp32 `[targets, vocabulary]` logits."""
@@ -68,7 +70,7 @@ class LanguageModel(HuggingFaceModel):
         return f"{type(self.model).__name__}, {base}, {trained:,} trained with LoRA"
 
     def forward(self, batch: Microbatch) -> dict[str, Any]:
-        """The mean objective as `loss`, with `cross_entropy_sum` and `num_targets`.
+        """The mean objective as `loss`, with `cross_entropy_sum`, `num_targets` and perhaps the experts' `aux_loss`.
 
         Without labels it returns `logits` instead, at the batch's `target_positions` if it has them.
         The loss is computed here, not in `loss()`, because FSDP has gathered the head's weights only in here.
@@ -76,7 +78,9 @@ class LanguageModel(HuggingFaceModel):
         input_ids, positions = batch["input_ids"], batch.get("target_positions")
         mixed = self.compute_dtype != torch.float32
         with torch.autocast(input_ids.device.type, self.compute_dtype, enabled=mixed, cache_enabled=False):
-            states = self._final_states(batch)
+            states, outputs = self._final_states(batch)
+            balancing = self._balancing_loss(outputs) if self._balances_experts else None
+            del outputs
             if "labels" not in batch:
                 return {"logits": self._to_logits(states if positions is None else states.flatten(0, 1)[positions])}
             if positions is None:
@@ -87,11 +91,15 @@ class LanguageModel(HuggingFaceModel):
         num_targets = batch.get("num_targets", len(positions))
         # A filler's loss is zero, but stays attached to the graph so that its rank joins the reductions.
         counts = float(num_targets > 0)
-        return {
+        results = {
             "loss": objective * (counts / max(num_targets, 1)),
             "cross_entropy_sum": cross_entropy * counts,
             "num_targets": num_targets,
         }
+        if balancing is not None:
+            weight, aux_loss = balancing
+            results |= {"loss": results["loss"] + counts * weight * aux_loss, "aux_loss": aux_loss.detach()}
+        return results
 
     def loss(self, outputs: dict[str, Any], batch: Microbatch) -> torch.Tensor:
         return outputs["loss"]
@@ -108,17 +116,28 @@ class LanguageModel(HuggingFaceModel):
         self._use_attention(self.padded_attention)
         return super().generate(input_ids, **kwargs)
 
-    def _final_states(self, batch: Microbatch) -> torch.Tensor:
-        """For every position, the head's input on the fused path, or else the model's own logits."""
+    def _final_states(self, batch: Microbatch) -> tuple[torch.Tensor, Any]:
+        """For every position, the head's input on the fused path or else the model's own logits, and all it returns."""
         is_packed = "boundaries" in batch
         self._use_attention(self.packed_attention if is_packed else self.padded_attention)
         inputs = packing_arguments(batch) if is_packed else {"attention_mask": batch.get("attention_mask")}
         inputs |= {"input_ids": batch["input_ids"], "return_dict": True} | self._other_inputs(batch)
         if self.logit_transform is None:
-            return self.model(**inputs).logits
+            outputs = self.model(**inputs)
+            return outputs.logits, outputs
         with bypassed(self.model.get_output_embeddings()) as head_inputs:
-            self.model(**inputs)
-        return head_inputs[0]
+            outputs = self.model(**inputs)
+        return head_inputs[0], outputs
+
+    def _balancing_loss(self, outputs: Any) -> tuple[float, torch.Tensor]:
+        """With the weight that the model itself would give it."""
+        weight = getattr(self.model, "router_aux_loss_coef", getattr(self.model, "aux_loss_coef", None))
+        if weight is None or self.kind is not Kind.CAUSAL or not torch.is_tensor(getattr(outputs, "aux_loss", None)):
+            raise ConfigError(
+                f"model: its config turns on the experts' balancing loss, which {type(self.model).__name__} does not "
+                "hand out; set model.config_overrides.output_router_logits=false."
+            )
+        return weight, outputs.aux_loss.float()
 
     def _other_inputs(self, batch: Microbatch) -> dict[str, Any]:
         return {"use_cache": False}

@@ -10,11 +10,13 @@ from llmft.config.components import instantiate, resolve
 from llmft.config.types import Component
 from llmft.errors import ConfigError
 from llmft.optim.adamw_8bit import AdamW8bit
+from llmft.optim.lion import DecoupledLionW
 
 _OPTIMIZERS = {
     "adamw": torch.optim.AdamW,
     "adamw_8bit": AdamW8bit,
     "decoupled_adamw": DecoupledAdamW,
+    "decoupled_lionw": DecoupledLionW,
     "sgd": torch.optim.SGD,
 }
 

@@ -43,7 +43,7 @@ def train(
     total_steps = 2 * steps if saves else steps
 
     class TimedRecipe(llmft.Recipe):
-        def build_model(self) -> llmft.CausalLM:
+        def build_model(self) -> llmft.LanguageModel:
             # As for the peers: a CPU takes 20 s to draw a billion random weights.
             with self.hardware.device:
                 return super().build_model()

@@ -102,10 +102,10 @@ class Job:
 
 
 def _train(recipe_class, config, overrides):
-    recipe = recipe_class(llmft.load_config(config, overrides))
     was_stopped, output = False, io.StringIO()
     try:
         with contextlib.redirect_stdout(output):
+            recipe = recipe_class(llmft.load_config(config, overrides))
             recipe.run()
     except Stopped:
         was_stopped = True

@@ -44,7 +44,8 @@ def is_causal(probe: Probe, length: int) -> bool:
     [before] = probe.logits([example])
     changed = len(before) - len(before) // 2
     parts = (example.input_ids, other.input_ids), (example.labels, other.labels)
-    [after] = probe.logits([Example(*(np.concatenate([own[:-changed], new[-changed:]]) for own, new in parts))])
+    input_ids, labels = (np.concatenate([own[:-changed], new[-changed:]]) for own, new in parts)
+    [after] = probe.logits([Example(input_ids, labels)])
     return probe.agree([after[:-changed]], [before[:-changed]])
 
 

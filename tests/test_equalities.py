@@ -6,14 +6,11 @@ import transformers
 
 from llmft import ConfigError
 from llmft.data.microbatches import Layout
-from llmft.parallel.plan import COVERED_FAMILIES
 from tests.support.jobs import assert_equals_plain_loop, job_config, token_rows, train
 from tests.support.models import (
     CORE_FAMILIES,
-    MASKED_FAMILIES,
+    ODD_FAMILIES,
     OTHER_FAMILIES,
-    SEQ2SEQ_FAMILIES,
-    UNTESTED_FAMILIES,
     tiny_model,
 )
 from tests.support.reference import load_plain, relative_distance
@@ -36,15 +33,11 @@ def test_gradients_depend_on_neither_world_size_nor_budget(family, ranks, budget
     assert [(step["examples"], step["world_size"]) for step in job.steps] == [(7, ranks), (7, ranks), (1, ranks)]
 
 
-@pytest.mark.parametrize("family", [*OTHER_FAMILIES, *UNTESTED_FAMILIES])
+@pytest.mark.parametrize("family", [*OTHER_FAMILIES, *ODD_FAMILIES])
 def test_other_families_equal_the_plain_loop_when_sharded(family, saved_model, tmp_path):
     job = train(job_config(tmp_path, saved_model(family)), "device_train_microbatch_tokens=80", ranks=2)
 
     assert_equals_plain_loop(job, saved_model(family))
-
-
-def test_the_families_said_to_be_covered_are_the_tested_ones():
-    assert (CORE_FAMILIES | OTHER_FAMILIES | SEQ2SEQ_FAMILIES | MASKED_FAMILIES).keys() == COVERED_FAMILIES
 
 
 @pytest.mark.parametrize("recompute", [False, True])

@@ -9,8 +9,8 @@ from torch import nn
 
 from llmft import ConfigError, build_fsdp_plan
 from llmft.config.schema import FSDPConfig
-from llmft.parallel.plan import COVERED_FAMILIES, UntestedModelWarning
-from tests.support.models import tiny_model
+from llmft.parallel.plan import UntestedModelWarning
+from tests.support.models import CORE_FAMILIES, MASKED_FAMILIES, OTHER_FAMILIES, SEQ2SEQ_FAMILIES, tiny_model
 
 
 class HomeMadeConfig(transformers.PretrainedConfig):
@@ -33,14 +33,14 @@ class HomeMade(transformers.PreTrainedModel):
         self.head = nn.Linear(8, 10)
 
 
-@pytest.mark.parametrize("family", sorted(COVERED_FAMILIES))
+@pytest.mark.parametrize("family", [*CORE_FAMILIES, *OTHER_FAMILIES, *SEQ2SEQ_FAMILIES, *MASKED_FAMILIES])
 def test_a_covered_family_is_wrapped_silently(family):
     model = tiny_model(family)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         plan = build_fsdp_plan(model, world_size=2)
 
-    assert [name.rpartition(".")[2] for name in plan.blocks] == ["0", "1"]
+    assert [name.rpartition(".")[2] for name in plan.blocks] == ["0", "1"] * (1 + model.config.is_encoder_decoder)
 
 
 def test_an_unknown_model_that_has_the_parts_is_wrapped_with_a_warning_that_lists_them():

@@ -1,7 +1,6 @@
 """Encoder-decoder and masked models, against plain transformers."""
 
 import json
-import random
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +16,7 @@ from llmft.data.kinds import MASKABLE, Kind, Masking
 from llmft.errors import ConfigError
 from llmft.model.architecture import resolve_max_seq_len
 from llmft.model.kinds import model_class
+from tests.support import census
 from tests.support.jobs import assert_equals_plain_loop, export, job_config, token_rows, train
 from tests.support.models import MASKED_FAMILIES, SEQ2SEQ_FAMILIES, auto_class, save_with_tokenizer, tiny_config
 from tests.support.reference import load_plain, unshifted_loss
@@ -29,14 +29,7 @@ TEXTS = [{"text": "the user and the assistant say hello " * (1 + number % 3) + s
 
 
 def rows_for(family):
-    """Targets of other lengths than their sources, or a few hidden tokens, the first among them."""
-    rows, rng = token_rows(), random.Random(0)
-    if family in SEQ2SEQ_FAMILIES:
-        return [row | {"labels": other["input_ids"][1:]} for row, other in zip(rows, token_rows(seed=1), strict=True)]
-    return [
-        row | {"labels": [rng.randrange(3, 99) if at % 3 == 0 else -100 for at in range(len(row["input_ids"]))]}
-        for row in rows
-    ]
+    return census.rows_for("hf_seq2seq_lm" if family in SEQ2SEQ_FAMILIES else "hf_masked_lm")
 
 
 @pytest.mark.parametrize(

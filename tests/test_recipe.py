@@ -199,7 +199,7 @@ class NeverLoads(llmft.Recipe):
         ("algorithms.gradient_clipping={clipping_type: adaptive, clipping_threshold: 1}", "use norm or value"),
         ("algorithms={gradient_cliping: {}}", "Did you mean gradient_clipping"),
         ("callbacks={no.such.Callback: {}}", "cannot import no.such.Callback"),
-        ("model.name=torch.nn.Linear", "not a subclass of CausalLM"),
+        ("model.name=torch.nn.Linear", "not a subclass of LanguageModel"),
         ("tokenizer.chat_template=none", "holds no tokenizer files"),
         ("train_loader.dataset.path=absent.jsonl", "no data file"),
     ],

@@ -81,6 +81,11 @@ class LanguageModel(HuggingFaceModel):
             states, outputs = self._final_states(batch)
             balancing = self._balancing_loss(outputs) if self._balances_experts else None
             del outputs
+            if states.shape[:2] != batch.get("labels", batch.get("target_ids", input_ids)).shape:
+                raise ConfigError(
+                    f"model: {type(self.model).__name__} does not give one output for each token, so no label has "
+                    "its place; name another model."
+                )
             if "labels" not in batch:
                 return {"logits": self._to_logits(states if positions is None else states.flatten(0, 1)[positions])}
             if positions is None:
@@ -146,7 +151,10 @@ class LanguageModel(HuggingFaceModel):
         # It stays set after the forward pass, because activation checkpointing runs the blocks again in backward.
         if name != self._attention:
             with muted("transformers"):
-                self.model.set_attn_implementation(name)
+                # T5's stacks have copies of the config, which transformers would pass over.
+                for part in self.model.modules():
+                    if isinstance(part, PreTrainedModel) and type(part.config) is type(self.model.config):
+                        part.set_attn_implementation(name)
             self._attention = name
 
     def _to_logits(self, states: torch.Tensor) -> torch.Tensor:

@@ -52,6 +52,11 @@ def load_model(
             model = _from_config(architecture, kind, config.trust_remote_code)
     # What is tied follows from the weights, not from the config: the two can disagree.
     tie(model, ranks.from_rank_zero(tied_names(model.named_parameters(remove_duplicate=False))))
+    # Loading may thaw a weight that the model's constructor freezes.
+    frozen = ranks.from_rank_zero({name for name, weight in model.named_parameters() if not weight.requires_grad})
+    for name, weight in model.named_parameters():
+        # FSDP cannot reduce an empty gradient.
+        weight.requires_grad_(name not in frozen and weight.numel() > 0)
     note_untied_head(model)
     add_token_rows(model, new_token_ids)
     return model

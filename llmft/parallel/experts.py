@@ -11,12 +11,11 @@ from torch import nn
 
 def give_idle_experts_gradients(block: nn.Module) -> None:
     """Does nothing unless the block keeps modules in a list of its own, as it does where each expert is one."""
-    lists = [module for module in block.modules() if isinstance(module, nn.ModuleList | nn.ModuleDict)]
-    if not lists:
+    if not any(isinstance(module, nn.ModuleList | nn.ModuleDict) for module in block.modules()):
         return
 
     def attach(module: nn.Module, inputs: Any, output: Any) -> Any:
-        weights = [weight for experts in lists for weight in experts.parameters() if weight.requires_grad]
+        weights = [weight for weight in module.parameters() if weight.requires_grad]
         if isinstance(output, torch.Tensor):
             return _WithZeroGradients.apply(output, *weights)
         return type(output)([_WithZeroGradients.apply(output[0], *weights), *output[1:]])

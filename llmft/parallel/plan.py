@@ -1,8 +1,10 @@
 """The FSDP config builder: a pure function from a model and its config to a sharding plan."""
 
+import json
 import warnings
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import torch
@@ -13,39 +15,8 @@ from llmft.config.schema import FSDPConfig, ShardingStrategy
 from llmft.errors import ConfigError, listed
 from llmft.parallel.blocks import Blocks, blocks_of_classes, find_blocks, owning_their_weights
 
-# The families whose sharded gradients the tests compare with a plain transformers loop.
-COVERED_FAMILIES = frozenset(
-    [
-        "bart",
-        "bloom",
-        "codegen",
-        "cohere",
-        "distilbert",
-        "falcon",
-        "gemma2",
-        "gemma3_text",
-        "gpt2",
-        "gpt_neo",
-        "gpt_neox",
-        "gptj",
-        "granite",
-        "llama",
-        "m2m_100",
-        "mamba",
-        "mistral",
-        "mixtral",
-        "mpt",
-        "olmo2",
-        "opt",
-        "phi",
-        "phi3",
-        "qwen2",
-        "qwen3",
-        "qwen3_moe",
-        "roberta",
-        "t5",
-    ]
-)
+# The families that scripts/census.py has found to equal a plain transformers loop.
+COVERED_FAMILIES = frozenset().union(*json.loads(Path(__file__).with_name("census.json").read_bytes()).values())
 
 
 class UntestedModelWarning(UserWarning):

@@ -7,17 +7,22 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 
 @dataclass(eq=False)
 class _BlockForward:
+    block: nn.Module
     forward: Callable[..., Any]
     trains: bool
     offloads_input: bool
     recomputes: bool = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(next(self.block.parameters(), None), DTensor):
+            # The model has called `forward` itself, past the hooks that gather the weights.
+            return self.block(*args, **kwargs)
         if not torch.is_grad_enabled():
             return self.forward(*args, **kwargs)
         if self.trains and args and _is_constant_input(args[0]):
@@ -37,7 +42,7 @@ class _BlockForward:
 
 def allow_recomputing(block: nn.Module, offloads_input: bool) -> None:
     trains = any(weight.requires_grad for weight in block.parameters())
-    block.forward = _BlockForward(block.forward, trains, offloads_input)
+    block.forward = _BlockForward(block, block.forward, trains, offloads_input)
 
 
 def recompute_first(blocks: Sequence[nn.Module], count: int) -> None:

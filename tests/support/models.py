@@ -45,7 +45,7 @@ OTHER_FAMILIES = {
     "qwen3": _LLAMA | {"head_dim": 16},
     "qwen3_moe": _LLAMA | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
 }
-UNTESTED_FAMILIES = {
+ODD_FAMILIES = {
     "bert": _SIZES
     | {"intermediate_size": 40, "is_decoder": True, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
     "gpt_oss": _LLAMA | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8},
@@ -81,9 +81,9 @@ SEQ2SEQ_FAMILIES = {
 }
 MASKED_FAMILIES = {
     "distilbert": _SIZES | {"hidden_dim": 40, "dropout": 0.0, "attention_dropout": 0.0},
-    "roberta": UNTESTED_FAMILIES["bert"] | {"is_decoder": False},
+    "roberta": ODD_FAMILIES["bert"] | {"is_decoder": False},
 }
-_FAMILIES = CORE_FAMILIES | OTHER_FAMILIES | UNTESTED_FAMILIES | SEQ2SEQ_FAMILIES | MASKED_FAMILIES
+_FAMILIES = CORE_FAMILIES | OTHER_FAMILIES | ODD_FAMILIES | SEQ2SEQ_FAMILIES | MASKED_FAMILIES
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"

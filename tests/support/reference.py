@@ -19,7 +19,9 @@ def plain_loss(model, rows, token_losses=cross_entropy):
     """The mean over all the rows' targets, and how many there are."""
     losses = []
     for row in rows:
-        logits = model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False).logits[0, :-1]
+        input_ids = torch.tensor([row["input_ids"]])
+        # Without a mask, Moshi's eager attention is not causal.
+        logits = model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False).logits[0, :-1]
         labels = torch.tensor(row["labels"][1:])
         losses.append(token_losses(logits[labels != -100], labels[labels != -100]))
     losses = torch.cat(losses)

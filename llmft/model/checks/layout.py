@@ -8,6 +8,7 @@ import numpy as np
 from transformers import PretrainedConfig
 
 from llmft.data.example import Example
+from llmft.data.kinds import Kind
 from llmft.data.microbatches import Layout
 from llmft.model.checks.probe import Probe, difference, require, setting
 
@@ -45,6 +46,9 @@ def is_causal(probe: Probe, length: int) -> bool:
     changed = len(before) - len(before) // 2
     parts = (example.input_ids, other.input_ids), (example.labels, other.labels)
     input_ids, labels = (np.concatenate([own[:-changed], new[-changed:]]) for own, new in parts)
+    if probe.model.kind is Kind.SEQ2SEQ:
+        # mBART's decoder starts from the target's last token, which names the language.
+        input_ids[-1] = labels[-1] = example.labels[-1]
     [after] = probe.logits([Example(input_ids, labels)])
     return probe.agree([after[:-changed]], [before[:-changed]])
 

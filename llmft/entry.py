@@ -65,11 +65,13 @@ def _run(recipe_class: "type[Recipe] | None", config: Config) -> None:
     # Imported only now, so that a wrong config fails before the seconds that these take.
     import torch
 
+    from llmft.parallel.nodes import roll_call
     from llmft.recipe import Recipe
 
     # Importing Composer has replaced the handlers.
     signals.stop_at_once()
     quieten_libraries()
+    roll_call(config)
     try:
         (recipe_class or Recipe)(config).run()
     except torch.OutOfMemoryError as error:

@@ -22,6 +22,7 @@ LAYERS = [
     "__main__",
     "cli",
     "__init__",
+    "cluster",
     "entry",
     "recipe",
     "trainer",

@@ -16,7 +16,8 @@ train=(llmft train -- "$@")
 
 LLMFT_NODES=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | paste -sd,)
 export LLMFT_NODES MASTER_ADDR=${LLMFT_NODES%%,*} MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
-export LOCAL_WORLD_SIZE=${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
+gpus=${SLURM_GPUS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}  # such as 8, or h100:8
+export LOCAL_WORLD_SIZE=${RANKS_PER_NODE:-${gpus##*:}}
 export WORLD_SIZE=$((SLURM_JOB_NUM_NODES * LOCAL_WORLD_SIZE))
 
 # This script must outlast a SIGTERM, or Slurm would end the ranks in the middle of their save.

@@ -19,6 +19,7 @@ from typing import IO, Any
 import psutil
 
 from llmft.entry import FAILED
+from llmft.signals import STOP_SIGNALS, STOPPED
 
 # Marks the one line that is no output. A login script may print others before it.
 GREETING = "llmft-node-ready "
@@ -55,6 +56,9 @@ def main() -> int:
     relay.start()
     _obey(messages, job)
     relay.join(5)
+    # A signal that came while Python was still starting.
+    if -job.returncode in STOP_SIGNALS:
+        return STOPPED
     return job.returncode if job.returncode >= 0 else 128 - job.returncode
 
 

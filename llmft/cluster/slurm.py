@@ -21,6 +21,7 @@ _OURS = {
     "ntasks": "a node runs one task, which starts its ranks; use -n",
     "ntasks-per-node": "a node runs one task, which starts its ranks; use -n",
     "chdir": "the job runs in this working directory; launch from the other one",
+    "requeue": "a job that can resume is requeued already; remove it",
     "wrap": "the script is the job; remove it",
     "array": "the jobs would share one save_folder; launch each by itself",
 }
@@ -28,7 +29,8 @@ _OURS = {
 BODY = """\
 LLMFT_NODES=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | paste -sd,)
 export LLMFT_NODES MASTER_ADDR=${LLMFT_NODES%%,*} MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
-export LOCAL_WORLD_SIZE=${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
+gpus=${SLURM_GPUS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}  # such as 8, or h100:8
+export LOCAL_WORLD_SIZE=${RANKS_PER_NODE:-${gpus##*:}}
 export WORLD_SIZE=$((SLURM_JOB_NUM_NODES * LOCAL_WORLD_SIZE))
 
 # This script must outlast a SIGTERM, or Slurm would end the ranks in the middle of their save.

@@ -50,9 +50,7 @@ def roll_call(config: Config) -> None:
             # The store ends with this process.
             _wait(lambda: store.add("told", 0) >= len(arrived) - 1, _SECONDS_TO_READ)
             raise error
-    elif not _wait(lambda: store.check(["verdict"]), seconds + _SECONDS_TO_READ):
-        raise RunError(f"{_name(0)} has stopped answering; see its output.")
-    elif verdict := json.loads(store.get("verdict")):
+    elif verdict := _verdict(store, seconds + _SECONDS_TO_READ):
         with contextlib.suppress(RuntimeError):
             store.add("told", 1)
         raise _ERRORS[verdict[0]](verdict[1])
@@ -90,6 +88,14 @@ def _open_store(rank: int, seconds: int) -> Any:
         ) from None
     _stores.append(store)
     return dist.PrefixStore(f"llmft{len(_stores)}", store)
+
+
+def _verdict(store: Any, seconds: int) -> list[str] | None:
+    """The kind and the text of the error that rank 0 has found, if any."""
+    with contextlib.suppress(RuntimeError):
+        if _wait(lambda: store.check(["verdict"]), seconds):
+            return json.loads(store.get("verdict"))
+    raise RunError(f"{_name(0)} has stopped answering; see its output.")
 
 
 def _absence(arrived: Mapping[int, Description], world_size: int, seconds: int) -> RunError | None:

@@ -143,12 +143,14 @@ def start_slurm(network):
         StateSaveLocation={folder}/state SlurmdSpoolDir={folder}/spool-%n MailProg=/bin/true MpiDefault=none
         SlurmctldPidFile={folder}/slurmctld.pid SlurmdPidFile={folder}/slurmd-%n.pid
         ProctrackType=proctrack/linuxproc TaskPlugin=task/none JobAcctGatherType=jobacct_gather/none
-        SelectType=select/cons_tres SlurmdParameters=config_overrides SchedulerParameters=sched_interval=1
+        SelectType=select/cons_tres SelectTypeParameters=CR_CPU SlurmdParameters=config_overrides SchedulerParameters=sched_interval=1
         PreemptType=preempt/partition_prio PreemptMode=REQUEUE
     """.split()
     settings += [f"NodeName={node} CPUs=2" for node in NODES]
     settings += ["PartitionName=main Nodes=ALL Default=YES", "PartitionName=urgent Nodes=ALL PriorityTier=9"]
     (folder / "slurm.conf").write_text("\n".join(settings) + "\n")
+    # No cgroup is used, or mounted in a namespace, but slurmd would look for one to tell the version.
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     network.variables["SLURM_CONF"] = str(folder / "slurm.conf")
     log = folder / "slurm.log"
     files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed")]
@@ -158,5 +160,5 @@ def start_slurm(network):
     for node in NODES:
         network.start(node, "slurmd", "-D", "-N", node, log=log)
     wait_for(
-        lambda: network.run("login", "sinfo", "-hNp", "main", "-o%T").stdout.split() == ["idle"] * 2, 60, log.read_text
+        lambda: network.run("login", "sinfo", "-hNp", "main", "-o%T").stdout.split() == ["idle"] * 2, 20, log.read_text
     )

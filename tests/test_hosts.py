@@ -100,6 +100,15 @@ def test_a_crash_on_one_node_stops_all_and_restarts_are_bounded(launch, project)
     assert "error: the job has failed, after 1 restart(s)" in job.output()
 
 
+def test_a_node_whose_config_differs_is_named_and_there_is_no_restart(launch):
+    # Each host has its own value of this variable.
+    job = launch("-n", "1", "run_name=${oc.env:SSH_CONNECTION,none}")
+
+    job.assert_ends(2)
+    assert "[alpha] error: node 1 (beta) differs from node 0 (alpha) in run_name" in job.output()
+    assert "Restart" not in job.output()
+
+
 def test_a_host_that_cannot_be_reached_is_named_and_nothing_starts(launch, network, project):
     network.ip("login", "link set beta down")
 

@@ -166,9 +166,11 @@ def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
     for key, value in values.items():
         if isinstance(value, dict) and value:
             yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            # An algorithm or a callback counts even without arguments.
-            yield f"{prefix}{key}", {} if prefix in ("algorithms.", "callbacks.") else value
+        # An algorithm or a callback counts even without arguments.
+        elif prefix in ("algorithms.", "callbacks."):
+            yield f"{prefix}{key}", {}
+        elif value != {}:
+            yield f"{prefix}{key}", value
 
 
 def _version(library: str) -> str | None:

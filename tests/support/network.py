@@ -14,6 +14,7 @@ import pytest
 ADDRESSES = {"login": "10.77.0.1", "alpha": "10.77.0.2", "beta": "10.77.0.3"}
 NODES = ["alpha", "beta"]
 _PATH = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}:/usr/sbin:/sbin"
+_NOT_INHERITED = ("GLOO_", "SLURM_", "SBATCH_", "SSH_")
 # Each host has a name, a hosts file and a /run of its own. The mounts end with the command.
 _ENTER = 'hostname "$1" && mount --bind "$2" /etc/hosts && mount -t tmpfs none /run && mkdir /run/sshd && shift 2'
 
@@ -96,7 +97,7 @@ class Network:
         return subprocess.run(self._on(host, command), cwd=cwd, env=environment, capture_output=True, text=True)
 
     def _environment(self, variables):
-        own = {name: value for name, value in os.environ.items() if not name.startswith(("GLOO_", "SLURM_", "SBATCH_"))}
+        own = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
         return own | self.variables | (variables or {})
 
     def _on(self, host, command):
@@ -143,8 +144,8 @@ def start_slurm(network):
         StateSaveLocation={folder}/state SlurmdSpoolDir={folder}/spool-%n MailProg=/bin/true MpiDefault=none
         SlurmctldPidFile={folder}/slurmctld.pid SlurmdPidFile={folder}/slurmd-%n.pid
         ProctrackType=proctrack/linuxproc TaskPlugin=task/none JobAcctGatherType=jobacct_gather/none
-        SelectType=select/cons_tres SelectTypeParameters=CR_CPU SlurmdParameters=config_overrides SchedulerParameters=sched_interval=1
-        PreemptType=preempt/partition_prio PreemptMode=REQUEUE
+        SelectType=select/cons_tres SelectTypeParameters=CR_CPU SlurmdParameters=config_overrides
+        SchedulerParameters=sched_interval=1 PreemptType=preempt/partition_prio PreemptMode=REQUEUE
     """.split()
     settings += [f"NodeName={node} CPUs=2" for node in NODES]
     settings += ["PartitionName=main Nodes=ALL Default=YES", "PartitionName=urgent Nodes=ALL PriorityTier=9"]

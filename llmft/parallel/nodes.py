@@ -58,7 +58,7 @@ def roll_call(config: Config) -> None:
 
 def describe_node(config: Config) -> Description:
     """Holds no secret: it crosses the network in the clear."""
-    software = {"Python": "{}.{}".format(*sys.version_info), "llmft's source": _source_digest()}
+    software: Description = {"Python": "{}.{}".format(*sys.version_info), "llmft's source": _source_digest()}
     software |= {library: _version(library) for library in _LIBRARIES}
     software["the device"] = "a GPU" if torch.cuda.device_count() else "the CPU"
     return {

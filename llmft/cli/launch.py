@@ -14,7 +14,7 @@ from llmft.cluster import hosts, mcli, slurm
 from llmft.cluster.connection import ssh_command
 from llmft.cluster.job_files import job_name, refuse_secrets, write_job_file
 from llmft.config import Config, load_config
-from llmft.config.load import _read as read_yaml
+from llmft.config.load import read_yaml
 from llmft.errors import ConfigError, listed
 
 _RESTARTS, _USUAL_GPUS_A_NODE = 2, 8

@@ -20,7 +20,7 @@ from llmft.errors import ConfigError, first_line
 def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
     """The checked config of a YAML file or a mapping. Raises `ConfigError` at the first fault."""
     try:
-        tree = OmegaConf.create(dict(source)) if isinstance(source, Mapping) else _read(Path(source))
+        tree = OmegaConf.create(dict(source)) if isinstance(source, Mapping) else read_yaml(Path(source))
         for number, override in enumerate(overrides, start=1):
             _apply(override, number, tree)
         values = cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
@@ -34,7 +34,7 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str]
     return config
 
 
-def _read(path: Path) -> DictConfig:
+def read_yaml(path: Path) -> DictConfig:
     try:
         data = path.read_bytes()
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")

@@ -12,7 +12,8 @@ _LAYERS = r"(num_|n_)?(hidden_|encoder_|decoder_)?layers?|depth|num_blocks"
 _SIZES = {
     r"(src_|tgt_|entity_|decoder_|encoder_|text_|unpadded_)?vocab_size(_per_layer_input)?": _VOCABULARY,
     r"hidden_size|d_model|n_embd|dim|emb(ed|edding)?_(dim|size)|word_embed_proj_dim|lru_width|d_latents": 64,
-    r"(input|output)_embedding_size|(cross_)?attention_hidden_size|pooler_hidden_size|true_hidden_size|intra_bottleneck_size": 64,
+    r"(input|output)_embedding_size|(cross_)?attention_hidden_size|(pooler|true)_hidden_size": 64,
+    r"intra_bottleneck_size": 64,
     r"(num_|n_)?(encoder_|decoder_)?(attention_|query_)?heads?|(num_|n_)?(key_value|kv)_heads": 4,
     r"(global_)?head_dim|d_kv|d_head|kv_channels|attention_head_(dim|size)|dim_head": 16,
     r".*intermediate_size.*|.*ffn_(dim|hidden_size)|d_ff|dim_ff|dff|n_inner|d_inner|hidden_dim|feed_forward_size": 48,

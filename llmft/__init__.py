@@ -8,6 +8,8 @@ from llmft.entry import main
 from llmft.errors import ConfigError
 
 if TYPE_CHECKING:
+    from llmft.algorithms import GradientClipping, LearningRate
+    from llmft.callbacks.checkpointer import Checkpointer
     from llmft.model.language_model import CausalLM, LanguageModel, MaskedLM, Seq2SeqLM
     from llmft.parallel.plan import FSDPPlan, build_fsdp_plan
     from llmft.parallel.shard import apply_fsdp_plan
@@ -16,10 +18,13 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "CausalLM",
+    "Checkpointer",
     "Config",
     "ConfigError",
     "FSDPPlan",
+    "GradientClipping",
     "LanguageModel",
+    "LearningRate",
     "MaskedLM",
     "Recipe",
     "Seq2SeqLM",
@@ -32,8 +37,11 @@ __all__ = [
 # These import torch, which takes seconds that `llmft --help` should not spend.
 _LAZY = {
     "CausalLM": "llmft.model.language_model",
+    "Checkpointer": "llmft.callbacks.checkpointer",
     "FSDPPlan": "llmft.parallel.plan",
+    "GradientClipping": "llmft.algorithms",
     "LanguageModel": "llmft.model.language_model",
+    "LearningRate": "llmft.algorithms",
     "MaskedLM": "llmft.model.language_model",
     "Recipe": "llmft.recipe",
     "Seq2SeqLM": "llmft.model.language_model",

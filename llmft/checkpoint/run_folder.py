@@ -76,11 +76,12 @@ class RunFolder:
                 f"save_folder: {self}/{foreign[0]} is not from a run and would be lost; name another folder."
             )
 
-    def start(self, config: Config, identity: Identity, metrics: bytes) -> None:
+    def start(self, config: Config | None, identity: Identity, metrics: bytes) -> None:
         """`metrics` are the lines up to the step that the run starts from."""
         with self._writing():
             self._write_status(identity, finished=False)
-            self.storage.put(_CONFIG, OmegaConf.to_yaml(dump_config(config)).encode())
+            if config is not None:
+                self.storage.put(_CONFIG, OmegaConf.to_yaml(dump_config(config)).encode())
             self.storage.put(METRICS, metrics)
             if self.path is None:
                 self._metrics.write_bytes(metrics)

@@ -32,7 +32,7 @@ def read(cache, tmp_path):
     path, own_tokenizer = write_rows(tmp_path / "rows.jsonl", ROWS), tiny_tokenizer(chat_template=CHATML)
 
     def read(tokenizer=own_tokenizer, max_seq_len=64, workers=0, **settings):
-        config = DatasetConfig(path=path, **settings)
+        config = DatasetConfig(**{"path": path} | settings)
         return load.load_dataset(config, "data", tokenizer, max_seq_len=max_seq_len, vocab_size=999, workers=workers)
 
     return read
@@ -119,12 +119,15 @@ def test_a_preprocessing_function_that_gives_other_rows_is_seen(read, encoded, m
     assert read(preprocessing_fn="my_rows:shorten").fingerprint() != first.fingerprint()
 
 
-def test_a_notice_about_the_file_is_given_from_the_cache_too(read, tmp_path):
-    (tmp_path / "rows.jsonl").write_bytes('{"text": "café"}\n'.encode("cp1252"))
+@pytest.mark.parametrize(
+    ("text", "notice"), [("text,id\ncafé,1\n", "Windows-1252"), ("Notes\ntext,id\na,1\n", "a title")]
+)
+def test_a_notice_about_the_file_is_given_from_the_cache_too(text, notice, read, tmp_path):
+    (tmp_path / "rows.csv").write_bytes(text.encode("cp1252"))
 
     for _ in range(2):
-        with pytest.warns(UserWarning, match="Windows-1252"):
-            read()
+        with pytest.warns(UserWarning, match=notice):
+            read(path=str(tmp_path / "rows.csv"))
 
 
 def test_a_damaged_entry_is_made_again(read, cache):

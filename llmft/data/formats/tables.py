@@ -3,11 +3,11 @@
 import csv
 import itertools
 import re
+import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from llmft.console import say
 from llmft.data.formats.lines import MAX_ROW_CHARACTERS, read_pieces, too_long
 from llmft.data.values import plain_key
 from llmft.errors import ConfigError, listed
@@ -24,7 +24,9 @@ def read_table(path: Path, headings: Collection[str]) -> Iterator[tuple[str, dic
     top = list(itertools.islice(lines, _LINES_TO_SEARCH))
     skipped, delimiter = _find_header(top, headings, "\t" if ".tsv" in path.name.lower() else ",")
     if any(line.strip(f"{delimiter} \n") and not _EXCELS_HINT.fullmatch(line) for line in top[:skipped]):
-        say(f"{path}: line {skipped + 1} is taken as the header, and what stands above it as a title.")
+        warnings.warn(
+            f"{path}: line {skipped + 1} is taken as the header, and what stands above it as a title.", stacklevel=1
+        )
     # A space is part of a cell, unless the header shows that one is typed after each delimiter.
     is_spaced = any(line.count(delimiter) == line.count(f"{delimiter} ") > 0 for line in top[skipped:][:1])
     header: list[str] = []

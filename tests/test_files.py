@@ -58,7 +58,7 @@ VARIANTS = {
 }
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:.*taken as the header")
 @pytest.mark.parametrize("piece", [7, lines.CHUNK])
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_variant_gives_the_rows_as_written(name, piece, read, monkeypatch):

@@ -21,12 +21,12 @@ demo: $(READY)
 	$(BIN)/composer train.py yamls/quickstart.yaml
 
 test: $(READY)
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow and not sweep"
 
 test-all: test test-slow test-stock
 
 test-slow: $(READY)
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m "slow or sweep"
 
 # What a plain `pip install .` resolves: --no-config leaves out the overrides in pyproject.toml.
 $(STOCK)/.ready: pyproject.toml | $(READY)

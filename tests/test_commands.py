@@ -94,6 +94,7 @@ def test_a_wrong_config_is_one_line_and_status_2(command):
     assert (result.returncode, result.stderr) == (2, "error: sead: unknown key; did you mean seed?\n")
 
 
+@pytest.mark.sweep
 def test_a_model_out_of_reach_is_one_line_and_status_2_on_two_ranks(project):
     result = run(
         [*LLMFT, "train", "-n", "2", "train.yaml", "model.pretrained_model_name_or_path=nobody/nothing"], project[0]

@@ -34,6 +34,7 @@ def test_gradients_depend_on_neither_world_size_nor_budget(family, ranks, budget
 
 
 @pytest.mark.parametrize("family", [*OTHER_FAMILIES, *ODD_FAMILIES])
+@pytest.mark.sweep
 def test_other_families_equal_the_plain_loop_when_sharded(family, saved_model, tmp_path):
     job = train(job_config(tmp_path, saved_model(family)), "device_train_microbatch_tokens=80", ranks=2)
 

@@ -77,6 +77,7 @@ def assert_gives_the_live_logits(model, job):
         ("gpt_neox", 2, {"layers_to_transform": [1], "target_modules": ["dense"], "bias": "lora_only"}, []),
     ],
 )
+@pytest.mark.sweep
 def test_lora_equals_plain_peft_and_both_exports_give_its_logits(
     family, ranks, settings, overrides, saved_model, tmp_path
 ):
@@ -106,6 +107,7 @@ def test_a_mixture_of_experts_takes_all_linear(saved_model, tmp_path):
 
 
 @pytest.mark.parametrize("quantization", [None, "nf4"])
+@pytest.mark.sweep
 def test_lora_resumes_exactly_from_two_ranks_on_three(quantization, saved_model, tmp_path):
     config = with_lora(resumable_config(tmp_path, saved_model("llama")), quantization)
     unbroken = train_until(None, config, f"save_folder={tmp_path / 'unbroken'}")

@@ -63,6 +63,7 @@ class InSmallPieces(ProbedRecipe):
         pytest.param("torch.optim.NAdam", 1e-5, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.sweep
 def test_checkpoints_move_between_offloaded_and_plain_runs(optimizer, tolerance, saved_model, tmp_path):
     config = resumable_config(tmp_path, saved_model("llama")) | {"optimizer": {"name": optimizer, "lr": 3e-3}}
     unbroken = train_until(None, config, f"save_folder={tmp_path / 'unbroken'}")

@@ -40,6 +40,7 @@ class KeepsItsBudget(faults.FailingRecipe):
     ],
     ids=str,
 )
+@pytest.mark.sweep
 def test_a_failure_at_any_depth_leaves_the_plain_loops_gradients(ranks, settings, saved_model, tmp_path):
     gathers = ranks > 1 and "sharding_strategy=NO_SHARD" not in settings
     places = [place for place in PLACES if (gathers or place != "gather") and (settings or place != "reduction")]

@@ -15,10 +15,11 @@ from tests.support.reference import load_plain, plain_loss
 from tests.support.resuming import ProbedRecipe, assert_same_records, resumable_config, train_until
 from tests.support.shards import command, inspected, with_data
 
-pytestmark = pytest.mark.sweep
 pytest.importorskip("moto")
 
 from tests.support.s3 import BUCKET, client_for, s3_server
+
+pytestmark = pytest.mark.sweep
 
 
 @pytest.fixture(scope="module")

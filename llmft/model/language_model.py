@@ -81,7 +81,10 @@ class LanguageModel(HuggingFaceModel):
             states, outputs = self._final_states(batch)
             balancing = self._balancing_loss(outputs) if self._balances_experts else None
             del outputs
-            if states.shape[:2] != batch.get("labels", batch.get("target_ids", input_ids)).shape:
+            if (
+                states.shape[:2]
+                != next(batch[key] for key in ("labels", "target_ids", "input_ids") if key in batch).shape
+            ):
                 raise ConfigError(
                     f"model: {type(self.model).__name__} does not give one output for each token, so no label has "
                     "its place; name another model."

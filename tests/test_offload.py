@@ -79,6 +79,23 @@ def test_checkpoints_move_between_offloaded_and_plain_runs(optimizer, tolerance,
         assert_bit_equal(after.probe.first, before.probe.last)
 
 
+@pytest.mark.parametrize("kind", streamed._ROW_BY_ROW, ids=lambda kind: kind.__name__)
+def test_each_streamed_optimizer_takes_the_steps_that_it_takes_by_itself(kind, monkeypatch):
+    monkeypatch.setattr(streamed, "VALUES_A_PIECE", 512)
+    generator = torch.Generator().manual_seed(0)
+    first = torch.randn(7, 256, generator=generator)
+    weights = [torch.nn.Parameter(first.clone()) for _ in range(2)]
+    optimizers = [kind([weight], lr=0.01) for weight in weights]
+    streamed.step_on_device(optimizers[1], torch.device("cpu"), required=True)
+
+    for gradient in torch.randn(3, 7, 256, generator=generator):
+        for weight, optimizer in zip(weights, optimizers, strict=True):
+            weight.grad = gradient.clone()
+            optimizer.step()
+    assert not torch.equal(weights[0], first)
+    torch.testing.assert_close(*weights)
+
+
 class SometimesUnused(llmft.CausalLM):
     """Two weights of one size, of which a microbatch uses either, both or none."""
 

@@ -97,7 +97,8 @@ class _Streamer:
         self, weight: torch.Tensor, rows: slice, group: dict[str, Any], before: dict[str, Any]
     ) -> dict[str, Any]:
         assert weight.grad is not None
-        piece = self._send(local_part(weight)[rows])
+        # Composer's optimizers pass over a weight that needs no gradient.
+        piece = self._send(local_part(weight)[rows]).requires_grad_()
         piece.grad = self._send(local_part(weight.grad)[rows])
         state = {
             key: self._send(local_part(value)[rows]) if _has_rows(value) else self._own_copy(value, group)

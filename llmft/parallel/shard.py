@@ -15,6 +15,7 @@ from llmft import compat
 from llmft.errors import ConfigError
 from llmft.parallel import ranks
 from llmft.parallel.experts import give_idle_experts_gradients
+from llmft.parallel.host_memory import give_freed_memory_back
 from llmft.parallel.host_tensors import pinned_zeros, zeros_in_files
 from llmft.parallel.journal import journal
 from llmft.parallel.offload import Offload, ReduceHook
@@ -68,6 +69,8 @@ def _shard(model: nn.Module, blocks: list[nn.Module], plan: FSDPPlan, device: to
         if offload is not None:
             with ranks.together():
                 hooks.append(offload.add(unit))
+        if plan.offload == "nvme":
+            give_freed_memory_back()
         if hooks:
             unit.set_all_reduce_hook(functools.partial(_run_each, hooks))
 

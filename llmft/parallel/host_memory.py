@@ -1,4 +1,4 @@
-"""How much host memory this process may still take, inside a container or a Slurm job too."""
+"""How much host memory this process may still take, inside a container or a Slurm job too, and giving some back."""
 
 import contextlib
 import ctypes

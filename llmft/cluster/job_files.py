@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from llmft.config import Config
-from llmft.config.dump import is_secret
+from llmft.config.dump import SHORTEST_SECRET, is_secret
 from llmft.errors import ConfigError
 
 MARK = "# Written by `llmft launch`, which replaces this file while this line is in it."
 _URL_PASSWORD = re.compile(r"://[^/@\s$]+@")
-_SHORTEST_SECRET = 8
 
 
 def job_name(config: Config) -> str:
@@ -34,7 +33,7 @@ def write_job_file(path: Path, text: str) -> None:
 def refuse_secrets(values: Mapping[str, Any], config: Config) -> None:
     """`values` are about to be saved, by their keys. A secret may stand under an innocent one, as in `variables`."""
     known = [(key, str(value)) for key, value in _leaves(dataclasses.asdict(config))]
-    known += [(name, value) for name, value in os.environ.items() if len(value) >= _SHORTEST_SECRET]
+    known += [(name, value) for name, value in os.environ.items() if len(value) >= SHORTEST_SECRET]
     secrets = [value for key, value in known if value and _holds_secret(key, value)]
     for key, value in _leaves(values):
         text = str(value)

@@ -21,12 +21,12 @@ _KEY_NAME = re.compile(r"(token|key)$", re.IGNORECASE)
 _KEY_VALUE = re.compile(r"[\w.+/=-]{16,}")
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 # A shorter value would be found inside innocent text.
-_SHORTEST_SECRET = 8
+SHORTEST_SECRET = 8
 
 
 def dump_config(config: Config) -> dict[str, Any]:
     values = _plain(config)
-    secrets = [secret for secret in [*_secrets(values), *_secrets(os.environ)] if len(secret) >= _SHORTEST_SECRET]
+    secrets = [secret for secret in [*_secrets(values), *_secrets(os.environ)] if len(secret) >= SHORTEST_SECRET]
     return _redacted(values, secrets)
 
 

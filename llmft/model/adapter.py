@@ -23,6 +23,7 @@ from llmft.errors import ConfigError, first_line, listed
 from llmft.model.adapter_targets import (
     can_merge,
     has_stacked_experts,
+    has_tied_head,
     linear_names,
     require_effect,
     require_named_modules,
@@ -70,10 +71,10 @@ def add_adapter(
     structure = _without_weights(model)
     settings |= _leaving_experts_out(model, settings) | (_training_embeddings(model, settings) if new_token_ids else {})
     source = config.pretrained_model_name_or_path
-    was_tied = _has_tied_head(model)
+    was_tied = has_tied_head(model)
     lora_config = _inject(model, settings)
     # T5 scales its logits only if its config says that they are tied.
-    if kind is Kind.SEQ2SEQ and was_tied and not _has_tied_head(model):
+    if kind is Kind.SEQ2SEQ and was_tied and not has_tied_head(model):
         raise ConfigError(f"{KEY}: an encoder-decoder's head must stay tied to its embedding; train neither of them.")
     require_effect(model, lora_settings(config.peft_config))
     lora_config.base_model_name_or_path = os.path.abspath(source) if os.path.isdir(source) else source
@@ -128,14 +129,8 @@ def _training_embeddings(model: PreTrainedModel, settings: dict[str, Any]) -> di
     if not (missing := [name for name in names if not name.endswith(tuple(given))]):
         return {}
     say(f"LoRA: the chat template adds tokens, so all of {listed(missing, 'and')} is trained too.")
-    is_tied = _has_tied_head(model)
+    is_tied = has_tied_head(model)
     return {"modules_to_save": [*given, *missing], "ensure_weight_tying": settings.get("ensure_weight_tying", is_tied)}
-
-
-def _has_tied_head(model: Any) -> bool:
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    has_adapter = isinstance(embedding, lora.LoraLayer) or isinstance(head, lora.LoraLayer)
-    return head is not None and not has_adapter and head.weight is embedding.weight
 
 
 def _without_weights(model: PreTrainedModel) -> PreTrainedModel:

@@ -25,6 +25,12 @@ def has_stacked_experts(model: nn.Module) -> bool:
     return any("expert" in name and weight.ndim == 3 for name, weight in model.named_parameters())
 
 
+def has_tied_head(model: Any) -> bool:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    has_adapter = isinstance(embedding, lora.LoraLayer) or isinstance(head, lora.LoraLayer)
+    return head is not None and not has_adapter and head.weight is embedding.weight
+
+
 def can_merge(layer: nn.Module, token_embedding: nn.Module) -> bool:
     """Some embeddings of positions are called with other things than indices."""
     if type(layer) is lora.Embedding:
@@ -64,7 +70,7 @@ def require_effect(model: Any, settings: dict[str, Any]) -> None:
                 f"{KEY}.ensure_weight_tying: tied adapters cannot be sharded; remove it, or move the embedding and "
                 "the head from target_modules to modules_to_save."
             )
-        if head is None or head.weight is not embedding.weight:
+        if not has_tied_head(model):
             raise ConfigError(
                 f"{KEY}.ensure_weight_tying: peft does not tie this model's head and embedding; remove it, or if the "
                 "model ties them, name lm_head in modules_to_save."

@@ -145,8 +145,10 @@ def quantize_blocks(blocks: Iterable[nn.Module], device: torch.device) -> None:
 
 def _is_plain_linear(layer: nn.Module) -> bool:
     """Falcon's subclass is one. A router's, which goes on to pick experts, is not."""
-    if type(layer) in (nn.Linear, Conv1D) or not isinstance(layer, nn.Linear):
-        return type(layer) in (nn.Linear, Conv1D)
+    if type(layer) in (nn.Linear, Conv1D):
+        return True
+    if not isinstance(layer, nn.Linear):
+        return False
     states, weight = torch.tensor([[1.0, -2.0]]), torch.tensor([[3.0, 5.0], [7.0, -11.0], [13.0, 17.0]])
     weights = {"weight": weight} | ({} if layer.bias is None else {"bias": weight[:, 0]})
     try:

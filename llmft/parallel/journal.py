@@ -37,6 +37,13 @@ class _WatchedGroup:
     def __init__(self, group: Any, journal: Journal):
         self._group, self._journal = group, journal
 
+    # torch looks the group up when a collective fails. Not finding it would replace that error with another.
+    def __eq__(self, other: object) -> bool:
+        return self._group == (other._group if isinstance(other, _WatchedGroup) else other)
+
+    def __hash__(self) -> int:
+        return hash(self._group)
+
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._group, name)
         if name not in compat.FSDP_COLLECTIVES:

@@ -1,0 +1,65 @@
+"""Wherever a rank dies, the others see that they have lost contact, and so leave the last word to the launcher."""
+
+import contextlib
+import os
+import socket
+import traceback
+
+import psutil
+import pytest
+
+import llmft
+from llmft.lifetime import is_lost_contact
+from tests.support import faults
+from tests.support.jobs import job_config
+from tests.support.ranks import run_ranks
+
+
+class Died(BaseException):
+    pass
+
+
+class Dies(faults.Faults):
+    def _reach(self, place):
+        if place != self._place:
+            return
+        for connection in psutil.Process().net_connections("tcp"):
+            if connection.status == psutil.CONN_ESTABLISHED:
+                with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as copy:
+                    copy.shutdown(socket.SHUT_RDWR)
+        raise Died
+
+
+class DyingRecipe(llmft.Recipe):
+    def build_callbacks(self):
+        return [Dies([self.config.variables["place"]], faults.once_a_step)]
+
+
+def _misread_error(config):
+    try:
+        DyingRecipe(llmft.load_config(config)).run()
+    except Died:
+        return None
+    except Exception as error:
+        return None if is_lost_contact(error) else traceback.format_exc()
+    return "the run has finished"
+
+
+@pytest.mark.parametrize(
+    ("strategy", "place"),
+    [
+        ("FULL_SHARD", "before_forward"),
+        ("FULL_SHARD", "first block"),
+        ("FULL_SHARD", "last block backward"),
+        ("FULL_SHARD", "after_backward"),
+        ("NO_SHARD", "last block backward"),
+    ],
+)
+def test_the_survivors_error_is_the_lost_connection(strategy, place, saved_model, tmp_path):
+    config = job_config(tmp_path, saved_model("llama")) | {
+        "device_train_microbatch_size": 1,
+        "fsdp_config": {"sharding_strategy": strategy},
+        "variables": {"place": place},
+    }
+
+    assert run_ranks(2, _misread_error, config) == [None, None]

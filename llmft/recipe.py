@@ -14,8 +14,9 @@ from transformers import PreTrainedTokenizerBase
 
 from llmft import signals
 from llmft.algorithms import AutoMicrobatching, GradientClipping, LearningRate, LossScaling, StepSeed
-from llmft.callbacks import Checkpoints, Export, MetricsRecorder, Progress
+from llmft.callbacks import MetricsRecorder, Progress
 from llmft.callbacks.intervals import EvaluationSchedule, Interval
+from llmft.callbacks.samples import build_samples
 from llmft.checkpoint.identity import run_identity
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.start import TEMPLATE_DATE, Start, find_start, first_template_date
@@ -23,7 +24,7 @@ from llmft.checkpoint.training_state import load_weights
 from llmft.config import Config
 from llmft.config.components import instantiate, resolve
 from llmft.config.duration import Duration
-from llmft.config.schema import ExportConfig, LoaderConfig
+from llmft.config.schema import LoaderConfig
 from llmft.console import say
 from llmft.data.sets import Data, build_datasets, masking_of, read_dataset, steps_of
 from llmft.data.spec import Splitter, build_data_spec
@@ -46,10 +47,10 @@ from llmft.model.checks import FastPaths, choose_fast_paths
 from llmft.model.fingerprint import model_fingerprint
 from llmft.model.kinds import model_class
 from llmft.model.language_model import LanguageModel
-from llmft.model.source_files import export_dtype
 from llmft.optim.optimizers import build_optimizer, check_optimizer, state_bytes
 from llmft.optim.schedules import build_schedule
 from llmft.optim.streamed import step_on_device
+from llmft.outputs import Outputs, result_of
 from llmft.parallel import ranks
 from llmft.parallel.device_memory import prepare_allocator
 from llmft.parallel.hardware import Hardware
@@ -78,20 +79,18 @@ class Recipe:
             self.config = dataclasses.replace(config, max_seq_len=max_seq_len)
 
     def run(self) -> None:
-        result = self.folder.export if self.config.export else f"{self.folder}/metrics.jsonl"
         with contextlib.closing(self.folder):
             if self.start.is_finished:
-                say(f"This run has finished already: see {result}. Raise max_duration to train on.")
+                result = result_of(self.config, self.folder)
+                key = "early_stopping.patience" if self.start.stopped_early else "max_duration"
+                say(f"This run has finished already: see {result}. Raise {key} to train on.")
                 return
             trainer = self.build_trainer()
-            with signals.stop_between_steps(), self._checkpoints.finishing_its_save():
+            with signals.stop_between_steps(), self._outputs.checkpoints.finishing_its_save():
                 self._train(trainer)
                 self.train_steps.report()
                 trainer.close()
-                with ranks.together():
-                    if ranks.rank() == 0:
-                        self.folder.finish(self.start.identity)
-        say(f"Done. The result is in {result}")
+                self._outputs.finish(trainer.state.timestamp.batch.value, self.total_steps, self.tokenizer is not None)
 
     @functools.cached_property
     def start(self) -> Start:
@@ -140,12 +139,18 @@ class Recipe:
         for steps in self.steps.values():
             if isinstance(steps.dataset, Mixture):
                 steps.dataset.open()
+        with ranks.together():
+            samples = build_samples(self.config, self.kind, self.tokenizer, self.steps, self.folder)
 
         model = self.build_model()
+        self._outputs = Outputs(self.config, self.folder, start, self.architecture, self.steps, samples)
         plan = self.build_fsdp_plan(model)
         model.compute_dtype = plan.compute_dtype
-        say(f"Model: {model.describe()}, {plan.describe()}")
-        say(f"Hardware: {self.hardware.describe(ranks.world_size())}")
+        setup = {
+            "model": f"{model.describe()}, {plan.describe()}",
+            "hardware": self.hardware.describe(ranks.world_size()),
+        }
+        say(f"Model: {setup['model']}\nHardware: {setup['hardware']}")
         self._footprint = self._expected_footprint(model, plan)
         require_room(self.config, self._footprint)
         apply_fsdp_plan(model, plan, self.hardware.device)
@@ -164,7 +169,7 @@ class Recipe:
             model=model,
             optimizers=optimizer,
             algorithms=[StepSeed(self.config.seed), LearningRate(schedule), *algorithms, *scaling, self.microbatching],
-            callbacks=[progress, *callbacks, *self._saving_callbacks()],
+            callbacks=[progress, *callbacks, *self._outputs.callbacks],
             loggers=[MetricsRecorder([self.folder.add_record, progress.show])],
             train_dataloader=self._data_spec("train_loader", start.step),
             eval_dataloader=self._evaluator(),
@@ -183,9 +188,7 @@ class Recipe:
             progress_bar=False,
         )
         # Only now, when nothing is left to refuse.
-        with ranks.together():
-            if ranks.rank() == 0:
-                self.folder.start(self.config, start.identity, start.metrics)
+        self._outputs.start({"total_steps": self.total_steps, **setup, "fast_paths": self.fast_paths.description})
         return trainer
 
     def build_tokenizer(self) -> PreTrainedTokenizerBase | None:
@@ -249,13 +252,14 @@ class Recipe:
 
     def _train(self, trainer: composer.Trainer) -> None:
         step = self.start.step
-        if step == self.total_steps and self._export is not None:
-            self._export.fit_end(trainer.state, trainer.logger)
+        self._outputs.export_before_evaluating(trainer)
         owes_evaluation = self.start.owes_evaluation(self.total_steps) if step else self.config.eval_first
         if owes_evaluation and "eval_loader" in self.steps:
             trainer.eval()
-        if step < self.total_steps:
+        if step < self.total_steps and not self._outputs.is_out_of_patience:
             trainer.fit()
+        else:
+            self._outputs.end_without_training(trainer)
 
     def _check_components(self) -> None:
         # A subclass's own optimizer or schedule may take other arguments from the config.
@@ -298,17 +302,6 @@ class Recipe:
             eval_interval=EvaluationSchedule(Interval(self.config.eval_interval, self.start.clock)),
             device_eval_microbatch_size=1,
         )
-
-    def _saving_callbacks(self) -> list[composer.Callback]:
-        dtype = export_dtype(self.config.export or ExportConfig(), self.config.model, self.architecture)
-        stop_token_ids = self.train_steps.dataset.account.stop_token_ids
-        self._checkpoints = Checkpoints(self.config, self.folder, self.start, dtype, stop_token_ids)
-        self._export = None
-        if (export := self.config.export) is not None:
-            keeps_masters = export.dtype == "auto" and not export.merge_adapter
-            dtype = torch.float32 if keeps_masters else dtype
-            self._export = Export(self.folder.export, dtype, stop_token_ids, export.merge_adapter)
-        return [self._checkpoints] if self._export is None else [self._checkpoints, self._export]
 
 
 def _require_same_data(fingerprints: Mapping[str, str | None]) -> None:

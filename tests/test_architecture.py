@@ -26,6 +26,7 @@ LAYERS = [
     "entry",
     "recipe",
     "trainer",
+    "outputs",
     "callbacks",
     "algorithms",
     "memory",

@@ -11,6 +11,7 @@ import torch
 from composer import Callback, Logger, State
 
 from llmft import compat, signals
+from llmft.callbacks.best import Best
 from llmft.callbacks.intervals import Interval, is_last_step, is_within_epoch
 from llmft.checkpoint import training_state, tree
 from llmft.checkpoint.base_model import describe_base
@@ -45,12 +46,14 @@ class Checkpoints(Callback):
         start: Start,
         export_dtype: torch.dtype,
         stop_token_ids: Collection[int],
+        best: Best | None = None,
     ):
         self._config = config
         self._folder = folder
         self._start = start
         self._export_dtype = export_dtype
         self._stop_token_ids = stop_token_ids
+        self._best = best
         self._interval = None if config.save_interval == "never" else Interval(config.save_interval, start.clock)
         self._saver = Saver(
             folder, config.save_num_checkpoints_to_keep, start.damaged, may_stage=config.fsdp_config.offload != "nvme"
@@ -82,6 +85,8 @@ class Checkpoints(Callback):
         if is_last_step(state):
             self._save(state, background=False, owes_evaluation=True)
         self._after_step(state, owes_evaluation=True)
+        if self._best is not None:
+            self._save(state, background=True, owes_evaluation=True)
 
     def eval_batch_start(self, state: State, logger: Logger) -> None:
         # An evaluation can take longer than a signal leaves.
@@ -97,6 +102,9 @@ class Checkpoints(Callback):
 
     def fit_end(self, state: State, logger: Logger) -> None:
         self._save(state, background=False)
+        # The last evaluation may have put an end to the reason for keeping an old checkpoint.
+        if self._best is not None and ranks.rank() == 0:
+            self._saver.prune(self._saved_step, self._best.step)
 
     @contextlib.contextmanager
     def finishing_its_save(self) -> Iterator[None]:
@@ -152,8 +160,9 @@ class Checkpoints(Callback):
         raise signals.Stopped
 
     def _save(self, state: State, background: bool, owes_evaluation: bool = False) -> None:
-        self._saver.wait()
         step = state.timestamp.batch.value
+        if not background or step != self._saved_step:
+            self._saver.wait()
         if self._interval is None or step == self._saved_step:
             return
         contents = self._contents(state, owes_evaluation)
@@ -168,6 +177,8 @@ class Checkpoints(Callback):
             )
         self._saver.save(contents, background)
         self._saved_step = step
+        if self._best is not None:
+            self._best.saved_steps.add(step)
 
     def _contents(self, state: State, owes_evaluation: bool) -> Contents:
         tensors: tree.Tensors = {}
@@ -186,7 +197,8 @@ class Checkpoints(Callback):
             values["base"] = describe_base(self._config, adapter)
         values["optimizer"] = self._optimizer.capture(tensors)
         metrics = self._folder.metrics() if ranks.rank() == 0 else b""
-        return Contents(state.timestamp.batch.value, tensors, values, metrics, self._model_files)
+        best_step = None if self._best is None else self._best.step
+        return Contents(state.timestamp.batch.value, tensors, values, metrics, self._model_files, best_step)
 
 
 def _stateful_objects(state: State) -> dict[str, Any]:

@@ -1,13 +1,19 @@
 """Exports the model when training ends."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from composer import Callback, Logger, State
 
+from llmft.callbacks.best import Best
 from llmft.callbacks.intervals import is_last_step
 from llmft.checkpoint.export_live import export_model
+from llmft.checkpoint.manifest import DamagedCheckpoint
+from llmft.checkpoint.reader import Checkpoint
 from llmft.checkpoint.storage import Storage
+from llmft.checkpoint.training_state import load_weights
+from llmft.errors import RunError
 from llmft.model.language_model import LanguageModel
 
 
@@ -35,3 +41,27 @@ class Export(Callback):
             self._exported_step = state.timestamp.batch.value
             assert isinstance(state.model, LanguageModel)
             export_model(state.model, self.destination, self.dtype, self.stop_token_ids, self.merge_adapter)
+
+
+class ExportBest(Export):
+    """Leaves the best checkpoint's weights in the model."""
+
+    def __init__(self, best: Best, checkpoints: Storage, *settings: Any):
+        super().__init__(*settings)
+        self._best, self._checkpoints = best, checkpoints
+
+    def eval_before_all(self, state: State, logger: Logger) -> None:
+        """Which is the best is known only after the last evaluation."""
+
+    def fit_end(self, state: State, logger: Logger) -> None:
+        if self._best.step is not None:
+            storage = self._checkpoints / f"ba{self._best.step}"
+            try:
+                load_weights(Checkpoint(storage), state.model)
+            except DamagedCheckpoint as damage:
+                raise RunError(
+                    f"keep_best: {damage}; restore it, or delete it to export the next best, and run the same "
+                    "command again."
+                ) from None
+            storage.forget_copies()
+        super().fit_end(state, logger)

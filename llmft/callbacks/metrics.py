@@ -8,6 +8,9 @@ from composer import Logger, State
 from composer.loggers import LoggerDestination
 from composer.utils import dist
 
+from llmft.parallel import ranks
+from llmft.parallel.device_memory import peak_bytes
+
 Record = dict[str, Any]
 
 
@@ -48,6 +51,7 @@ class MetricsRecorder(LoggerDestination):
             "tokens": tokens,
             "target_tokens": int(targets),
             "tokens_per_second": round(tokens / now.batch_wct.total_seconds(), 1),
+            "peak_memory_bytes": ranks.largest(peak_bytes()),
             "world_size": dist.get_world_size(),
         }
         if balancing:
@@ -63,6 +67,8 @@ class MetricsRecorder(LoggerDestination):
             {
                 "step": step,
                 "eval_loss": float(values["CrossEntropy"]),
+                "eval_perplexity": float(torch.as_tensor(values["CrossEntropy"]).exp()),
+                "eval_token_accuracy": float(values["TokenAccuracy"]),
                 "eval_target_tokens": int(values["TargetTokens"]),
             }
         )

@@ -27,7 +27,10 @@ class Progress(Callback):
 
     def show(self, record: Record) -> None:
         if "eval_loss" in record:
-            self._console.print(f"step {record['step']}/{self._total_steps}  eval loss {record['eval_loss']:.4f}")
+            self._console.print(
+                f"step {record['step']}/{self._total_steps}  eval loss {record['eval_loss']:.4f}  "
+                f"perplexity {record['eval_perplexity']:.4g}  token accuracy {record['eval_token_accuracy']:.1%}"
+            )
         elif self._console.is_interactive:
             self._bar.update(self._task, completed=record["step"], description=self._describe(record))
             self._bar.start()

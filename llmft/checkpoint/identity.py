@@ -37,13 +37,22 @@ _NEUTRAL = (
     "max_device_memory",
     "packing",
     "run_name",
+    "samples",
     "save_folder",
     "save_interval",
     "save_num_checkpoints_to_keep",
     "train_loader.num_workers",
     "variables",
 )
-_LEAVE_THE_WEIGHTS = ("eval_first", "eval_interval", "eval_loader", "export", "max_duration")
+_LEAVE_THE_WEIGHTS = (
+    "early_stopping",
+    "eval_first",
+    "eval_interval",
+    "eval_loader",
+    "export",
+    "keep_best",
+    "max_duration",
+)
 
 Identity = dict[str, Any]
 
@@ -63,6 +72,9 @@ class Change:
     @property
     def forbids_resuming(self) -> bool:
         return _is_fixed(self.key)
+
+    def is_under(self, *sections: str) -> bool:
+        return _is_under(self.key, sections)
 
     @property
     def affects_the_weights(self) -> bool:

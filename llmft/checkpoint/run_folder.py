@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -18,6 +19,7 @@ from llmft.errors import ConfigError, RunError
 from llmft.scratch import scratch_folder
 
 FORMAT_VERSION = 1
+STARTS, SAMPLES = "starts.jsonl", "samples.jsonl"
 _CONFIG, _STATUS, _EXPORT = "config.yaml", "run.json", "hf"
 
 
@@ -26,6 +28,7 @@ class Status:
     identity: Identity
     is_finished: bool
     has_export: bool
+    stopped_early: bool = False
 
     def has_result_of(self, identity: Identity) -> bool:
         lacks_export = "export.dtype" in identity and not self.has_export
@@ -42,6 +45,7 @@ class RunFolder:
         # An object cannot be appended to, so it is uploaded from a local file now and then.
         self._metrics = ((self.path or scratch_folder()) / METRICS).absolute()
         self._lock: IO[str] | None = None
+        self._samples: dict[int, dict[str, Any]] = {}
 
     def __str__(self) -> str:
         return str(self.storage)
@@ -68,10 +72,10 @@ class RunFolder:
             status = None
         if not isinstance(status, dict) or status.get("llmft_format") != FORMAT_VERSION:
             raise ConfigError(f"save_folder: this llmft cannot read {self}/{_STATUS}; name another folder.")
-        return Status(status["identity"], status["finished"], _EXPORT in names)
+        return Status(status["identity"], status["finished"], _EXPORT in names, status.get("stopped_early", False))
 
     def require_nothing_to_lose(self) -> None:
-        if foreign := sorted(self.storage.names() & {_CONFIG, METRICS, _EXPORT}):
+        if foreign := sorted(self.storage.names() & {_CONFIG, METRICS, STARTS, SAMPLES, _EXPORT}):
             raise ConfigError(
                 f"save_folder: {self}/{foreign[0]} is not from a run and would be lost; name another folder."
             )
@@ -90,6 +94,18 @@ class RunFolder:
         with self._writing(), self._metrics.open("a") as file:
             file.write(json.dumps(record) + "\n")
 
+    def add_start(self, start: dict[str, Any]) -> None:
+        """The samples of steps that will be trained again go."""
+        self._write_lines(STARTS, [*self._read_lines(STARTS), start])
+        before = self._read_lines(SAMPLES)
+        self._samples = {line["step"]: line for line in before if start["step"] and line["step"] <= start["step"]}
+        if len(self._samples) != len(before):
+            self._write_lines(SAMPLES, self._samples.values())
+
+    def add_samples(self, step: int, samples: list[dict[str, str]]) -> None:
+        self._samples[step] = {"step": step, "samples": samples}
+        self._write_lines(SAMPLES, self._samples.values())
+
     def metrics(self) -> bytes:
         return self._metrics.read_bytes()
 
@@ -98,13 +114,26 @@ class RunFolder:
             with self._writing():
                 self.storage.put(METRICS, metrics)
 
-    def finish(self, identity: Identity) -> None:
+    def finish(self, identity: Identity, stopped_early: bool = False, best_step: int | None = None) -> None:
         self.upload_metrics(self.metrics())
         with self._writing():
-            self._write_status(identity, finished=True)
+            self._write_status(identity, finished=True, stopped_early=stopped_early, best_step=best_step)
 
-    def _write_status(self, identity: Identity, finished: bool) -> None:
-        status = {"llmft_format": FORMAT_VERSION, "finished": finished, "identity": identity}
+    def _read_lines(self, name: str) -> list[dict[str, Any]]:
+        lines = []
+        with self._writing():
+            for line in self.storage.fetch(name).read_bytes().splitlines() if name in self.storage.names() else []:
+                # These files only inform, so a damaged line must not hold up a run.
+                with contextlib.suppress(ValueError):
+                    lines.append(json.loads(line))
+        return [line for line in lines if isinstance(line, dict) and isinstance(line.get("step"), int)]
+
+    def _write_lines(self, name: str, lines: Iterable[dict[str, Any]]) -> None:
+        with self._writing():
+            self.storage.put(name, "".join(f"{json.dumps(line)}\n" for line in lines).encode())
+
+    def _write_status(self, identity: Identity, **outcome: Any) -> None:
+        status = {"llmft_format": FORMAT_VERSION, **outcome, "identity": identity}
         self.storage.put(_STATUS, json.dumps(status).encode())
 
     def _writing(self) -> contextlib.AbstractContextManager[None]:

@@ -33,6 +33,8 @@ class Contents:
     state: dict[str, Any]
     metrics: bytes
     model_files: Path
+    best_step: int | None = None
+    """Of an earlier checkpoint that must stay."""
 
 
 class Saver:
@@ -77,6 +79,20 @@ class Saver:
         """A rank may call this alone."""
         return self._pending is not None and self._pending.done() and self._pending.exception() is not None
 
+    def prune(self, newest: int, best: int | None) -> None:
+        """For rank 0 alone."""
+        self._damaged.discard(newest)
+        try:
+            whole = [
+                step for step in manifest.saved_steps(self._checkpoints) if step <= newest and step not in self._damaged
+            ]
+            kept = whole if self._keep == -1 else whole[-self._keep :]
+            for step in manifest.begun_steps(self._checkpoints):
+                if step < newest and step not in kept and step != best:
+                    (self._checkpoints / f"ba{step}").remove(manifest.MANIFEST)
+        except OSError as error:
+            warnings.warn(f"cannot delete old checkpoints in {self._checkpoints} ({error.strerror}).", stacklevel=1)
+
     def _plan(self, tensors: Tensors) -> write_shards.ShardPlan:
         layout = [(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()]
         if ranks.largest(self._planned is None or self._planned[0] != layout):
@@ -103,7 +119,7 @@ class Saver:
             with self._failing_together(storage):
                 if ranks.rank() == 0:
                     _commit(storage, contents, plan, [file for files in by_rank for file in files])
-                    self._prune(contents.step)
+                    self.prune(contents.step, contents.best_step)
                     self._folder.upload_metrics(contents.metrics)
         except RunError:
             # Every rank has stopped writing by now.
@@ -115,19 +131,6 @@ class Saver:
         fix = "the checkpoints before it are unharmed, so mend that and run the same command again"
         with ranks.together(self._group), storage_errors(RunError, f"cannot save {storage}", fix):
             yield
-
-    def _prune(self, newest: int) -> None:
-        self._damaged.discard(newest)
-        try:
-            whole = [
-                step for step in manifest.saved_steps(self._checkpoints) if step <= newest and step not in self._damaged
-            ]
-            kept = whole if self._keep == -1 else whole[-self._keep :]
-            for step in manifest.begun_steps(self._checkpoints):
-                if step < newest and step not in kept:
-                    (self._checkpoints / f"ba{step}").remove(manifest.MANIFEST)
-        except OSError as error:
-            warnings.warn(f"cannot delete old checkpoints in {self._checkpoints} ({error.strerror}).", stacklevel=1)
 
 
 def _host_memory_a_rank() -> float:

@@ -33,6 +33,9 @@ class Start:
     damaged: list[int] = field(default_factory=list)
     """The steps of the run's own checkpoints that were passed over."""
     metrics: bytes = b""
+    saved: list[int] = field(default_factory=list)
+    """The steps of the run's own checkpoints, up to the one that it starts from."""
+    stopped_early: bool = False
 
     @property
     def step(self) -> int:
@@ -62,13 +65,14 @@ def find_start(folder: RunFolder, config: Config, identity: Identity, total_step
             found = folder.status(), saved_steps(folder.checkpoints)
     status, steps = ranks.from_rank_zero(found)  # type: ignore[misc]
     if status and status.has_result_of(identity):
-        return Start(identity, is_finished=True)
+        return Start(identity, is_finished=True, stopped_early=status.stopped_early)
     if folder.path is not None and ranks.world_size() > 1 and (steps or config.save_interval != "never"):
         require_shared(folder.path)
 
     if steps:
         checkpoint = _own_checkpoint(folder, steps, config, identity)
-        return _resume(checkpoint, identity, total_steps, [step for step in steps if step > checkpoint.step])
+        _require_a_way_on(folder, status, identity)
+        return _resume(checkpoint, config, identity, total_steps, steps)
     _protect_result(folder, status, identity)
     if config.load_path is None:
         return Start(identity)
@@ -77,7 +81,7 @@ def find_start(folder: RunFolder, config: Config, identity: Identity, total_step
         say(f"Starting from the weights of {checkpoint}")
         _announce_another_base(checkpoint, identity)
         return Start(identity, weights=checkpoint)
-    return _resume(checkpoint, identity, total_steps, damaged=[])
+    return _resume(checkpoint, config, identity, total_steps, own_steps=[])
 
 
 def first_template_date(folder: RunFolder, config: Config) -> datetime.date | None:
@@ -109,6 +113,16 @@ def _protect_result(folder: RunFolder, status: Status | None, identity: Identity
         )
 
 
+def _require_a_way_on(folder: RunFolder, status: Status | None, identity: Identity) -> None:
+    changed = changes(status.identity, identity) if status and status.stopped_early else []
+    late = [change for change in changed if change.affects_the_weights or change.is_under("max_duration")]
+    if late and not any(change.is_under("early_stopping") for change in changed):
+        raise ConfigError(
+            f"early_stopping: it has ended the run in {folder}, so no step is left for {listed(late, 'and', 4)}; "
+            "raise early_stopping.patience to go on, or name another save_folder."
+        )
+
+
 def _announce_another_base(checkpoint: Checkpoint, identity: Identity) -> None:
     """An adapter's weights mean something only with the base and the scale that they were trained with."""
     keys = ("model.peft_config", "model.quantization")
@@ -135,10 +149,16 @@ def _own_checkpoint(folder: RunFolder, steps: list[int], config: Config, identit
     return checkpoint
 
 
-def _resume(checkpoint: Checkpoint, identity: Identity, total_steps: int, damaged: list[int]) -> Start:
+def _resume(
+    checkpoint: Checkpoint, config: Config, identity: Identity, total_steps: int, own_steps: list[int]
+) -> Start:
     changed = [change for change in changes(checkpoint.state["identity"], identity) if not _is_load_key(change)]
     anew = f"load_path={shlex.quote(str(checkpoint))} load_weights_only=true and another save_folder"
-    if refused := [change for change in changed if change.forbids_resuming]:
+    # Losses on two evaluation sets cannot be compared.
+    compared = ("eval_loader.dataset", "eval_loader.drop_last") if config.keeps_best else ()
+    has_losses = "eval_loader.dataset" in checkpoint.state["identity"]
+    refused = [change for change in changed if change.forbids_resuming or (has_losses and change.is_under(*compared))]
+    if refused:
         raise ConfigError(
             f"cannot resume from {checkpoint}, because this run differs in {listed(refused, 'and')}; "
             f"undo that, or start anew from its weights with {anew}."
@@ -158,7 +178,9 @@ def _resume(checkpoint: Checkpoint, identity: Identity, total_steps: int, damage
         say(f"Changed since then, and applied from here on: {listed(changed, 'and', len(changed))}")
     with ranks.together():
         metrics = checkpoint.file(METRICS).read_bytes()
-    return Start(identity, weights=checkpoint, state=checkpoint, damaged=damaged, metrics=metrics)
+    saved = [step for step in own_steps if step <= checkpoint.step]
+    damaged = own_steps[len(saved) :]
+    return Start(identity, weights=checkpoint, state=checkpoint, damaged=damaged, metrics=metrics, saved=saved)
 
 
 def _is_load_key(change: Change) -> bool:

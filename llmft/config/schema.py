@@ -11,6 +11,7 @@ from llmft.config.types import (
     Holdout,
     Interval,
     KeepCount,
+    Margin,
     Natural,
     RunLength,
     SaveInterval,
@@ -130,6 +131,18 @@ class ExportConfig:
 
 
 @dataclass(kw_only=True)
+class SamplesConfig:
+    prompts: Count | list[Text] = 3
+    max_new_tokens: Count = 64
+
+
+@dataclass(kw_only=True)
+class EarlyStoppingConfig:
+    patience: Count = 3
+    min_delta: Margin = 0
+
+
+@dataclass(kw_only=True)
 class Config:
     variables: dict[str, Any] = field(default_factory=dict)
     run_name: Text | None = None
@@ -153,6 +166,9 @@ class Config:
     eval_loader: LoaderConfig | None = None
     eval_interval: Interval = "1ep"
     eval_first: bool = False
+    samples: SamplesConfig | None = None
+    keep_best: bool | None = None
+    early_stopping: EarlyStoppingConfig | None = None
 
     optimizer: Component = field(default_factory=lambda: Component("adamw", {"lr": 2e-5, "weight_decay": 0}))
     scheduler: Component = field(default_factory=lambda: Component("cosine_with_warmup", {"t_warmup": "0.03dur"}))
@@ -174,6 +190,10 @@ class Config:
         self.run_name = self.run_name or Path(self.save_folder).resolve().name
         self.notices: list[str] = []
         """What loading has to tell about the file. It is no key."""
+
+    @property
+    def keeps_best(self) -> bool:
+        return bool(self.keep_best or self.early_stopping)
 
     def loaders(self) -> dict[str, LoaderConfig]:
         """The loaders that are set, by their keys."""

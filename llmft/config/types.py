@@ -48,6 +48,7 @@ def _is_save_interval(text: str) -> bool:
 Text = Annotated[str, Rule("text", lambda text: bool(text.strip()))]
 Count = Annotated[int, Rule("a whole number above 0", lambda number: number > 0)]
 Weight = Annotated[float, Rule("a number above 0", lambda number: 0 < number < float("inf"))]
+Margin = Annotated[float, Rule("a number from 0", lambda number: 0 <= number < float("inf"))]
 Share = Annotated[float, Rule("a share above 0, up to 1", lambda number: 0 < number <= 1)]
 Natural = Annotated[int, Rule("a whole number from 0", lambda number: number >= 0)]
 Seed = Annotated[int, Rule("a whole number from 0 to 2147483647", lambda number: 0 <= number < 2**31)]

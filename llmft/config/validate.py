@@ -34,6 +34,11 @@ def validate(config: Config) -> None:
         check_location(config.load_path, "load_path")
     elif config.load_weights_only:
         raise ConfigError("load_weights_only: there is nothing to load; set load_path, or remove load_weights_only.")
+    _check_evaluation(config)
+    _check_best(config)
+
+
+def _check_evaluation(config: Config) -> None:
     holdout = config.train_loader.dataset.holdout
     if config.eval_loader is not None and (holdout or config.eval_loader.dataset.holdout):
         key = "train_loader" if holdout else "eval_loader"
@@ -41,16 +46,20 @@ def validate(config: Config) -> None:
             f"{key}.dataset.holdout: eval_loader is the evaluation set already; remove holdout, "
             "or set it in train_loader with eval_loader=null."
         )
-    if (
-        config.eval_loader is None
-        and not holdout
-        and (config.eval_first or config.eval_interval != Config.eval_interval)
-    ):
-        key = "eval_first" if config.eval_first else "eval_interval"
-        raise ConfigError(
-            f"{key}: there is nothing to evaluate on; set eval_loader.dataset.path or "
-            f"train_loader.dataset.holdout, or remove {key}."
-        )
+    for key in ("eval_first", "eval_interval", "keep_best", "early_stopping"):
+        if config.eval_loader is None and not holdout and getattr(config, key) not in (False, getattr(Config, key)):
+            raise ConfigError(
+                f"{key}: there is nothing to evaluate on; set eval_loader.dataset.path or "
+                f"train_loader.dataset.holdout, or remove {key}."
+            )
+
+
+def _check_best(config: Config) -> None:
+    if config.early_stopping and config.keep_best is False:
+        raise ConfigError("keep_best: early_stopping always ends with the best weights; remove one of the two.")
+    if config.keeps_best and config.save_interval == "never":
+        key = "keep_best" if config.keep_best else "early_stopping"
+        raise ConfigError(f"{key}: the best weights are kept as a checkpoint, but save_interval is never; remove that.")
 
 
 def check_location(location: str, key: str) -> None:

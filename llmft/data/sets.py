@@ -69,11 +69,15 @@ def build_datasets(config: Config, build: Callable[[LoaderConfig, str], Data]) -
         assert isinstance(whole, Dataset)
         datasets["train_loader"], datasets["eval_loader"] = hold_out(whole, amount, config.seed)
     for key, dataset in datasets.items():
-        say(f"{'Training' if key == 'train_loader' else 'Evaluation'} data: {dataset.describe()}")
+        say(summary(key, dataset))
         dataset.account.findings.warn(f"{key}.dataset")
     if "eval_loader" in datasets:
         warn_about_overlap(*(_known_digests(datasets[key]) for key in ("train_loader", "eval_loader")))
     return datasets
+
+
+def summary(key: str, dataset: Data) -> str:
+    return f"{'Training' if key == 'train_loader' else 'Evaluation'} data: {dataset.describe()}"
 
 
 def steps_of(config: Config, dataset: Data, key: str) -> BaseSteps:

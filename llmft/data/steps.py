@@ -33,6 +33,10 @@ class BaseSteps(abc.ABC):
     def share(self, step: int, rank: int, world_size: int) -> list[Example]:
         """It may be empty."""
 
+    @abc.abstractmethod
+    def first(self, count: int) -> list[Example]:
+        """Up to `count` examples from the start of the data. They are not counted as read."""
+
     def usual_lengths(self, world_size: int) -> list[int]:
         """Like those of a rank's share."""
         return [self.longest] * math.ceil(min(self.batch_size, len(self.dataset)) / world_size)
@@ -85,6 +89,9 @@ class Steps(BaseSteps):
     def share(self, step: int, rank: int, world_size: int) -> list[Example]:
         indices = self.indices(step)
         return [self.dataset[index] for index in indices[balance(self.lengths[indices].tolist(), world_size)[rank]]]
+
+    def first(self, count: int) -> list[Example]:
+        return [self.dataset[index] for index in range(min(count, len(self.dataset)))]
 
     def usual_lengths(self, world_size: int) -> list[int]:
         return list(map(len, self.share(0, 0, world_size)))

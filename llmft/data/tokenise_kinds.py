@@ -9,6 +9,7 @@ from llmft.data.account import Account
 from llmft.data.example import IGNORED, Example
 from llmft.data.findings import Finding
 from llmft.data.kinds import MASKABLE, Kind, MaskedExample, joined, source_and_target
+from llmft.data.prompts import prompt_ids
 from llmft.data.rows import PromptRow, Row, TextRow, TokenRow
 from llmft.data.tokenise import Tokeniser
 from llmft.data.values import RowError
@@ -26,7 +27,8 @@ class Seq2SeqTokeniser(Tokeniser):
     def _encode(self, row: Row, account: Account) -> tuple[Example, set[Finding]]:
         found = set()
         if isinstance(row, PromptRow):
-            source, target = self._source_of(row), self._target_of(row.response)
+            source = prompt_ids(self._encoder.tokenizer, self.kind, row.prompt, row.system)
+            target = self._target_of(row.response)
             found = self._encoder.findings([row.system, row.prompt, row.response], [row.response])
             account.stops["last"].add(target[-1])
         elif isinstance(row, TokenRow) and row.labels is not row.input_ids:
@@ -40,15 +42,6 @@ class Seq2SeqTokeniser(Tokeniser):
         if not source or target[:1] == [IGNORED]:
             raise RowError(f"the source is empty or the labels start with {IGNORED}; give the target alone as labels.")
         return joined(np.array(source, np.int32), np.array(target, np.int32)), found
-
-    def _source_of(self, row: PromptRow) -> list[int]:
-        tokenizer = self._encoder.tokenizer
-        if not tokenizer.chat_template:
-            return tokenizer.encode("\n\n".join(filter(None, [row.system, row.prompt])), verbose=False)
-        turns = [("system", row.system)] * bool(row.system) + [("user", row.prompt)]
-        messages = [{"role": role, "content": content} for role, content in turns]
-        text = str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
-        return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def _target_of(self, text: str) -> list[int]:
         tokenizer = self._encoder.tokenizer

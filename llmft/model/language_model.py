@@ -17,7 +17,7 @@ from llmft.model import loss
 from llmft.model.adapter import adapter_of
 from llmft.model.attention import PACKED_ATTENTION, packing_arguments
 from llmft.model.head import LogitTransform, bypassed
-from llmft.model.metrics import CrossEntropy, TargetTokens
+from llmft.model.metrics import CrossEntropy, TargetTokens, TokenAccuracy
 
 
 class LanguageModel(HuggingFaceModel):
@@ -34,7 +34,7 @@ class LanguageModel(HuggingFaceModel):
         with muted("composer"), muted("transformers"):
             super().__init__(
                 model,
-                eval_metrics=[CrossEntropy(), TargetTokens()],
+                eval_metrics=[CrossEntropy(), TargetTokens(), TokenAccuracy()],
                 shift_labels=self.kind is Kind.CAUSAL,
                 should_save_peft_only=False,
             )
@@ -72,12 +72,12 @@ class LanguageModel(HuggingFaceModel):
     def forward(self, batch: Microbatch) -> dict[str, Any]:
         """The mean objective as `loss`, with `cross_entropy_sum`, `num_targets` and perhaps the experts' `aux_loss`.
 
+        Without gradients there is `num_correct` too.
         Without labels it returns `logits` instead, at the batch's `target_positions` if it has them.
         The loss is computed here, not in `loss()`, because FSDP has gathered the head's weights only in here.
         """
         input_ids, positions = batch["input_ids"], batch.get("target_positions")
-        mixed = self.compute_dtype != torch.float32
-        with torch.autocast(input_ids.device.type, self.compute_dtype, enabled=mixed, cache_enabled=False):
+        with self._autocast(input_ids.device):
             states, outputs = self._final_states(batch)
             balancing = self._balancing_loss(outputs) if self._balances_experts else None
             del outputs
@@ -95,7 +95,7 @@ class LanguageModel(HuggingFaceModel):
                 positions = target_positions(batch["labels"], self.kind)
             targets = states.flatten(0, 1).index_select(0, positions)
             labels = batch["labels"].flatten()[positions + (self.kind is Kind.CAUSAL)]
-            objective, cross_entropy = self._summed_losses(targets, labels, input_ids.numel())
+            objective, cross_entropy, *correct = self._summed_losses(targets, labels, input_ids.numel())
         num_targets = batch.get("num_targets", len(positions))
         # A filler's loss is zero, but stays attached to the graph so that its rank joins the reductions.
         counts = float(num_targets > 0)
@@ -104,6 +104,8 @@ class LanguageModel(HuggingFaceModel):
             "cross_entropy_sum": cross_entropy * counts,
             "num_targets": num_targets,
         }
+        if correct:
+            results["num_correct"] = correct[0] * counts
         if balancing is not None:
             weight, aux_loss = balancing
             results |= {"loss": results["loss"] + counts * weight * aux_loss, "aux_loss": aux_loss.detach()}
@@ -117,12 +119,19 @@ class LanguageModel(HuggingFaceModel):
         return self(batch) if outputs is None else outputs
 
     def update_metric(self, batch: Microbatch, outputs: dict[str, Any], metric: Metric) -> dict:
-        metric.update(outputs["cross_entropy_sum"], outputs["num_targets"])
+        metric.update(outputs)
         return {}
 
     def generate(self, input_ids: torch.Tensor, **kwargs: Any) -> Any:
+        """transformers' own. Under sharding every rank must call this, and stop at the same token."""
         self._use_attention(self.padded_attention)
-        return super().generate(input_ids, **kwargs)
+        # Each new length of the cache would be compiled anew.
+        with self._autocast(input_ids.device), torch.compiler.set_stance("force_eager"):
+            return self.model.generate(input_ids=input_ids, **kwargs)
+
+    def _autocast(self, device: torch.device) -> torch.autocast:
+        mixed = self.compute_dtype != torch.float32
+        return torch.autocast(device.type, self.compute_dtype, enabled=mixed, cache_enabled=False)
 
     def _final_states(self, batch: Microbatch) -> tuple[torch.Tensor, Any]:
         """For every position, the head's input on the fused path or else the model's own logits, and all it returns."""
@@ -166,9 +175,7 @@ class LanguageModel(HuggingFaceModel):
         head = self.model.get_output_embeddings()
         return self.logit_transform(nn.functional.linear(states, head.weight, head.bias))
 
-    def _summed_losses(
-        self, states: torch.Tensor, labels: torch.Tensor, tokens: int
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def _summed_losses(self, states: torch.Tensor, labels: torch.Tensor, tokens: int) -> tuple[torch.Tensor, ...]:
         head = self.model.get_output_embeddings()
         vocab_size = states.shape[-1] if self.logit_transform is None else head.out_features
         rows = loss.chunk_size(vocab_size, tokens, states.device)

@@ -29,22 +29,27 @@ def summed_losses(
     to_logits: Callable[[torch.Tensor], torch.Tensor],
     objective: Objective | None,
     rows_per_chunk: int,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The sums of any objective and of the cross-entropy. Backward computes each chunk's logits again."""
+) -> tuple[torch.Tensor, ...]:
+    """The sums of any objective and of the cross-entropy, and without gradients the count of right predictions too.
+
+    Backward computes each chunk's logits again.
+    """
+    evaluates = not torch.is_grad_enabled()
 
     def of_chunk(states: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         logits = to_logits(states)
         cross_entropy = nn.functional.cross_entropy(logits, labels, reduction="sum")
+        correct = [(logits.argmax(-1) == labels).sum(dtype=torch.float32)] if evaluates else []
         if objective is None:
-            return torch.stack([cross_entropy, cross_entropy.detach()])
+            return torch.stack([cross_entropy, cross_entropy.detach(), *correct])
         losses = objective(logits, labels)
         if losses.shape != labels.shape:
             raise ValueError(f"token_losses gave shape {list(losses.shape)} for {len(labels)} labels; give one each.")
-        return torch.stack([losses.sum(), cross_entropy.detach()])
+        return torch.stack([losses.sum(), cross_entropy.detach(), *correct])
 
     chunks = zip(states.split(rows_per_chunk), labels.split(rows_per_chunk), strict=True)
     sums = torch.stack([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]).sum(0)
-    return sums[0], sums[1].detach()
+    return sums[0], *sums[1:].detach()
 
 
 def cross_entropy_and_gradient(

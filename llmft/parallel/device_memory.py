@@ -2,6 +2,8 @@
 
 import contextlib
 import re
+import resource
+import sys
 
 import torch
 from composer.utils import dist
@@ -38,6 +40,13 @@ def tensor_limit(device: torch.device) -> int:
     free, total = torch.cuda.mem_get_info(device)
     capped = int(torch.cuda.get_per_process_memory_fraction(device) * total)
     return min(capped, free + torch.cuda.memory_reserved(device) - _LOADED_LATER)
+
+
+def peak_bytes() -> int:
+    """The most that this rank has held so far: of tensors on a GPU, or else of the host's memory."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def host_memory_a_rank() -> int:

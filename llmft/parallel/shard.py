@@ -8,7 +8,7 @@ import torch.distributed as dist
 from composer.models import HuggingFaceModel
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
 from llmft import compat
@@ -38,6 +38,7 @@ def apply_fsdp_plan(model: HuggingFaceModel, plan: FSDPPlan, device: torch.devic
         _receive(model.parameters(), device)
     else:
         _shard(model, blocks, plan, device)
+        register_fsdp_forward_method(model, "generate")
 
 
 def reshard(model: nn.Module) -> None:

@@ -85,6 +85,7 @@ def assert_same_records(actual, expected, tolerance=1e-5):
     """Lines of `metrics.jsonl`, but for what the hardware decides."""
 
     def results(records):
-        return [{key: record[key] for key in record.keys() - {"tokens_per_second", "world_size"}} for record in records]
+        hardware = {"tokens_per_second", "peak_memory_bytes", "world_size"}
+        return [{key: record[key] for key in record.keys() - hardware} for record in records]
 
     assert results(actual) == [pytest.approx(record, rel=tolerance, abs=1e-12) for record in results(expected)]

@@ -119,6 +119,15 @@ class MixedSteps(BaseSteps):
             examples = self._next_usable(step)
         return [examples[at] for at in balance(list(map(len, examples)), world_size)[rank]]
 
+    def first(self, count: int) -> list[Example]:
+        """From each source in turn."""
+        sources = [source.data for source in self.dataset.sources]
+        found: list[Example] = []
+        for row, data in itertools.product(range(count), sources):
+            if row < len(data):
+                found += data.examples(row, Account()) if isinstance(data, Shards) else [data[row]]
+        return found[:count]
+
     def report(self) -> None:
         """What could not be said at the start, since the rows had not been read."""
         for source in self.dataset.sources:

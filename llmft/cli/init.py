@@ -1,14 +1,15 @@
-"""Write a config and sample data into a folder, ready to train."""
+"""Write a config, its schema for editors and sample data into a folder, ready to train."""
 
 import argparse
 import shlex
-import shutil
 from pathlib import Path
 
+from llmft.config.json_schema import json_schema_text
 from llmft.errors import ConfigError
 
 _STARTER = Path(__file__).parents[1] / "starter"
 _FILES = ("train.yaml", "data/train.jsonl", "data/eval.jsonl")
+_SCHEMA = "llmft.schema.json"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,13 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     folder: Path = arguments.folder
-    for name in _FILES:
+    files = {name: (_STARTER / name).read_bytes() for name in _FILES} | {_SCHEMA: json_schema_text().encode()}
+    files["train.yaml"] = f"# yaml-language-server: $schema={_SCHEMA}\n".encode() + files["train.yaml"]
+    for name in files:
         if (folder / name).exists():
             raise ConfigError(f"{folder / name} exists already and would be overwritten; name another folder.")
     try:
         (folder / "data").mkdir(parents=True, exist_ok=True)
-        for name in _FILES:
-            shutil.copyfile(_STARTER / name, folder / name)
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
     except OSError as error:
         raise ConfigError(f"cannot write to {folder} ({error.strerror}); name another folder.") from None
     print(f"Wrote train.yaml and sample data. To train:\n  cd {shlex.quote(str(folder))}\n  llmft train train.yaml")

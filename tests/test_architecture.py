@@ -30,6 +30,7 @@ LAYERS = [
     "callbacks",
     "algorithms",
     "memory",
+    "report",
     "checkpoint",
     "model",
     "data",

@@ -16,6 +16,7 @@ WRONG = [ROOT / "yamls/opt.yaml", "sead=1"]
         pytest.param(["-m", "llmft", "--help"], 0, id="help"),
         pytest.param(["-m", "llmft", "schema"], 0, id="schema"),
         pytest.param(["-m", "llmft", "init", "project"], 0, id="init"),
+        pytest.param(["-m", "llmft", "report", ROOT / "tests/stored/v1/run", "--out", "page.html"], 0, id="report"),
         pytest.param(["-m", "llmft", "train", *WRONG], 2, id="train"),
         pytest.param(["-m", "llmft", "inspect", *WRONG], 2, id="inspect"),
         pytest.param([ROOT / "train.py", *WRONG], 2, id="script"),

@@ -1,0 +1,55 @@
+"""Which metrics the page charts, and how their numbers are written."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Metric:
+    key: str
+    """In `metrics.jsonl`."""
+    title: str
+    unit: str = ""
+    factor: float = 1
+    """From the recorded value to `unit`."""
+    from_zero: bool = False
+    """Otherwise the axis fits the values, and turns logarithmic if a spike would flatten them."""
+
+    @property
+    def is_evaluation(self) -> bool:
+        return self.key.startswith("eval_")
+
+
+LOSS = Metric("loss", "Training loss")
+EVAL_LOSS = Metric("eval_loss", "Evaluation loss")
+SPEED = Metric("tokens_per_second", "Speed", "tokens/s", from_zero=True)
+MEMORY = Metric("peak_memory_bytes", "Peak memory", "GiB", 2**-30, from_zero=True)
+SECTIONS = {
+    "Evaluation": (
+        EVAL_LOSS,
+        Metric("eval_perplexity", "Perplexity"),
+        Metric("eval_token_accuracy", "Token accuracy", "%", 100),
+    ),
+    "Optimisation": (
+        Metric("lr", "Learning rate", from_zero=True),
+        Metric("grad_norm", "Gradient norm"),
+        Metric("objective", "Objective"),
+        Metric("aux_loss", "Balancing loss"),
+    ),
+    "Hardware": (SPEED, MEMORY),
+}
+RECORDED = (LOSS.key, "tokens", "world_size", *(metric.key for section in SECTIONS.values() for metric in section))
+
+_SUFFIXES = ("", "k", "M", "B", "T")
+
+
+def written(value: float, digits: int = 4) -> str:
+    """Such as 0.6931, 66.8k or 2e-5."""
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "∞" if value > 0 else "-∞"
+    value = float(f"{value:.{digits}g}") + 0
+    if value and not 1e-3 <= abs(value) < 1e15:
+        mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
+        return f"{float(mantissa):.{digits}g}e{int(exponent)}"
+    thousands = int(math.log10(abs(value))) // 3 if abs(value) >= 1e3 else 0
+    return f"{value / 1000**thousands:.{max(digits, 3)}g}{_SUFFIXES[thousands]}"

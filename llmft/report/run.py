@@ -1,0 +1,121 @@
+"""What a run's folder holds, running or finished. Only `run.json` must be there."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import yaml
+
+from llmft.checkpoint.manifest import METRICS
+from llmft.checkpoint.storage import Storage, storage_errors
+from llmft.errors import ConfigError
+from llmft.report.metrics import RECORDED
+from llmft.report.records import Record, Series, read_records, read_series
+
+_FORMAT_VERSION = 1
+_STATUS, _CONFIG, _STARTS, _SAMPLES = "run.json", "config.yaml", "starts.jsonl", "samples.jsonl"
+
+
+@dataclass(frozen=True)
+class Event:
+    """A restart, a change of the world size, or both."""
+
+    step: int
+    """The steps done before it."""
+    start: Record | None
+    resize: tuple[int, int] | None
+
+    def __str__(self) -> str:
+        if self.resize is None:
+            return "Restart"
+        return f"{'World' if self.start is None else 'Restart, world'} size {self.resize[0]} to {self.resize[1]}"
+
+
+@dataclass
+class Run:
+    name: str
+    location: str
+    is_finished: bool
+    settings: dict[str, str]
+    """By dotted key."""
+    series: dict[str, Series]
+    starts: list[Record]
+    samples: list[Record]
+    warnings: list[str]
+
+    @property
+    def last_step(self) -> int:
+        return max((int(series.steps[-1]) for series in self.series.values()), default=0)
+
+    @property
+    def latest_start(self) -> Record:
+        return self.starts[-1] if self.starts else {}
+
+    def events(self) -> list[Event]:
+        # From the steps, which older folders have too.
+        resizes = {}
+        if (sizes := self.series.get("world_size")) is not None:
+            for index in np.flatnonzero(np.nan_to_num(np.diff(sizes.values))):
+                resizes[int(sizes.steps[index])] = (int(sizes.values[index]), int(sizes.values[index + 1]))
+        # Of several starts from one step, the last is the one whose steps were kept.
+        restarts = [Event(start["step"], start, resizes.pop(start["step"], None)) for start in self.starts[:0:-1]]
+        others = [Event(step, None, resize) for step, resize in resizes.items()]
+        return sorted([*reversed(restarts), *others], key=lambda event: event.step)
+
+
+def read_runs(folders: Sequence[Storage]) -> list[Run]:
+    """Each with a name of its own."""
+    runs = [_read_run(folder) for folder in folders]
+    uses = Counter(run.name for run in runs)
+    for number, run in enumerate(runs, 1):
+        if uses[run.name] > 1:
+            run.name = f"{run.name} ({number})"
+    return runs
+
+
+def _read_run(folder: Storage) -> Run:
+    with storage_errors(ConfigError, f"cannot read {folder}", "name a run's save_folder"):
+        names = folder.names()
+        if _STATUS not in names:
+            cause = f"it has no {_STATUS}" if names else "it is empty or does not exist"
+            raise ConfigError(f"{folder} is not a run: {cause}; name the save_folder of a job that has started.")
+        files = {
+            name: folder.fetch(name).read_bytes() if name in names else b""
+            for name in (_STATUS, _CONFIG, METRICS, _STARTS, _SAMPLES)
+        }
+    is_finished = _is_finished(files[_STATUS], f"{folder}/{_STATUS}")
+    damaged, warnings = {}, []
+    series, damaged[METRICS] = read_series(files[METRICS], RECORDED)
+    starts, damaged[_STARTS] = read_records(files[_STARTS])
+    samples, damaged[_SAMPLES] = read_records(files[_SAMPLES])
+    warnings += [f"Damaged lines of {name} left out: {count:,}." for name, count in damaged.items() if count]
+    try:
+        settings = dict(_flattened(yaml.safe_load(files[_CONFIG]) or {}))
+    except (yaml.YAMLError, AttributeError):
+        settings = {}
+        warnings.append(f"{_CONFIG} is damaged, and left out.")
+    name = settings.get("run_name") or str(folder).rpartition("/")[2]
+    return Run(name, str(folder), is_finished, settings, series, starts, samples, warnings)
+
+
+def _is_finished(content: bytes, place: str) -> bool:
+    try:
+        status = json.loads(content)
+        version, is_finished = int(status["llmft_format"]), bool(status["finished"])
+    except (ValueError, KeyError, TypeError):
+        raise ConfigError(f"{place} is damaged or not llmft's; name a run's save_folder.") from None
+    if version > _FORMAT_VERSION:
+        raise ConfigError(f"{place} has format version {version}, from a newer llmft; upgrade llmft to read it.")
+    return is_finished
+
+
+def _flattened(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in section.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{name}.")
+        elif value is not None:
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+            yield f"{prefix}{name}", text

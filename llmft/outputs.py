@@ -13,6 +13,7 @@ from llmft.callbacks import Checkpoints, Export
 from llmft.callbacks.best import Best
 from llmft.callbacks.export import ExportBest
 from llmft.callbacks.samples import Samples
+from llmft.checkpoint.model_card import ModelCard, describe_origin
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.start import Start
 from llmft.config import Config
@@ -87,7 +88,9 @@ class Outputs:
         if (export := self._config.export) is None:
             return None
         keeps_masters = export.dtype == "auto" and not export.merge_adapter
-        settings = self._folder.export, torch.float32 if keeps_masters else dtype, stop_token_ids, export.merge_adapter
+        dtype = torch.float32 if keeps_masters else dtype
+        card = ModelCard(self._start.identity, describe_origin(self._config))
+        settings = self._folder.export, dtype, stop_token_ids, export.merge_adapter, card
         return Export(*settings) if self._best is None else ExportBest(self._best, self._folder.checkpoints, *settings)
 
     def _data_lines(self) -> list[str]:

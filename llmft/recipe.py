@@ -3,17 +3,16 @@
 import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping
-from typing import Any
 
 import composer
 import torch
+from composer.loggers import LoggerDestination
 from composer.utils import ParallelismConfig, dist
 from transformers import PreTrainedTokenizerBase
 
-from llmft import signals
-from llmft.algorithms import AutoMicrobatching, GradientClipping, LearningRate, LossScaling, StepSeed
+from llmft import extensions, signals
+from llmft.algorithms import AutoMicrobatching, LearningRate, LossScaling, StepSeed
 from llmft.callbacks import MetricsRecorder, Progress
 from llmft.callbacks.intervals import EvaluationSchedule, Interval
 from llmft.callbacks.samples import build_samples
@@ -22,7 +21,6 @@ from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.start import TEMPLATE_DATE, Start, find_start, first_template_date
 from llmft.checkpoint.training_state import load_weights
 from llmft.config import Config
-from llmft.config.components import instantiate, resolve
 from llmft.config.duration import Duration
 from llmft.config.schema import LoaderConfig
 from llmft.console import say
@@ -38,6 +36,7 @@ from llmft.data.tokenizer import (
     tokenizer_fingerprint,
 )
 from llmft.errors import ConfigError
+from llmft.loggers import Place, Relay, saved_run_ids
 from llmft.memory.advice import require_room, tokens_for_checks
 from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import expected_footprint
@@ -86,7 +85,8 @@ class Recipe:
                 say(f"This run has finished already: see {result}. Raise {key} to train on.")
                 return
             trainer = self.build_trainer()
-            with signals.stop_between_steps(), self._outputs.checkpoints.finishing_its_save():
+            checkpoints = self._outputs.checkpoints
+            with signals.stop_between_steps(), self._relay.reporting_the_end(), checkpoints.finishing_its_save():
                 self._train(trainer)
                 self.train_steps.report()
                 trainer.close()
@@ -136,6 +136,9 @@ class Recipe:
         start = self.start
         with ranks.together():
             algorithms, callbacks, schedule = self.build_algorithms(), self.build_callbacks(), self.build_schedule()
+            loggers = self.build_loggers()
+        extensions.announce_unheard(callbacks, loggers)
+        self._relay = Relay(loggers, self.config, self.folder, start.metrics)
         for steps in self.steps.values():
             if isinstance(steps.dataset, Mixture):
                 steps.dataset.open()
@@ -170,7 +173,7 @@ class Recipe:
             optimizers=optimizer,
             algorithms=[StepSeed(self.config.seed), LearningRate(schedule), *algorithms, *scaling, self.microbatching],
             callbacks=[progress, *callbacks, *self._outputs.callbacks],
-            loggers=[MetricsRecorder([self.folder.add_record, progress.show])],
+            loggers=[MetricsRecorder([self.folder.add_record, progress.show, self._relay.add_record]), self._relay],
             train_dataloader=self._data_spec("train_loader", start.step),
             eval_dataloader=self._evaluator(),
             max_duration=f"{self.total_steps}ba",
@@ -236,19 +239,16 @@ class Recipe:
         return build_schedule(self.config.scheduler, self.total_steps, self.train_steps.count)
 
     def build_algorithms(self) -> list[composer.Algorithm]:
-        # They expect Composer's own batches and unsharded weights, and would fail mid-run.
-        if theirs := [name for name in self.config.algorithms if name.startswith("composer.")]:
-            raise ConfigError(f"algorithms: Composer's own, such as {theirs[0]}, are not supported yet; remove it.")
-        algorithms = _build_each(
-            self.config.algorithms, "algorithms", {"gradient_clipping": GradientClipping}, composer.Algorithm
-        )
-        if any(isinstance(algorithm, GradientClipping) for algorithm in algorithms):
-            return algorithms
-        return [*algorithms, GradientClipping(math.inf)]
+        return extensions.build_algorithms(self.config)
 
     def build_callbacks(self) -> list[composer.Callback]:
         """The config's own. Metrics, progress, checkpoints and export come on top."""
-        return _build_each(self.config.callbacks, "callbacks", {}, composer.Callback)
+        return extensions.build_callbacks(self.config)
+
+    def build_loggers(self) -> list[LoggerDestination]:
+        """They hear the records of `metrics.jsonl`, and what the algorithms and callbacks log."""
+        run_ids = saved_run_ids(self.folder) if self.config.loggers else {}
+        return extensions.build_loggers(Place(self.config, self.folder.path, self.start.step, run_ids))
 
     def _train(self, trainer: composer.Trainer) -> None:
         step = self.start.step
@@ -262,6 +262,7 @@ class Recipe:
             self._outputs.end_without_training(trainer)
 
     def _check_components(self) -> None:
+        extensions.check_extensions(self.config)
         # A subclass's own optimizer or schedule may take other arguments from the config.
         if type(self).build_optimizer is Recipe.build_optimizer:
             check_optimizer(self.config.optimizer)
@@ -312,12 +313,3 @@ def _require_same_data(fingerprints: Mapping[str, str | None]) -> None:
                 f"{key}: rank {others[0]} has other examples than rank 0; give all nodes the same files, and have "
                 "preprocessing_fn give the same row each time."
             )
-
-
-def _build_each(
-    section: Mapping[str, dict[str, Any] | None], key: str, built_ins: Mapping[str, type], base: type
-) -> list[Any]:
-    return [
-        instantiate(resolve(name, key, built_ins, base), f"{key}.{name}", arguments or {})
-        for name, arguments in section.items()
-    ]

@@ -18,8 +18,8 @@ from tests.support.models import tiny_model
 
 
 def pytest_configure():
-    # No test may reach AWS or use someone's keys. Those of S3 name their own server on top of this.
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
+    # No test may reach a service or use someone's keys. Those of S3 name their own server on top of this.
+    for name in [name for name in os.environ if name.startswith(("AWS_", "DATABRICKS_", "MLFLOW_", "WANDB_"))]:
         del os.environ[name]
     os.environ.update(
         AWS_ACCESS_KEY_ID="test",
@@ -29,7 +29,12 @@ def pytest_configure():
         AWS_CONFIG_FILE=os.devnull,
         S3_ENDPOINT_URL="http://127.0.0.1:9",
         LLMFT_CACHE=tempfile.mkdtemp(prefix="llmft-tests-"),
+        MLFLOW_DISABLE_TELEMETRY="true",
+        WANDB_ERROR_REPORTING="false",
+        WANDB_MODE="offline",
     )
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        os.environ[name] = os.path.join(os.environ["LLMFT_CACHE"], "wandb")
 
 
 def pytest_unconfigure():

@@ -170,7 +170,6 @@ def test_a_wrong_file_is_named_with_its_fix(load, text, message):
     "override",
     [
         "precision=amp_fp8",
-        "loggers={wandb: {}}",
     ],
 )
 def test_a_setting_whose_feature_is_missing_is_refused_not_ignored(load, override):

@@ -192,7 +192,6 @@ class NeverLoads(llmft.Recipe):
         ("optimizer.lr=-1", "optimizer: Invalid learning rate"),
         ("optimizer={name: adamw, betas: [0.9]}", "use two numbers"),
         ("optimizer.nesterov=nope", "use true or false"),
-        ("algorithms={composer.algorithms.EMA: {}}", "not supported yet"),
         ("optimizer={name: adamw_8bit, betas: [0.9, 1]}", "betas from 0 to below 1"),
         ("scheduler={name: cosine_with_warmup, t_warmup: 10}", "scheduler.t_warmup: 10 is not valid"),
         ("scheduler.t_max=1ba", "scheduler.t_max: 1 steps end before the run's 3"),

@@ -15,6 +15,7 @@ from llmft.callbacks.best import Best
 from llmft.callbacks.intervals import Interval, is_last_step, is_within_epoch
 from llmft.checkpoint import training_state, tree
 from llmft.checkpoint.base_model import describe_base
+from llmft.checkpoint.model_card import describe_origin
 from llmft.checkpoint.model_files import write_model_files
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.saver import Contents, Saver
@@ -186,6 +187,7 @@ class Checkpoints(Callback):
             values = {
                 "versions": compat.VERSIONS,
                 "identity": self._start.identity,
+                "origin": describe_origin(self._config),
                 "clock": tree.split(state.timestamp.state_dict(), "clock", tensors),
                 "owes_evaluation": owes_evaluation,
                 "export_dtype": str(self._export_dtype).removeprefix("torch."),

@@ -10,11 +10,11 @@ from llmft.callbacks.best import Best
 from llmft.callbacks.intervals import is_last_step
 from llmft.checkpoint.export_live import export_model
 from llmft.checkpoint.manifest import DamagedCheckpoint
+from llmft.checkpoint.model_card import ModelCard
 from llmft.checkpoint.reader import Checkpoint
 from llmft.checkpoint.storage import Storage
 from llmft.checkpoint.training_state import load_weights
 from llmft.errors import RunError
-from llmft.model.language_model import LanguageModel
 
 
 class Export(Callback):
@@ -24,11 +24,13 @@ class Export(Callback):
         dtype: torch.dtype = torch.float32,
         stop_token_ids: Collection[int] = (),
         merge_adapter: bool = True,
+        card: ModelCard | None = None,
     ):
         self.destination = destination
         self.dtype = dtype
         self.stop_token_ids = stop_token_ids
         self.merge_adapter = merge_adapter
+        self.card = card
         self._exported_step: int | None = None
 
     def eval_before_all(self, state: State, logger: Logger) -> None:
@@ -37,10 +39,12 @@ class Export(Callback):
             self.fit_end(state, logger)
 
     def fit_end(self, state: State, logger: Logger) -> None:
-        if self._exported_step != state.timestamp.batch.value:
-            self._exported_step = state.timestamp.batch.value
-            assert isinstance(state.model, LanguageModel)
-            export_model(state.model, self.destination, self.dtype, self.stop_token_ids, self.merge_adapter)
+        self._export(state.model, state.timestamp.batch.value)
+
+    def _export(self, model: Any, step: int) -> None:
+        if self._exported_step != step:
+            self._exported_step = step
+            export_model(model, self.destination, self.dtype, self.stop_token_ids, self.merge_adapter, self.card, step)
 
 
 class ExportBest(Export):
@@ -64,4 +68,4 @@ class ExportBest(Export):
                     "command again."
                 ) from None
             storage.forget_copies()
-        super().fit_end(state, logger)
+        self._export(state.model, self._best.step or state.timestamp.batch.value)

@@ -13,6 +13,7 @@ from llmft.checkpoint.base_model import rebuild_model, stored_kind
 from llmft.checkpoint.export import SHARD_BYTES, Reader, write_export
 from llmft.checkpoint.export_adapter import name_base, write_adapter
 from llmft.checkpoint.manifest import MODEL_FILES
+from llmft.checkpoint.model_card import ModelCard
 from llmft.checkpoint.model_files import write_config
 from llmft.checkpoint.reader import Checkpoint
 from llmft.checkpoint.storage import Storage
@@ -55,6 +56,8 @@ def export_checkpoint(
 
     def add_model_files(folder: Path) -> None:
         shutil.copytree(files, folder, dirs_exist_ok=True)
+        card = ModelCard(settings, checkpoint.state.get("origin"))
+        card.write(folder, stored_kind(checkpoint), checkpoint.step, is_adapter=not merges)
 
     destination.discard_draft()
     if "base" not in checkpoint.state:

@@ -27,6 +27,10 @@ _FIXED_SECTIONS = ("model.peft_config", "model.quantization")
 # These change the speed, a name or how often the run saves, and never the result.
 _NEUTRAL = (
     "autoresume",
+    "callbacks.lr_monitor",
+    "callbacks.runtime_estimator",
+    "callbacks.speed_monitor",
+    "callbacks.system_metrics_monitor",
     "compile",
     "device_train_microbatch_size",
     "device_train_microbatch_tokens",
@@ -34,6 +38,7 @@ _NEUTRAL = (
     "eval_loader.num_workers",
     "fsdp_config",
     "fused_loss",
+    "loggers",
     "max_device_memory",
     "packing",
     "run_name",

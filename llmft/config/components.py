@@ -38,7 +38,7 @@ def resolve(name: str, key: str, built_ins: Mapping[str, Any] | None = None, bas
 
 def instantiate(factory: Callable[..., Any], key: str, arguments: Mapping[str, Any], *leading: Any) -> Any:
     """`factory(*leading, **arguments)`, with a wrong argument reported under the config's `key`."""
-    _check_arguments(list(inspect.signature(factory).parameters.values())[len(leading) :], key, arguments)
+    check_arguments(factory, key, arguments, len(leading))
     try:
         return factory(*leading, **arguments)
     except ConfigError:
@@ -49,7 +49,8 @@ def instantiate(factory: Callable[..., Any], key: str, arguments: Mapping[str, A
         ) from None
 
 
-def _check_arguments(parameters: list[inspect.Parameter], key: str, arguments: Mapping[str, Any]) -> None:
+def check_arguments(factory: Callable[..., Any], key: str, arguments: Mapping[str, Any], leading: int = 0) -> None:
+    parameters = list(inspect.signature(factory).parameters.values())[leading:]
     defaults = {parameter.name: parameter.default for parameter in parameters}
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
     for name, value in arguments.items():

@@ -19,15 +19,25 @@ _SECRET_NAME = re.compile(
 # Other names that end so are secret where the value looks like a key: `eos_token: </s>` does not.
 _KEY_NAME = re.compile(r"(token|key)$", re.IGNORECASE)
 _KEY_VALUE = re.compile(r"[\w.+/=-]{16,}")
-_URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+_URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
+_URL_PARAMETER = re.compile(r"([?&;][\w.-]*(?:token|key|secret|passw(?:or)?d|pwd|sig|signature)=)([^&;#\s]+)", re.I)
 # A shorter value would be found inside innocent text.
 SHORTEST_SECRET = 8
 
 
 def dump_config(config: Config) -> dict[str, Any]:
-    values = _plain(config)
-    secrets = [secret for secret in [*_secrets(values), *_secrets(os.environ)] if len(secret) >= SHORTEST_SECRET]
-    return _redacted(values, secrets)
+    return _escaped(without_secrets(plain_config(config), config))
+
+
+def plain_config(config: Config) -> dict[str, Any]:
+    """With its secrets."""
+    return _plain(config)
+
+
+def without_secrets(value: Any, config: Config) -> Any:
+    """Text or plain values, less what looks like a secret and what is one in the config or the environment."""
+    secrets = {*_secrets(_plain(config)), *_secrets(os.environ)}
+    return _redacted(value, sorted((text for text in secrets if len(text) >= SHORTEST_SECRET), key=len, reverse=True))
 
 
 def _plain(value: Any) -> Any:
@@ -61,5 +71,13 @@ def _redacted(value: Any, secrets: list[str]) -> Any:
         return value
     for secret in secrets:
         value = value.replace(secret, REDACTED)
-    # A literal ${ must not become an interpolation when the file is loaded again.
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", _URL_LOGIN.sub(REDACTED, value))
+    return _URL_PARAMETER.sub(rf"\1{REDACTED}", _URL_LOGIN.sub(REDACTED, value))
+
+
+def _escaped(value: Any) -> Any:
+    """A literal ${ must not become an interpolation when the file is loaded again."""
+    if isinstance(value, dict):
+        return {name: _escaped(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -8,7 +8,7 @@ from llmft.errors import ConfigError, listed
 
 Values = dict[str, Any]
 
-# They tune speed, memory or the console there.
+# They tune speed, memory, the console or what is reported there.
 _NO_EFFECT = {
     "": "console_log_interval cuda_load_lazy device_eval_batch_size expandable_segments log_config log_to_console "
     "max_split_size_mb progress_bar python_log_level save_filename save_latest_filename save_overwrite "
@@ -17,8 +17,10 @@ _NO_EFFECT = {
     "fsdp_config": "activation_checkpointing_reentrant backward_prefetch backward_prefetch_limit forward_prefetch "
     "forward_prefetch_limit limit_all_gathers mixed_precision state_dict_type sync_module_states use_orig_params "
     "verbose",
-    "callbacks": "lr_monitor memory_monitor oom_observer optimizer_monitor runtime_estimator scheduled_gc "
-    "speed_monitor",
+    "callbacks": "memory_monitor memory_snapshot nan_monitor oom_observer optimizer_monitor scheduled_gc",
+    "speed_monitor": "gpu_flops_available",
+    "mlflow": "flush_interval model_registry_prefix model_registry_uri",
+    "wandb": "log_artifacts",
     "loader": "label persistent_workers pin_memory prefetch_factor timeout",
     "dataset": "allow_pad_trimming batching_method decoder_only_format download_retry download_timeout keep_zip "
     "num_canonical_nodes partition_algo predownload safe_load shuffle_algo shuffle_block_size shuffle_seed "
@@ -74,6 +76,8 @@ class _Adoption:
         self._sift(values, "", "")
         for name in ("model", "fsdp_config", "callbacks"):
             self._sift(_section(values, name), name, f"{name}.")
+        for key, name in (("callbacks", "speed_monitor"), ("loggers", "mlflow"), ("loggers", "wandb")):
+            self._sift(_section(_section(values, key), name), name, f"{key}.{name}.")
         self._model(_section(values, "model"))
         for key in ("train_loader", "eval_loader"):
             if isinstance(values.get(key), list):

@@ -13,7 +13,6 @@ from llmft.errors import ConfigError
 # Key: the feature that it needs, and the values that work without that feature.
 _RESERVED: dict[str, tuple[str, list[Any]]] = {
     "precision": ("this precision", ["auto", "fp32", "amp_bf16", "amp_fp16"]),
-    "loggers": ("logging to other tools", [{}]),
 }
 
 

@@ -67,6 +67,7 @@ def test_the_main_job_through_composers_launcher(project, tmp_path):
         "hf",
         "metrics.jsonl",
         "run.json",
+        "starts.jsonl",
     ]
 
 

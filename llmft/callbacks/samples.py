@@ -15,7 +15,7 @@ from llmft.data.kinds import Kind
 from llmft.data.prompts import prompt_and_answer, prompt_ids
 from llmft.data.steps import BaseSteps
 from llmft.errors import ConfigError, first_line
-from llmft.model.generation import answer
+from llmft.model.generation import answer, text_of
 from llmft.parallel import ranks
 from llmft.parallel.shard import reshard
 
@@ -113,5 +113,4 @@ class Samples(Callback):
             ) from error
 
     def _text(self, ids: list[int]) -> str:
-        # A model may have more rows than its tokenizer has tokens.
-        return str(self._tokenizer.decode([token for token in ids if token < len(self._tokenizer)]))
+        return text_of(self._tokenizer, ids)

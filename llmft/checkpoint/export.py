@@ -13,11 +13,11 @@ from safetensors import safe_open
 from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
 
-from llmft.checkpoint.model_files import ADAPTER_CONFIG
 from llmft.checkpoint.storage import Storage, storage_errors
 from llmft.checkpoint.tree import Tensors
 from llmft.console import muted
 from llmft.errors import RunError
+from llmft.model.adapter import ADAPTER_CONFIG
 from llmft.model.ties import tied_names
 from llmft.parallel import ranks
 from llmft.parallel.tensors import are_finite

@@ -9,9 +9,8 @@ import torch
 from safetensors.torch import save_file
 
 from llmft.checkpoint.export import Reader, require_finite, writing
-from llmft.checkpoint.model_files import ADAPTER_CONFIG
 from llmft.checkpoint.storage import Storage
-from llmft.model.adapter import NAME
+from llmft.model.adapter import ADAPTER_CONFIG, NAME
 from llmft.parallel import ranks
 
 

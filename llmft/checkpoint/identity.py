@@ -1,12 +1,12 @@
 """What decides a run's result, in a form that tells what has changed since a checkpoint."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from llmft.config import Config
-from llmft.config.dump import dump_config
+from llmft.config.dump import dump_config, flattened
 
 # Compared by their content, so that files may move.
 _FINGERPRINTED = ("model", "tokenizer", "train_loader.dataset", "eval_loader.dataset", "max_seq_len")
@@ -90,7 +90,7 @@ def run_identity(config: Config, fingerprints: Mapping[str, str | None]) -> Iden
     """JSON values by dotted keys. `fingerprints` are those of the model, the tokenizer and each dataset."""
     settings = {
         key: value
-        for key, value in _flattened(dump_config(config))
+        for key, value in flattened(dump_config(config))
         if _is_fixed(key) or not _is_under(key, _FINGERPRINTED + _NEUTRAL)
     }
     # Another kind has other examples.
@@ -103,17 +103,6 @@ def changes(before: Identity, now: Identity) -> list[Change]:
     """A `load_path` that has been taken out is none: it has done its work."""
     keys = [key for key in now | before if now.get("load_path") or not key.startswith("load_")]
     return [Change(key, before.get(key), now.get(key)) for key in keys if before.get(key) != now.get(key)]
-
-
-def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        # An algorithm or a callback counts even without arguments.
-        if prefix in ("algorithms.", "callbacks."):
-            yield f"{prefix}{key}", value or {}
-        elif isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
-        elif value is not None:
-            yield f"{prefix}{key}", value
 
 
 def _is_fixed(key: str) -> bool:

@@ -14,8 +14,6 @@ from llmft.console import muted
 from llmft.model.adapter import adapter_of
 from llmft.model.language_model import LanguageModel
 
-ADAPTER_CONFIG = "adapter_config.json"
-
 
 def write_model_files(model: LanguageModel, folder: Path, dtype: torch.dtype, stop_token_ids: Collection[int]) -> None:
     inner = model.model

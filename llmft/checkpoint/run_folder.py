@@ -19,8 +19,8 @@ from llmft.errors import ConfigError, RunError
 from llmft.scratch import scratch_folder
 
 FORMAT_VERSION = 1
-STARTS, SAMPLES = "starts.jsonl", "samples.jsonl"
-_CONFIG, _STATUS, _EXPORT = "config.yaml", "run.json", "hf"
+CONFIG, STATUS, STARTS, SAMPLES = "config.yaml", "run.json", "starts.jsonl", "samples.jsonl"
+_EXPORT = "hf"
 
 
 @dataclass
@@ -29,6 +29,7 @@ class Status:
     is_finished: bool
     has_export: bool
     stopped_early: bool = False
+    best_step: int | None = None
 
     def has_result_of(self, identity: Identity) -> bool:
         lacks_export = "export.dtype" in identity and not self.has_export
@@ -64,18 +65,19 @@ class RunFolder:
     def status(self) -> Status | None:
         """None in a folder where no run has started."""
         names = self.storage.names()
-        if _STATUS not in names:
+        if STATUS not in names:
             return None
         try:
-            status = json.loads(self.storage.fetch(_STATUS).read_bytes())
+            status = json.loads(self.storage.fetch(STATUS).read_bytes())
         except ValueError:
             status = None
         if not isinstance(status, dict) or status.get("llmft_format") != FORMAT_VERSION:
-            raise ConfigError(f"save_folder: this llmft cannot read {self}/{_STATUS}; name another folder.")
-        return Status(status["identity"], status["finished"], _EXPORT in names, status.get("stopped_early", False))
+            raise ConfigError(f"save_folder: this llmft cannot read {self}/{STATUS}; name another folder.")
+        outcome = status.get("stopped_early", False), status.get("best_step")
+        return Status(status["identity"], status["finished"], _EXPORT in names, *outcome)
 
     def require_nothing_to_lose(self) -> None:
-        if foreign := sorted(self.storage.names() & {_CONFIG, METRICS, STARTS, SAMPLES, _EXPORT}):
+        if foreign := sorted(self.storage.names() & {CONFIG, METRICS, STARTS, SAMPLES, _EXPORT}):
             raise ConfigError(
                 f"save_folder: {self}/{foreign[0]} is not from a run and would be lost; name another folder."
             )
@@ -85,7 +87,7 @@ class RunFolder:
         with self._writing():
             self._write_status(identity, finished=False)
             if config is not None:
-                self.storage.put(_CONFIG, OmegaConf.to_yaml(dump_config(config)).encode())
+                self.storage.put(CONFIG, OmegaConf.to_yaml(dump_config(config)).encode())
             self.storage.put(METRICS, metrics)
             if self.path is None:
                 self._metrics.write_bytes(metrics)
@@ -134,7 +136,7 @@ class RunFolder:
 
     def _write_status(self, identity: Identity, **outcome: Any) -> None:
         status = {"llmft_format": FORMAT_VERSION, **outcome, "identity": identity}
-        self.storage.put(_STATUS, json.dumps(status).encode())
+        self.storage.put(STATUS, json.dumps(status).encode())
 
     def _writing(self) -> contextlib.AbstractContextManager[None]:
         return storage_errors(RunError, f"cannot write to {self}", "mend that and run the same command again")

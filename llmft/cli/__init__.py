@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from llmft import __version__
-from llmft.cli import export, init, inspect, launch, plan, prepare, report, schema, train
+from llmft.cli import export, generate, init, inspect, launch, plan, prepare, report, schema, train
 from llmft.entry import exit_for
 from llmft.errors import ConfigError, RunError
 
@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="llmft", description="Fine-tune a Hugging Face language model from one YAML.")
     parser.add_argument("--version", action="version", version=f"llmft {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (init, inspect, plan, prepare, train, launch, report, export, schema):
+    for command in (init, inspect, plan, prepare, train, launch, report, generate, export, schema):
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)

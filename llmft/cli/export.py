@@ -13,7 +13,7 @@ _SOURCE = "RUN_OR_CHECKPOINT"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar=_SOURCE, help="a checkpoint, or a run's folder for its newest whole one")
+    parser.add_argument("source", metavar=_SOURCE, help="a checkpoint, or a run's folder for its newest or best one")
     parser.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
     parser.add_argument("--dtype", choices=typing.get_args(ExportDtype), default="auto", help="default: the run's")
     parser.add_argument("--max-shard-size", metavar="GB", type=float, default=2, help="bounds memory too (default: 2)")
@@ -29,12 +29,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError(f"--max-shard-size: {arguments.max_shard_size} is not valid; use gigabytes, such as 2.")
     # Imported only now, so that `llmft --help` answers at once.
     from llmft.checkpoint.export_checkpoint import export_checkpoint
-    from llmft.checkpoint.reader import find_checkpoint
+    from llmft.checkpoint.result import result_checkpoint
     from llmft.model.source_files import named_dtype
 
     quieten_libraries()
     destination = empty_destination(arguments.out)
-    checkpoint = find_checkpoint(arguments.source, _SOURCE)
+    checkpoint = result_checkpoint(arguments.source, _SOURCE)
     dtype = None if arguments.dtype == "auto" else named_dtype(arguments.dtype)
     shard_bytes = int(arguments.max_shard_size * 1e9)
     export_checkpoint(

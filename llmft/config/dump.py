@@ -40,6 +40,18 @@ def without_secrets(value: Any, config: Config) -> Any:
     return _redacted(value, sorted((text for text in secrets if len(text) >= SHORTEST_SECRET), key=len, reverse=True))
 
 
+def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The values that are set, by dotted key."""
+    for key, value in values.items():
+        # An algorithm or a callback counts even without arguments.
+        if prefix in ("algorithms.", "callbacks."):
+            yield f"{prefix}{key}", value or {}
+        elif isinstance(value, dict):
+            yield from flattened(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", value
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Component):
         return {"name": value.name, **value.arguments}

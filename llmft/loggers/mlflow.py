@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 from composer import Logger, State
 from composer.loggers import MLFlowLogger
 
-from llmft.config.dump import without_secrets
+from llmft.config.dump import flattened, without_secrets
 from llmft.console import say
 from llmft.loggers.tracker import Place, Tracker, numbers_of
 from llmft.parallel import ranks
@@ -55,7 +55,7 @@ class MLflow(Tracker, MLFlowLogger):
             handler.addFilter(self._hide_secrets)
         with self.starting(place, _FIX):
             uri = self._tracking_uri(arguments.pop("tracking_uri", None))
-            defaults = {
+            defaults: dict[str, Any] = {
                 "experiment_name": os.environ.get("MLFLOW_EXPERIMENT_NAME", "llmft"),
                 "log_duplicated_metric_every_n_steps": 0,
                 "log_system_metrics": False,
@@ -102,7 +102,7 @@ class MLflow(Tracker, MLFlowLogger):
 
         if self._run is None:
             return
-        texts = {_valid_name(name): text for name, text in _flattened(hyperparameters).items()}
+        texts = {_valid_name(name): str(value) for name, value in flattened(hyperparameters)}
         known = {name: text for name, text in texts.items() if name in self._parameters}
         super().log_hyperparameters({name: text for name, text in texts.items() if name not in known})
         self._parameters = texts | self._parameters
@@ -147,14 +147,6 @@ class MLflow(Tracker, MLFlowLogger):
     def _hide_secrets(self, record: logging.LogRecord) -> bool:
         record.msg, record.args = without_secrets(record.getMessage(), self._place.config), None
         return True
-
-
-def _flattened(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    flat = {}
-    for name, value in values.items():
-        is_section = isinstance(value, dict) and value
-        flat |= _flattened(value, f"{prefix}{name}.") if is_section else {f"{prefix}{name}": str(value)}
-    return flat
 
 
 def _valid_name(name: str) -> str:

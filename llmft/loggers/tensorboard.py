@@ -18,7 +18,8 @@ class TensorBoard(Tracker, TensorboardLogger):
 
     def __init__(self, place: Place, **arguments: Any):
         # Each step, so that a killed job has lost nothing from before its checkpoint.
-        super().__init__(**{"flush_interval": 1} | arguments)
+        arguments.setdefault("flush_interval", 1)
+        super().__init__(**arguments)
         if "://" in str(self.log_dir):
             raise ConfigError("loggers.tensorboard.log_dir: a URL is not supported; name a local folder.")
         self._place = place

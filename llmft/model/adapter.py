@@ -33,7 +33,8 @@ from llmft.model.ties import note_untied_head, tie, tied_names
 from llmft.parallel.blocks import find_blocks
 
 NAME = "default"
-_TASKS = {Kind.CAUSAL: "CAUSAL_LM", Kind.SEQ2SEQ: "SEQ_2_SEQ_LM", Kind.MASKED: None}
+ADAPTER_CONFIG = "adapter_config.json"
+TASK_TYPES = {Kind.CAUSAL: "CAUSAL_LM", Kind.SEQ2SEQ: "SEQ_2_SEQ_LM", Kind.MASKED: None}
 
 
 @dataclass
@@ -60,7 +61,7 @@ def add_adapter(
     """The model may be on the meta device. Quantizing uses `device` for a few rows at a time."""
     assert config.peft_config is not None
     settings = lora_settings(config.peft_config)
-    if settings.setdefault("task_type", _TASKS[kind]) != _TASKS[kind]:
+    if settings.setdefault("task_type", TASK_TYPES[kind]) != TASK_TYPES[kind]:
         raise ConfigError(f"{KEY}.task_type: {settings['task_type']} is not for {kind.words} models; remove the key.")
     require_named_modules(model, settings)
     if config.quantization and has_stacked_experts(model):

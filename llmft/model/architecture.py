@@ -32,12 +32,18 @@ def load_architecture(config: ModelConfig) -> PretrainedConfig:
     return architecture
 
 
-def resolve_max_seq_len(architecture: PretrainedConfig, setting: int | None, kind: Kind = Kind.CAUSAL) -> int:
+def length_limit(architecture: PretrainedConfig, kind: Kind) -> tuple[int | None, str]:
+    """The most tokens that the model takes, if it says, and the config's key for that."""
     text = architecture.get_text_config()
     limits = [(getattr(text, key, None), key) for key in _LENGTH_LIMIT_KEYS]
     limit, key = next(((limit, key) for limit, key in limits if isinstance(limit, int) and limit > 0), (None, ""))
     if limit is not None and kind is Kind.MASKED:
         limit -= _skipped_positions(architecture, limit)
+    return limit, key
+
+
+def resolve_max_seq_len(architecture: PretrainedConfig, setting: int | None, kind: Kind = Kind.CAUSAL) -> int:
+    limit, key = length_limit(architecture, kind)
     if setting is None:
         return min(_DEFAULT_MAX_SEQ_LEN, limit or _DEFAULT_MAX_SEQ_LEN)
     if limit is not None and setting > limit:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from transformers import LogitsProcessor, LogitsProcessorList
+from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedTokenizerBase
 
 from llmft.console import muted
 from llmft.parallel import ranks
@@ -40,6 +40,11 @@ def answer(
         )
     tokens = output[0, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
     return tokens[:-1] if tokens and tokens[-1] in stops else tokens
+
+
+def text_of(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int]) -> str:
+    # A model may have more rows than its tokenizer has tokens.
+    return str(tokenizer.decode([token for token in ids if token < len(tokenizer)]))
 
 
 class _AsRankZero(LogitsProcessor):

@@ -9,7 +9,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from llmft.config import Config
-from llmft.config.dump import dump_config
+from llmft.config.dump import dump_config, flattened
 from llmft.errors import ConfigError, RunError, first_line, listed
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "mosaicml", "mosaicml-streaming", "peft", "numpy")
@@ -66,7 +66,7 @@ def describe_node(config: Config) -> Description:
         "host": socket.gethostname(),
         "ranks": int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
         "software": software,
-        "config": {key: value for key, value in _flattened(dump_config(config)) if not _is_own(key)},
+        "config": {key: value for key, value in flattened(dump_config(config)) if not _is_own(key)},
     }
 
 
@@ -160,17 +160,6 @@ def _listens(address: str, port: int) -> bool:
 def _is_own(key: str) -> bool:
     section, last = key.partition(".")[0], key.rpartition(".")[2]
     return key in _OWN_KEYS or section in _OWN_KEYS or (section.endswith("_loader") and last in _OWN_LOADER_KEYS)
-
-
-def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict) and value:
-            yield from _flattened(value, f"{prefix}{key}.")
-        # An algorithm or a callback counts even without arguments.
-        elif prefix in ("algorithms.", "callbacks."):
-            yield f"{prefix}{key}", {}
-        elif value != {}:
-            yield f"{prefix}{key}", value
 
 
 def _version(library: str) -> str | None:

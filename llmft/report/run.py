@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +10,12 @@ import numpy as np
 import yaml
 
 from llmft.checkpoint.manifest import METRICS
+from llmft.checkpoint.run_folder import CONFIG, FORMAT_VERSION, SAMPLES, STARTS, STATUS
 from llmft.checkpoint.storage import Storage, storage_errors
+from llmft.config.dump import flattened
 from llmft.errors import ConfigError
 from llmft.report.metrics import RECORDED
 from llmft.report.records import Record, Series, read_records, read_series
-
-_FORMAT_VERSION = 1
-_STATUS, _CONFIG, _STARTS, _SAMPLES = "run.json", "config.yaml", "starts.jsonl", "samples.jsonl"
 
 
 @dataclass(frozen=True)
@@ -79,24 +78,24 @@ def read_runs(folders: Sequence[Storage]) -> list[Run]:
 def _read_run(folder: Storage) -> Run:
     with storage_errors(ConfigError, f"cannot read {folder}", "name a run's save_folder"):
         names = folder.names()
-        if _STATUS not in names:
-            cause = f"it has no {_STATUS}" if names else "it is empty or does not exist"
+        if STATUS not in names:
+            cause = f"it has no {STATUS}" if names else "it is empty or does not exist"
             raise ConfigError(f"{folder} is not a run: {cause}; name the save_folder of a job that has started.")
         files = {
             name: folder.fetch(name).read_bytes() if name in names else b""
-            for name in (_STATUS, _CONFIG, METRICS, _STARTS, _SAMPLES)
+            for name in (STATUS, CONFIG, METRICS, STARTS, SAMPLES)
         }
-    is_finished = _is_finished(files[_STATUS], f"{folder}/{_STATUS}")
+    is_finished = _is_finished(files[STATUS], f"{folder}/{STATUS}")
     damaged, warnings = {}, []
     series, damaged[METRICS] = read_series(files[METRICS], RECORDED)
-    starts, damaged[_STARTS] = read_records(files[_STARTS])
-    samples, damaged[_SAMPLES] = read_records(files[_SAMPLES])
+    starts, damaged[STARTS] = read_records(files[STARTS])
+    samples, damaged[SAMPLES] = read_records(files[SAMPLES])
     warnings += [f"Damaged lines of {name} left out: {count:,}." for name, count in damaged.items() if count]
     try:
-        settings = dict(_flattened(yaml.safe_load(files[_CONFIG]) or {}))
+        settings = {key: _text(value) for key, value in flattened(yaml.safe_load(files[CONFIG]) or {})}
     except (yaml.YAMLError, AttributeError):
         settings = {}
-        warnings.append(f"{_CONFIG} is damaged, and left out.")
+        warnings.append(f"{CONFIG} is damaged, and left out.")
     name = settings.get("run_name") or str(folder).rpartition("/")[2]
     return Run(name, str(folder), is_finished, settings, series, starts, samples, warnings)
 
@@ -107,15 +106,10 @@ def _is_finished(content: bytes, place: str) -> bool:
         version, is_finished = int(status["llmft_format"]), bool(status["finished"])
     except (ValueError, KeyError, TypeError):
         raise ConfigError(f"{place} is damaged or not llmft's; name a run's save_folder.") from None
-    if version > _FORMAT_VERSION:
+    if version > FORMAT_VERSION:
         raise ConfigError(f"{place} has format version {version}, from a newer llmft; upgrade llmft to read it.")
     return is_finished
 
 
-def _flattened(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in section.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{name}.")
-        elif value is not None:
-            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-            yield f"{prefix}{name}", text
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import random
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -86,7 +87,10 @@ class Job:
 
     @property
     def records(self):
-        return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
+        return self.lines("metrics.jsonl")
+
+    def lines(self, name):
+        return [json.loads(line) for line in (self.folder / name).read_text().splitlines()]
 
     @property
     def steps(self):
@@ -133,6 +137,18 @@ def export_here(*arguments):
 
 def export(*arguments, **placement):
     return run_ranks(1, export_here, *arguments, **placement)[0]
+
+
+def _command_here(*arguments):
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), pytest.raises(SystemExit) as exit:
+        cli.main(list(map(str, arguments)))
+    return subprocess.CompletedProcess(arguments, exit.value.code, out.getvalue(), err.getvalue())
+
+
+def command(*arguments, **placement):
+    """`llmft` in a process of its own, without the seconds that importing takes."""
+    return run_ranks(1, _command_here, *arguments, **placement)[0]
 
 
 def batches_of(rows):

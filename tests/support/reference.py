@@ -86,3 +86,19 @@ def nf4_rounded(weight):
         scale = block.abs().amax(1, keepdim=True)
         blocks.append(levels[((block / scale).unsqueeze(-1) - levels).abs().argmin(-1)] * scale)
     return torch.cat(blocks, dim=1)
+
+
+@torch.no_grad()
+def likeliest_tokens(model, prompt, count, stops):
+    """Up to `count`, without a cache and without the stop token."""
+    tokens = []
+    while len(tokens) < count:
+        if model.config.is_encoder_decoder:
+            so_far = torch.tensor([[model.config.decoder_start_token_id, *tokens]])
+            logits = model(input_ids=torch.tensor([prompt]), decoder_input_ids=so_far).logits
+        else:
+            logits = model(input_ids=torch.tensor([prompt + tokens])).logits
+        if (token := int(logits[0, -1].argmax())) in stops:
+            break
+        tokens.append(token)
+    return tokens

@@ -100,6 +100,7 @@ def test_a_mixture_of_experts_takes_all_linear(saved_model, tmp_path):
         peft.PeftModel.from_pretrained(load_plain(saved_model("mixtral")), job.folder / "hf"), job
     )
     assert sorted(path.name for path in job.folder.glob("hf/*")) == [
+        "README.md",
         "adapter_config.json",
         "adapter_model.safetensors",
         "generation_config.json",

@@ -11,9 +11,10 @@ import pytest
 from llmft import ConfigError
 from llmft.checkpoint import object_store
 from llmft.checkpoint.reader import Checkpoint
-from tests.support.jobs import export, job_config, train
+from tests.support.jobs import command, export, job_config, train
 from tests.support.reference import load_plain
 from tests.support.resuming import ProbedRecipe, assert_bit_equal, assert_same_records, train_until
+from tests.support.talking import talking_config
 
 pytest.importorskip("moto")
 
@@ -139,3 +140,18 @@ def test_a_refusal_to_read_is_not_taken_for_damage(remote, monkeypatch):
         server.add_client_error("head_object", "403", http_status_code=403)
         with pytest.raises(ConfigError, match=r"cannot read .*manifest\.json \(access is denied\)"):
             Checkpoint(storage)
+
+
+def test_a_run_in_a_bucket_is_sampled_reported_and_asked(port, tmp_path):
+    remote = Remote(port, talking_config(tmp_path) | {"samples": {"prompts": ["say ab"], "max_new_tokens": 5}}, tmp_path)
+    url = remote.config["save_folder"]
+    remote.train_until(2)
+    remote.train_until(None)
+
+    samples = [json.loads(line) for line in remote.read("samples.jsonl").splitlines()]
+    reported = command("report", url, variables=remote.variables())
+    asked = command("generate", url, "say ab", "--max-new-tokens", 5, variables=remote.variables())
+
+    assert [line["step"] for line in samples] == [0, 4]
+    assert (reported.returncode, b"<td>Restart</td>" in remote.read("report.html")) == (0, True)
+    assert asked.stdout == samples[-1]["samples"][0]["answer"] + "\n"

@@ -9,6 +9,7 @@ eval_loader:
   dataset:
     path: llmft/starter/data/eval.jsonl
 eval_first: true
+samples: {prompts: 2}  # answers before and after training, for `llmft report`
 
 max_duration: 1ep
 global_train_batch_size: 8  # examples a step, on any number of ranks

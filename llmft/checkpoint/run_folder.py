@@ -12,14 +12,13 @@ from llmft.checkpoint.claim import lock_folder
 from llmft.checkpoint.identity import Identity, changes
 from llmft.checkpoint.locations import open_storage
 from llmft.checkpoint.manifest import METRICS
+from llmft.checkpoint.run_files import CONFIG, FORMAT_VERSION, SAMPLES, STARTS, STATUS
 from llmft.checkpoint.storage import LocalStorage, storage_errors
 from llmft.config import Config
 from llmft.config.dump import dump_config
 from llmft.errors import ConfigError, RunError
 from llmft.scratch import scratch_folder
 
-FORMAT_VERSION = 1
-CONFIG, STATUS, STARTS, SAMPLES = "config.yaml", "run.json", "starts.jsonl", "samples.jsonl"
 _EXPORT = "hf"
 
 

@@ -46,6 +46,13 @@ class WandB(Tracker, WandBLogger):
     def lacks_history(self) -> bool:
         return self._place.run_ids.get(self.name) != self.run_id
 
+    def note_early_end(self, is_failure: bool) -> None:
+        import wandb
+
+        # Composer would take the stop for a crash.
+        if wandb.run is not None and not is_failure:
+            wandb.finish(0)
+
     def init(self, state: State, logger: Logger) -> None:
         import wandb
 

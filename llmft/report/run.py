@@ -10,7 +10,7 @@ import numpy as np
 import yaml
 
 from llmft.checkpoint.manifest import METRICS
-from llmft.checkpoint.run_folder import CONFIG, FORMAT_VERSION, SAMPLES, STARTS, STATUS
+from llmft.checkpoint.run_files import CONFIG, FORMAT_VERSION, SAMPLES, STARTS, STATUS
 from llmft.checkpoint.storage import Storage, storage_errors
 from llmft.config.dump import flattened
 from llmft.errors import ConfigError

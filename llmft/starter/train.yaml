@@ -11,6 +11,7 @@ eval_loader:
   dataset:
     path: data/eval.jsonl
 eval_first: true
+samples: {prompts: 2}  # answers before and after training, for `llmft report`
 
 max_duration: 1ep
 global_train_batch_size: 8  # examples a step, on any number of ranks

@@ -143,7 +143,9 @@ def test_a_refusal_to_read_is_not_taken_for_damage(remote, monkeypatch):
 
 
 def test_a_run_in_a_bucket_is_sampled_reported_and_asked(port, tmp_path):
-    remote = Remote(port, talking_config(tmp_path) | {"samples": {"prompts": ["say ab"], "max_new_tokens": 5}}, tmp_path)
+    remote = Remote(
+        port, talking_config(tmp_path) | {"samples": {"prompts": ["say ab"], "max_new_tokens": 5}}, tmp_path
+    )
     url = remote.config["save_folder"]
     remote.train_until(2)
     remote.train_until(None)

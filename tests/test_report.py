@@ -165,7 +165,9 @@ def test_what_is_no_run_is_refused(status, message, tmp_path, capsys):
 
 
 def test_a_damaged_line_costs_only_itself():
-    series, damaged = read_series(b'{"step": 1, "loss": 3}\n{"ste\n{"step": 2, "loss": "x"}\n{"step": 3, "loss": 1.5}\n', ["loss"])
+    series, damaged = read_series(
+        b'{"step": 1, "loss": 3}\n{"ste\n{"step": 2, "loss": "x"}\n{"step": 3, "loss": 1.5}\n', ["loss"]
+    )
 
     assert (series["loss"].steps.tolist(), series["loss"].values.tolist(), damaged) == ([1, 3], [3, 1.5], 2)
 

@@ -12,7 +12,7 @@ from llmft import cli
 from llmft.report.buckets import MOST_BUCKETS, bucketed
 from llmft.report.metrics import written
 from llmft.report.records import Series, read_series
-from tests.support.browser import firefox
+from tests.support.browser import chromium
 from tests.support.resuming import train_until
 from tests.support.talking import talking_config
 
@@ -43,7 +43,7 @@ def job(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    with firefox() as started:
+    with chromium() as started:
         yield started
 
 
@@ -77,9 +77,9 @@ def test_the_page_has_the_charts_the_restart_the_setup_and_the_answers(job, show
     answers = [line["samples"][0]["answer"].strip() for line in job.lines("samples.jsonl")]
 
     assert texts(find(".state")) == ["Finished"]
-    assert [title.split("  ")[0].split(" tokens/s")[0].split(" GiB")[0] for title in texts(find("figcaption"))] == [
-        *("Loss", "Evaluation loss", "Perplexity", "Token accuracy"),
-        *("Learning rate", "Gradient norm", "Speed", "Peak memory"),
+    assert texts(find("figcaption")) == [
+        *("Loss", "Evaluation loss", "Perplexity", "Token accuracy %"),
+        *("Learning rate", "Gradient norm", "Speed tokens/s", "Peak memory GiB"),
     ]
     assert texts(find(".events td"))[:2] == ["2", "Restart, world size 1 to 2"]
     assert [mark.get_attribute("x1") for mark in find(".overview line.resize")] == ["50.0%"]

@@ -28,12 +28,15 @@ def read_records(content: bytes) -> tuple[list[Record], int]:
 
 def read_series(content: bytes, names: Sequence[str]) -> tuple[dict[str, Series], int]:
     """Those of the metrics that have a value, and how many lines are damaged."""
+    schema = pa.schema({"step": pa.int64()} | dict.fromkeys(names, pa.float64()))
+    options = pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
     try:
-        table, damaged = _table(_whole_lines(content), names), 0
+        table, damaged = pyarrow.json.read_json(pa.BufferReader(_whole_lines(content)), parse_options=options), 0
     except pa.ArrowInvalid:
-        # Arrow reads a million lines in a second or two, but cannot skip one.
-        lines = [json.dumps(record) if _is_numeric(record, names) else "" for record in _parsed_lines(content)]
-        table, damaged = _table("\n".join(lines).encode(), names), lines.count("")
+        # Arrow reads a million lines in a second or two, but cannot skip one, and some releases refuse NaN.
+        lines = list(_parsed_lines(content))
+        table = pa.Table.from_pylist([record for record in lines if _is_numeric(record, names)], schema)
+        damaged = len(lines) - table.num_rows
     series = {}
     for name in names:
         rows = table.select(["step", name]).drop_null()
@@ -42,14 +45,6 @@ def read_series(content: bytes, names: Sequence[str]) -> tuple[dict[str, Series]
             order = np.argsort(steps, kind="stable")
             series[name] = Series(steps[order], rows[name].to_numpy()[order])
     return series, damaged
-
-
-def _table(content: bytes, names: Sequence[str]) -> pa.Table:
-    schema = pa.schema({"step": pa.int64()} | dict.fromkeys(names, pa.float64()))
-    if not content.strip():
-        return schema.empty_table()
-    options = pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
-    return pyarrow.json.read_json(pa.BufferReader(content), parse_options=options)
 
 
 def _whole_lines(content: bytes) -> bytes:

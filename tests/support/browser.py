@@ -1,36 +1,37 @@
-"""A real, headless Firefox that reaches nothing but files."""
+"""A real, headless Chromium that reaches nothing but files."""
 
 import contextlib
+import os
 import shutil
-from pathlib import Path
 
 import pytest
 
-# A proxy that nobody answers at, for what Firefox would fetch on its own.
-_OFFLINE = {
-    "network.proxy.type": 1,
-    "network.proxy.http": "127.0.0.1",
-    "network.proxy.http_port": 9,
-    "network.proxy.ssl": "127.0.0.1",
-    "network.proxy.ssl_port": 9,
-    "network.proxy.failover_direct": False,
-}
+_FLAGS = [
+    "--headless",
+    "--window-size=1200,900",
+    "--disable-gpu",
+    "--disable-dev-shm-usage",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND",
+]
 
 
 @contextlib.contextmanager
-def firefox():
+def chromium():
     webdriver = pytest.importorskip("selenium.webdriver")
-    driver, program = shutil.which("geckodriver"), shutil.which("firefox")
+    driver, program = shutil.which("chromedriver"), shutil.which("chromium")
     if not (driver and program):
-        pytest.skip("needs firefox and geckodriver")
-    options = webdriver.FirefoxOptions()
-    # conda-forge's `firefox` is a script in front of this.
-    behind = Path(program).parent / "FirefoxApp/firefox"
-    options.binary_location = str(behind) if behind.exists() else program
-    options.add_argument("--headless")
-    for name, value in _OFFLINE.items():
-        options.set_preference(name, value)
+        pytest.skip("needs chromium and chromedriver")
+    options = webdriver.ChromeOptions()
+    options.binary_location = program
+    # As root it does not start with its sandbox.
+    for flag in [*_FLAGS, "--no-sandbox"] if os.geteuid() == 0 else _FLAGS:
+        options.add_argument(flag)
     # With the driver named, Selenium downloads nothing.
-    with webdriver.Firefox(options, webdriver.FirefoxService(driver)) as browser:
-        browser.set_window_size(1200, 900)
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
         yield browser

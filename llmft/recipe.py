@@ -118,7 +118,7 @@ class Recipe:
     def steps(self) -> dict[str, BaseSteps]:
         """Those of `train_loader`, and of `eval_loader` if there is anything to evaluate on."""
         return {
-            key: steps_of(self.config, dataset, key)
+            key: steps_of(self.config, dataset, key, self.architecture)
             for key, dataset in build_datasets(self.config, self.build_dataset).items()
         }
 

@@ -133,6 +133,26 @@ def test_plans_overrides_make_it_fit(machine, fastest, plan):
     assert plan(*machine, *report["overrides"], "--json")["fits"]
 
 
+def test_plans_step_time_follows_the_arithmetic_and_the_network(plan):
+    def seconds(*arguments):
+        return plan("--gpu-memory", "141GiB", "--json", "global_train_batch_size=256", *arguments)[
+            "modelled_step_seconds"
+        ]
+
+    one_node, four_nodes = seconds("--gpus", 8), seconds("--gpus", 32)
+    hybrid = seconds("--gpus", 32, "fsdp_config.sharding_strategy=HYBRID_SHARD")
+    at_the_peak = 6 * 6_658_473_984 * 32 * 2048 / 790e12
+
+    assert at_the_peak < one_node["compute"] < 2.5 * at_the_peak
+    assert seconds("--gpus", 8, "--tflops", 395)["compute"] == pytest.approx(2 * one_node["compute"])
+    assert seconds("--gpus", 8, "--network-gbps", 1) == one_node
+    assert one_node["communication"] < four_nodes["communication"]
+    assert seconds("--gpus", 32, "--network-gbps", 200)["communication"] == 2 * four_nodes["communication"]
+    assert hybrid["communication"] < four_nodes["communication"]
+    assert "a model, not a measurement" in plan("--gpus", 8, "--gpu-memory", "40GiB")[1]
+    assert plan("--gpu-memory", "40GiB", "--tflops", 0)[0] == 2
+
+
 def test_plan_answers_in_words_and_refuses_a_size_without_a_unit(plan):
     status, output = plan("max_device_memory=24GiB")
 

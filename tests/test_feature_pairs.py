@@ -108,7 +108,14 @@ def test_the_features_together_give_the_reference_result(case, reference, saved_
         return
 
     expected = reference(*result)
+    # A gradient's last bit can flip an 8-bit code. A few flips must do far less than the rounding of all values.
+    flips = distance_of_exports(reference(family, case["weights"], "adamw"), expected, family) / 4
     assert_bit_equal(second.probe.first, first.probe.last)
-    assert_same_records(second.records, expected.records)
-    exports = (load_plain(job.folder / "hf", auto_class(family)).state_dict() for job in (second, expected))
-    assert relative_distance(*exports) < 1e-5
+    assert_same_records(second.records, expected.records, 1e-5 + flips)
+    assert distance_of_exports(second, expected, family) < 1e-5 + flips
+
+
+def distance_of_exports(job, other, family):
+    return relative_distance(
+        *(load_plain(each.folder / "hf", auto_class(family)).state_dict() for each in (job, other))
+    )

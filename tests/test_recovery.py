@@ -63,6 +63,29 @@ def test_a_failure_at_any_depth_leaves_the_plain_loops_gradients(ranks, settings
     assert max(after - before for before, after in itertools.pairwise(live[1:])) < 1.05 * recorded
 
 
+@pytest.mark.parametrize("strategy", ["SHARD_GRAD_OP", "NO_SHARD"])
+@pytest.mark.sweep
+def test_a_failure_in_any_microbatch_of_the_first_step_is_survived(strategy, saved_model, tmp_path):
+    """Under these strategies the first, a middle, the last and an only microbatch differ in their collectives."""
+    rows = token_rows(BATCH_SIZE + 1, longest=12)
+    job = train(
+        job_config(tmp_path, saved_model("llama"), rows),
+        "device_train_microbatch_size=1",
+        f"fsdp_config.sharding_strategy={strategy}",
+        ranks=2,
+        recipe=functools.partial(KeepsItsBudget, places=["last block backward"], fails=once_in_each_place),
+    )
+
+    assert len(job.probe["failures"]) == 4
+    assert_equals_plain_loop(job, saved_model("llama"), rows)
+
+
+def once_in_each_place(faults, step, batch):
+    place, seen = (batch["is_first"], batch["is_last"]), vars(faults).setdefault("seen", [])
+    seen.append(place)
+    return seen.count(place) == 1
+
+
 @pytest.mark.parametrize("place", ["last block", "first block backward"])
 def test_all_ranks_settle_on_a_budget_that_fits(place, saved_model, tmp_path):
     rows = token_rows(21)

@@ -5,8 +5,10 @@ import random
 
 import numpy as np
 import pytest
+import transformers
 
 from llmft.config.duration import Duration
+from llmft.data.balance import attention_parity, deal
 from llmft.data.collate import collate
 from llmft.data.dataset import Dataset
 from llmft.data.example import Example
@@ -53,6 +55,28 @@ def test_shares_are_balanced_by_tokens_not_by_count():
     steps = Steps(Dataset(numbered([10, 10, 10, 10, 40])), 5)
 
     assert [numbers(StepLoader(steps, rank, 2).share(0)) for rank in range(2)] == [[4], [0, 1, 2, 3]]
+
+
+def test_a_long_examples_attention_counts_too():
+    steps = Steps(Dataset(numbered([10] * 8 + [40])), 9, parity=30)
+
+    assert [numbers(StepLoader(steps, rank, 2).share(0)) for rank in range(2)] == [[7, 8], [0, 1, 2, 3, 4, 5, 6]]
+
+
+@pytest.mark.parametrize("ranks", [8, 64])
+def test_the_slowest_rank_has_little_more_work_than_the_mean(ranks):
+    """The benchmark's lengths at 8 examples a rank, with the operations of Llama 3.2 1B counted from its shape."""
+    random = np.random.RandomState(0)
+    parity = attention_parity(transformers.LlamaConfig(hidden_size=2048))
+    slowest = mean = 0
+    for _ in range(200):
+        lengths = random.lognormal(np.log(450), 0.8, 8 * ranks).clip(8, 2048).astype(int)
+        # Attention runs at half the speed of the products.
+        work = lengths * (6 * 1_235_814_400 + 2 * 6 * 16 * 2048 * lengths)
+        shares = [work[own].sum() for own in deal(lengths.tolist(), ranks, parity)]
+        slowest, mean = slowest + max(shares), mean + work.sum() / ranks
+
+    assert slowest / mean < 1.03
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from llmft.memory.forecast import budget_choices
 from llmft.memory.trials import EVALUATION, TRAINING, Trials
 from llmft.model.language_model import LanguageModel
 from llmft.parallel import ranks
+from llmft.parallel.exchange import Exchange
 from llmft.parallel.recompute import recompute_first
 from llmft.parallel.recovery import PassFailed, Recovery
 from llmft.parallel.shard import reshard
@@ -43,7 +44,7 @@ class AutoMicrobatching(Algorithm):
         self._blocks = [model.model.get_submodule(name) for name in footprint.plan.blocks]
         self._choices = budget_choices(config, footprint, share_tokens)
         self._recovery = Recovery(model)
-        self._trials = Trials(model, self._blocks, footprint.device, splitter, self._recovery)
+        self._trials = Trials(model, self._blocks, footprint, splitter, self._recovery)
         self._has_started = False
         self._kind = TRAINING
         self._microbatch = (0, 0)
@@ -55,7 +56,8 @@ class AutoMicrobatching(Algorithm):
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         if event in _BEGINS_PASS:
             self._kind = _BEGINS_PASS[event]
-            self._recovery.begin(self._kind)
+            within_step = Exchange.within_step(self._footprint.plan, state.batch["is_first"], state.batch["is_last"])
+            self._recovery.begin(self._kind, within_step if self._kind == TRAINING else Exchange())
             self._microbatch = state.batch["num_examples"], state.batch["input_ids"].numel()
         elif event in _ENDS_PASS:
             self._recovery.end()

@@ -13,6 +13,11 @@ from llmft.entry import quieten_libraries
 from llmft.errors import ConfigError
 
 _USUAL_GPUS_A_NODE = 8
+_SPEEDS = {
+    "--tflops": (790, "a GPU's real peak in bf16, for the step's time"),
+    "--node-gbps": (2400, "gigabits a second between the GPUs of a node"),
+    "--network-gbps": (400, "gigabits a second out of a node"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gpu-memory", metavar="SIZE", help="of each, such as 40GiB (default: max_device_memory)")
     parser.add_argument("--gpus-per-node", metavar="N", type=int, help=f"default: up to {_USUAL_GPUS_A_NODE}")
     parser.add_argument("--host-memory", metavar="SIZE", help="of each node (default: enough)")
+    for option, (default, meaning) in _SPEEDS.items():
+        parser.add_argument(option, metavar="N", type=float, default=default, help=f"{meaning} (default: {default})")
     parser.add_argument("--json", action="store_true", help="print one JSON object, with sizes in bytes")
 
 
@@ -37,13 +44,19 @@ def run(arguments: argparse.Namespace) -> int:
     if gpu_memory == math.inf:
         raise ConfigError("--gpu-memory: missing; give each GPU's memory, such as --gpu-memory 40GiB.")
     host_memory = _size(arguments.host_memory, "--host-memory")
+    tflops, node_gbps, network_gbps = given = arguments.tflops, arguments.node_gbps, arguments.network_gbps
+    for option, value in zip(_SPEEDS, given, strict=True):
+        if not 0 < value < math.inf:
+            raise ConfigError(f"{option} {value:g}: use a number above 0.")
     # Imported only now, so that a wrong config fails at once.
     from llmft.memory import report
     from llmft.memory.forecast import Machine
+    from llmft.memory.step_time import Speeds
 
     quieten_libraries()
     with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
-        result = report.plan_memory(config, gpus, Machine(gpu_memory, host_memory, per_node))
+        speeds = Speeds(tflops * 1e12, node_gbps * 1e9 / 8, network_gbps * 1e9 / 8)
+        result = report.plan_memory(config, gpus, Machine(gpu_memory, host_memory, per_node), speeds)
     print(json.dumps(result) if arguments.json else report.as_text(result))
     return 0
 

@@ -4,8 +4,8 @@ import enum
 import math
 from collections.abc import Sequence
 
+from llmft.data.balance import balance
 from llmft.data.example import Example
-from llmft.data.steps import balance
 
 # Padding a short example to a long one's length costs more than the extra microbatch that avoids it.
 _PADDING_ALLOWED = 0.25

@@ -9,6 +9,7 @@ from transformers import PretrainedConfig, PreTrainedTokenizerBase
 from llmft.config import Config
 from llmft.config.schema import DatasetConfig, LoaderConfig
 from llmft.console import say
+from llmft.data.balance import attention_parity
 from llmft.data.dataset import Dataset
 from llmft.data.example import Example
 from llmft.data.findings import warn_about_overlap
@@ -80,7 +81,7 @@ def summary(key: str, dataset: Data) -> str:
     return f"{'Training' if key == 'train_loader' else 'Evaluation'} data: {dataset.describe()}"
 
 
-def steps_of(config: Config, dataset: Data, key: str) -> BaseSteps:
+def steps_of(config: Config, dataset: Data, key: str, architecture: PretrainedConfig) -> BaseSteps:
     batch_size, loader = config.global_train_batch_size, config.loaders().get(key)
     drop_last = loader is not None and loader.drop_last
     if drop_last and len(dataset) < batch_size:
@@ -89,9 +90,10 @@ def steps_of(config: Config, dataset: Data, key: str) -> BaseSteps:
         )
     # Every evaluation must see the same examples.
     seed = config.seed if key == "train_loader" and config.train_loader.dataset.shuffle else None
+    parity = attention_parity(architecture)
     if isinstance(dataset, Mixture):
-        return MixedSteps(dataset, batch_size, shuffle_seed=seed, drop_last=drop_last)
-    return Steps(dataset, batch_size, shuffle_seed=seed, drop_last=drop_last)
+        return MixedSteps(dataset, batch_size, shuffle_seed=seed, drop_last=drop_last, parity=parity)
+    return Steps(dataset, batch_size, shuffle_seed=seed, drop_last=drop_last, parity=parity)
 
 
 def masking_of(config: Config, key: str, tokenizer: PreTrainedTokenizerBase | None, kind: Kind) -> Masking | None:

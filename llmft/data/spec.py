@@ -25,7 +25,11 @@ class Splitter:
     def __call__(self, share: list[Example], max_tokens: float) -> list[Microbatch]:
         """This rank's microbatches. All ranks get equally many, since each microbatch gathers the weights."""
         groups = split_share(share, self.layout, int(max_tokens), self.max_examples)
-        return list(map(self.collate, extend_to(groups, ranks.largest(len(groups)))))
+        groups = extend_to(groups, ranks.largest(len(groups)))
+        return [
+            self.collate(group) | {"is_first": number == 1, "is_last": number == len(groups)}
+            for number, group in enumerate(groups, 1)
+        ]
 
     def collate(self, group: list[Example]) -> Microbatch:
         return collate(group, self.layout, self.row_multiple, self.kind)

@@ -1,24 +1,27 @@
 """Examples to steps: a step's examples are a pure function of the seed and the step's number."""
 
 import abc
-import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from llmft.config.duration import Duration
+from llmft.data.balance import deal
 from llmft.data.dataset import Dataset
 from llmft.data.example import Example
 from llmft.data.kinds import Masking
 
 
 class BaseSteps(abc.ABC):
-    """The order of a dataset over any number of epochs. Steps count from 0."""
+    """The order of a dataset over any number of epochs. Steps count from 0.
 
-    def __init__(self, dataset: Any, batch_size: int, drop_last: bool):
-        self.dataset, self.batch_size = dataset, batch_size
+    `parity` is the model's `attention_parity`, which decides only which rank gets an example.
+    """
+
+    def __init__(self, dataset: Any, batch_size: int, drop_last: bool, parity: float):
+        self.dataset, self.batch_size, self._parity = dataset, batch_size, parity
         self.per_epoch = len(dataset) // batch_size if drop_last else math.ceil(len(dataset) / batch_size)
 
     @property
@@ -65,8 +68,16 @@ class BaseSteps(abc.ABC):
 class Steps(BaseSteps):
     dataset: Dataset
 
-    def __init__(self, dataset: Dataset, batch_size: int, *, shuffle_seed: int | None = None, drop_last: bool = False):
-        super().__init__(dataset, batch_size, drop_last)
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int,
+        *,
+        shuffle_seed: int | None = None,
+        drop_last: bool = False,
+        parity: float = math.inf,
+    ):
+        super().__init__(dataset, batch_size, drop_last, parity)
         self.lengths = dataset.lengths()
         self._shuffle_seed = shuffle_seed
         self._order, self._order_epoch = np.arange(len(dataset)), -1
@@ -88,7 +99,8 @@ class Steps(BaseSteps):
 
     def share(self, step: int, rank: int, world_size: int) -> list[Example]:
         indices = self.indices(step)
-        return [self.dataset[index] for index in indices[balance(self.lengths[indices].tolist(), world_size)[rank]]]
+        own = deal(self.lengths[indices].tolist(), world_size, self._parity)[rank]
+        return [self.dataset[index] for index in indices[own]]
 
     def first(self, count: int) -> list[Example]:
         return [self.dataset[index] for index in range(min(count, len(self.dataset)))]
@@ -99,18 +111,6 @@ class Steps(BaseSteps):
     def large_share(self, world_size: int) -> int:
         most = super().large_share(world_size)
         return min(most, int(2 * most / self.longest * self.lengths.mean()) + self.longest)
-
-
-def balance(lengths: Sequence[int], groups: int, max_size: int | None = None) -> list[list[int]]:
-    """Split the positions of `lengths` into groups of about equal sums, each with at most `max_size` members."""
-    members: list[list[int]] = [[] for _ in range(groups)]
-    open_groups = [(0, group) for group in range(groups)]
-    for position in sorted(range(len(lengths)), key=lambda position: -lengths[position]):
-        total, group = heapq.heappop(open_groups)
-        members[group].append(position)
-        if len(members[group]) != max_size:
-            heapq.heappush(open_groups, (total + lengths[position], group))
-    return members
 
 
 class StepLoader:

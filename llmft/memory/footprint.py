@@ -74,6 +74,7 @@ class Footprint:
         again = 0 if whole else self._block_activations(budget) + self._casts(shapes.block)
         at_block = kept + held + again + self._block_work(budget) + self._reduction(shapes.block)
         at_end = self._reduction(shapes.root) if self.plan.strategy else held + 4 * shapes.embedding.trained
+        at_end += self._gathered() * self.plan.keeps_gathered_weights
         return max(self._gathered() + max(at_loss, at_block), at_end, self._update())
 
     def evaluation(self, budget: Budget) -> float:

@@ -16,6 +16,7 @@ from llmft.data.tokenizer import borrowed_token_ids, load_tokenizer
 from llmft.errors import ConfigError
 from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import Forecast, Machine, expected_footprint, forecast, remedies
+from llmft.memory.step_time import Speeds, step_time
 from llmft.model.adapter import add_adapter
 from llmft.model.architecture import load_architecture, resolve_max_seq_len
 from llmft.model.kinds import model_class
@@ -31,7 +32,7 @@ _LORA_OVERRIDES = tuple(f"model.peft_config.{key}={value}" for key, value in _LO
 Report = dict[str, Any]
 
 
-def plan_memory(config: Config, gpus: int, machine: Machine) -> Report:
+def plan_memory(config: Config, gpus: int, machine: Machine, speeds: Speeds | None = None) -> Report:
     """It takes every example to be of `max_seq_len`, and the GPUs to have bf16 and flash attention."""
     architecture = load_architecture(config.model)
     kind = model_class(config.model, architecture).kind
@@ -42,7 +43,9 @@ def plan_memory(config: Config, gpus: int, machine: Machine) -> Report:
     ways = [] if given.fits else remedies(config, footprint, machine, share)
     if not given.fits and not ways:
         ways = _with_an_adapter(config, architecture, gpus, machine, share)
+    fitting = [given] if given.fits else ways
     return _summary(given) | {
+        "modelled_step_seconds": step_time(fitting[0], share, speeds) if speeds and fitting else None,
         "model": config.model.pretrained_model_name_or_path,
         "gpus": gpus,
         "gpu_memory": int(machine.gpu_memory),
@@ -62,7 +65,7 @@ def as_text(report: Report) -> str:
     lines = [f"{heading}, with examples of {report['max_seq_len']:,} tokens:"]
     lines += [f"  {name:<26}{shown(size):>12}" for name, size in rows.items() if size]
     if report["fits"]:
-        return "\n".join([*lines, f"It fits, with {_microbatches(report)}."])
+        return "\n".join([*lines, f"It fits, with {_microbatches(report)}.", *_step_time(report, "A step")])
     if not report["ways_to_fit"]:
         return "\n".join([*lines, "It does not fit, and no setting makes it; lower max_seq_len, or add GPUs."])
     lines.append("It does not fit. Any of these overrides makes it, the fastest first:")
@@ -71,7 +74,8 @@ def as_text(report: Report) -> str:
         lines.append(f"    {shown(way['gpu']['total'])} a GPU, {shown(way['host'])} a host, {_microbatches(way)}")
     used = " ".join(override for way in report["ways_to_fit"] for override in way["overrides"])
     notes = {"adamw_8bit": "adamw_8bit changes the result very little.", "model.": "LoRA and nf4 change the result."}
-    return "\n".join([*lines, *(note for word, note in notes.items() if word in used)])
+    lines += [note for word, note in notes.items() if word in used]
+    return "\n".join([*lines, *_step_time(report, "With the first, a step")])
 
 
 def _footprint(config: Config, architecture: PretrainedConfig, gpus: int, machine: Machine) -> Footprint:
@@ -134,3 +138,13 @@ def _summary(outlook: Forecast) -> Report:
 def _microbatches(summary: Report) -> str:
     recomputed = f" and {count} blocks recomputed" if (count := summary["recomputed_blocks"]) else ""
     return f"{summary['microbatch_tokens']:,} tokens a microbatch{recomputed}"
+
+
+def _step_time(report: Report, subject: str) -> list[str]:
+    if (seconds := report["modelled_step_seconds"]) is None:
+        return []
+    shown_as = {name: f"{value:,.{max(0, 1 - math.floor(math.log10(value or 1)))}f}" for name, value in seconds.items()}
+    time = "about {compute} s"
+    if seconds["communication"]:
+        time = "{least} to {most} s, with {compute} s of computing and {communication} s of communication"
+    return [f"{subject} takes {time.format(**shown_as)}. That is a model, not a measurement."]

@@ -47,6 +47,8 @@ class Shapes:
     width: int
     vocabulary: int
     attention_heads: int
+    block_products: float
+    """The weights of a block that each token is multiplied by."""
     saved_values: float
     """What a compiled block keeps of each token for backward, but for its own input."""
     widest_values: float
@@ -84,6 +86,7 @@ class Shapes:
             width=width,
             vocabulary=config.vocab_size,
             attention_heads=getattr(config, "num_attention_heads", None) or 0,
+            block_products=sum(inputs * outputs * share for inputs, outputs, share in layers),
             saved_values=saved,
             widest_values=max(inner, width),
             decoded_values=max((layer.in_features * layer.out_features for layer in quantized), default=0),

@@ -12,13 +12,18 @@ from llmft.data.collate import Microbatch
 from llmft.data.microbatches import Layout
 from llmft.data.spec import Splitter
 from llmft.memory.budget import Budget
+from llmft.memory.footprint import Footprint
 from llmft.model.checks.probe import Probe
 from llmft.model.language_model import LanguageModel
 from llmft.parallel import ranks
+from llmft.parallel.exchange import Exchange
 from llmft.parallel.recompute import recompute_first
 from llmft.parallel.recovery import PassFailed, Recovery
+from llmft.parallel.shard import reshard
 
 TRAINING, EVALUATION = "training", "evaluation"
+# Whether each microbatch is the first and the last, in a step of three and a step of one.
+_PLACES = ((True, False), (False, False), (False, True), (True, True))
 
 
 class Trials:
@@ -28,27 +33,32 @@ class Trials:
         self,
         model: LanguageModel,
         blocks: Sequence[nn.Module],
-        device: torch.device,
+        footprint: Footprint,
         splitter: Splitter,
         recovery: Recovery,
     ):
         self._model, self._blocks, self._splitter, self._recovery = model, blocks, splitter, recovery
-        self._probe = Probe(model, device)
+        self._plan, self._probe = footprint.plan, Probe(model, footprint.device)
 
     def rehearse(self, kind: str, length: int) -> None:
-        """A pass over one example, which shows `Recovery` the collectives. Running out of memory is an error here."""
-        self._run(kind, self._microbatch(length, length))
+        """Passes over one example, which show `Recovery` the collectives. Running out of memory is an error here."""
+        places = _PLACES if kind == TRAINING else _PLACES[-1:]
+        for exchange in dict.fromkeys(Exchange.within_step(self._plan, *place) for place in places):
+            self._run(kind, self._microbatch(length, length), exchange)
 
     def peak(self, kind: str, budget: Budget, longest: int) -> float:
         """The most bytes that any rank needs on top of what it holds. Infinite if one runs out."""
         batch = self._microbatch(budget.tokens, longest)
         recompute_first(self._blocks, budget.recomputed)
+        exchange = Exchange(keeps_weights=self._plan.keeps_gathered_weights)
         held = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         try:
-            self._recovery.attempt(lambda: self._run(kind, batch))
+            self._recovery.attempt(lambda: self._run(kind, batch, exchange))
         except PassFailed:
             return math.inf
+        if exchange.keeps_weights:
+            reshard(self._model)
         return ranks.largest(torch.cuda.max_memory_allocated() - held)
 
     def _microbatch(self, tokens: int, longest: int) -> Microbatch:
@@ -57,9 +67,9 @@ class Trials:
         lengths = [longest] * count + ([rest] if rest > 1 and self._splitter.layout is Layout.PACKED else [])
         return self._splitter.collate(list(map(self._probe.example, lengths)))
 
-    def _run(self, kind: str, batch: Microbatch) -> None:
+    def _run(self, kind: str, batch: Microbatch, exchange: Exchange) -> None:
         self._model.train(kind == TRAINING)
-        self._recovery.begin(kind)
+        self._recovery.begin(kind, exchange)
         with torch.set_grad_enabled(kind == TRAINING):
             batch = self._probe.on_device(batch)
             outputs = self._model(batch)

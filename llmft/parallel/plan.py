@@ -43,6 +43,16 @@ class FSDPPlan:
         """After their forward pass. With offload always, or the device would come to hold all weights."""
         return self.strategy in ("FULL_SHARD", "HYBRID_SHARD") or self.offload != "none"
 
+    @property
+    def keeps_gathered_weights(self) -> bool:
+        """From one microbatch of a step to the next."""
+        return self.strategy is not None and not self.frees_gathered_blocks
+
+    @property
+    def reduces_replicas_once(self) -> bool:
+        """A step. Not with offload, since the sum so far would wait on the device."""
+        return self.replicas > 1 and self.offload == "none"
+
     def describe(self) -> str:
         layout = (
             f"{self.strategy}, {self.shards} shard(s) x {self.replicas} replica(s)" if self.strategy else "unsharded"

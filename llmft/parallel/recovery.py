@@ -1,11 +1,11 @@
 """Gets all ranks out of a pass in which one has run out of memory.
 
-Every microbatch has the same collectives. So the rank that failed joins the rest of them with zeros, and the others,
-which would wait for it for ever, reach the end of the pass and hear of the failure there.
+Microbatches of one kind have the same collectives. So the rank that failed joins the rest of them with zeros, and the
+others, which would wait for it for ever, reach the end of the pass and hear of the failure there.
 """
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 import torch
@@ -15,6 +15,7 @@ from torch.distributed.fsdp import FSDPModule
 from llmft import compat
 from llmft.parallel import ranks
 from llmft.parallel.device_memory import is_out_of_memory
+from llmft.parallel.exchange import Exchange
 from llmft.parallel.journal import Collective, journal
 
 Result = TypeVar("Result")
@@ -31,17 +32,15 @@ class Recovery:
     """With several ranks, it can recover only from a kind of pass that has once run to its end."""
 
     def __init__(self, model: nn.Module):
-        self._units = [module for module in model.modules() if isinstance(module, FSDPModule)]
-        self._whole_passes: dict[str, list[Collective]] = {}
-        self._kind: str | None = None
+        self._model = model
+        self._whole_passes: dict[Hashable, list[Collective]] = {}
+        self._kind: Hashable = None
 
-    def begin(self, kind: str) -> None:
+    def begin(self, work: str, exchange: Exchange) -> None:
         """Every rank must call this before each microbatch. It ends the pass before."""
         self.end()
-        # Weights that an evaluation has left gathered would spare this pass some collectives.
-        for unit in self._units:
-            unit.reshard()
-        self._kind, journal.entries = kind, []
+        exchange.apply(self._model)
+        self._kind, journal.entries = (work, exchange.gathers, exchange.reduces_replicas), []
 
     def end(self) -> None:
         if self._kind is None:
@@ -69,9 +68,9 @@ class Recovery:
             ranks.largest(True)
         raise PassFailed(on_this_rank=remaining is not None)
 
-    def _close(self) -> tuple[str, list[Collective]]:
+    def _close(self) -> tuple[Hashable, list[Collective]]:
         kind, entries, self._kind, journal.entries = self._kind, journal.entries, None, None
-        return kind or "", entries or []
+        return kind, entries or []
 
     def _remaining(self) -> list[Collective] | None:
         """None if it is not known what the other ranks wait for."""
@@ -85,7 +84,8 @@ class Recovery:
         # Other streams may still be using the buffers.
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        for unit in self._units:
-            compat.abandon_pass(unit)
+        for unit in self._model.modules():
+            if isinstance(unit, FSDPModule):
+                compat.abandon_pass(unit)
         gc.collect()
         torch.cuda.empty_cache()

@@ -19,8 +19,8 @@ FSDP_BUFFERS = ["gather", "reduction"]
 class Faults(composer.Callback):
     """The last rank fails at one of `places` in each step, on every microbatch for which `fails` holds."""
 
-    def __init__(self, places, fails):
-        self.places, self.fails = places, fails
+    def __init__(self, places, fails, gathers_once):
+        self.places, self.fails, self.gathers_once = places, fails, gathers_once
         self.failures, self.microbatches, self.live_bytes = [], [], []
         self._place = None
 
@@ -91,8 +91,9 @@ def _host_tensor_bytes():
 
 
 def once_a_step(faults, step, batch):
-    """In the step's second microbatch, so that there are gradients to throw away."""
-    return [seen for seen, _, _ in faults.microbatches].count(step) == 1
+    """In the step's second microbatch, so that there are gradients to throw away, unless only the first gathers."""
+    in_first = faults.gathers_once and faults.places[step % len(faults.places)] == "gather"
+    return [seen for seen, _, _ in faults.microbatches].count(step) == (0 if in_first else 1)
 
 
 def above_two_examples(faults, step, batch):
@@ -108,7 +109,7 @@ class FailingRecipe(RecordingRecipe):
 
     def __init__(self, config, places, fails):
         super().__init__(config)
-        self.faults = Faults(places, fails)
+        self.faults = Faults(places, fails, config.fsdp_config.sharding_strategy == "SHARD_GRAD_OP")
 
     def build_callbacks(self):
         return [*super().build_callbacks(), self.faults]

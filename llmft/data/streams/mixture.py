@@ -3,15 +3,17 @@
 import hashlib
 import itertools
 import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from llmft.config.duration import Duration
 from llmft.console import say
 from llmft.data.account import Account
+from llmft.data.balance import deal
 from llmft.data.dataset import Dataset
 from llmft.data.example import Example
-from llmft.data.steps import BaseSteps, balance
+from llmft.data.steps import BaseSteps
 from llmft.data.streams.order import ShardOrder, taken_before
 from llmft.data.streams.shards import Shards
 from llmft.errors import ConfigError
@@ -73,8 +75,16 @@ class MixedSteps(BaseSteps):
 
     dataset: Mixture
 
-    def __init__(self, dataset: Mixture, batch_size: int, *, shuffle_seed: int | None = None, drop_last: bool = False):
-        super().__init__(dataset, batch_size, drop_last)
+    def __init__(
+        self,
+        dataset: Mixture,
+        batch_size: int,
+        *,
+        shuffle_seed: int | None = None,
+        drop_last: bool = False,
+        parity: float = math.inf,
+    ):
+        super().__init__(dataset, batch_size, drop_last, parity)
         self._counts = [source.count for source in dataset.sources]
         self._orders = [
             ShardOrder(
@@ -117,7 +127,7 @@ class MixedSteps(BaseSteps):
                 self.dataset.require_targets()
         if self._trains and not examples:
             examples = self._next_usable(step)
-        return [examples[at] for at in balance(list(map(len, examples)), world_size)[rank]]
+        return [examples[at] for at in deal(list(map(len, examples)), world_size, self._parity)[rank]]
 
     def first(self, count: int) -> list[Example]:
         """From each source in turn."""

@@ -73,7 +73,7 @@ class CountingRecipe(RecordingRecipe):
 @pytest.mark.sweep
 def test_a_step_exchanges_no_more_than_it_must(strategy, ranks, microbatches, expected, saved_model, tmp_path):
     # Of one length, so that each rank gets as many.
-    rows = [row for row in token_rows(200, longest=12) if len(row["input_ids"]) == 12][:14]
+    rows = [row for row in token_rows(400, longest=12) if len(row["input_ids"]) == 12][:14]
     config = job_config(tmp_path, saved_model("llama"), rows) | {"device_train_microbatch_size": 1}
 
     job = train(

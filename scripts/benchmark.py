@@ -1,6 +1,7 @@
 """Races llmft against TRL and stock Composer on one GPU, each in a process of its own. Nothing is downloaded."""
 
 import argparse
+import dataclasses
 import importlib
 import json
 import multiprocessing
@@ -12,12 +13,15 @@ from typing import Any
 
 import torch
 import transformers
-from benchmarking.work import WARM_UP_STEPS, WORKS, Stopwatch
+from benchmarking.chart import bar_chart
+from benchmarking.limit import card_flops, flops_a_token
+from benchmarking.work import WARM_UP_STEPS, WORKS, Stopwatch, Work
 
 BASELINE = "trl-tuned"
 # Name: the module that trains, and its arguments.
 CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
     "llmft": ("with_llmft", {}),
+    "llmft-auto": ("with_llmft", {"measures_budget": True}),
     "llmft-full-shard": ("with_llmft", {"sharding_strategy": "FULL_SHARD"}),
     BASELINE: ("with_trl", {"tuned": True}),
     "llmft-8bit": ("with_llmft", {"optimizer": "adamw_8bit"}),
@@ -34,32 +38,36 @@ def import_contender(contender: str) -> None:
         list(transformers.MODEL_FOR_CAUSAL_LM_MAPPING.values())
 
 
-def measure(contender: str, work: str, steps: int) -> dict[str, Any]:
+def measure(contender: str, work: Work, steps: int) -> dict[str, Any]:
     module, arguments = CONTENDERS[contender]
     stopwatch = Stopwatch(steps)
     with tempfile.TemporaryDirectory() as folder:
-        importlib.import_module(f"benchmarking.{module}").train(
-            WORKS[work], steps, Path(folder), stopwatch, **arguments
-        )
+        importlib.import_module(f"benchmarking.{module}").train(work, steps, Path(folder), stopwatch, **arguments)
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
-    on_gpu = torch.cuda.is_available()
+    on_gpu, rate = torch.cuda.is_available(), stopwatch.tokens_per_second()
     return {
         "device": torch.cuda.get_device_name() if on_gpu else "CPU",
-        "tokens_per_second": stopwatch.tokens_per_second(),
+        "tokens_per_second": rate,
         "peak_gib": torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None,
+        "share_of_peak": rate * flops_a_token(work, steps) / card_flops(),
+        "seconds_to_first_step": stopwatch.steps[0][1],
         "steps": stopwatch.steps,
         "blocking_save_seconds": stopwatch.blocking_save_seconds,
     }
 
 
 def table(results: dict[str, dict[str, Any]]) -> str:
-    lines = ["| Contender | Device | Tokens/s | Against tuned TRL | Peak GiB |", "|---|---|---|---|---|"]
+    lines = [
+        "| Contender | Device | Tokens/s | Against tuned TRL | Of the card's peak | Peak GiB | First step |",
+        "|---" * 7 + "|",
+    ]
     for name, result in results.items():
         rate = result["tokens_per_second"]
         ratio = f"{rate / results[BASELINE]['tokens_per_second']:.2f}" if BASELINE in results else ""
         peak = "" if result["peak_gib"] is None else f"{result['peak_gib']:.1f}"
-        lines.append(f"| {name} | {result['device']} | {rate:,.0f} | {ratio} | {peak} |")
+        share, start = f"{result['share_of_peak']:.0%}", f"{result['seconds_to_first_step']:.0f} s"
+        lines.append(f"| {name} | {result['device']} | {rate:,.0f} | {ratio} | {share} | {peak} | {start} |")
     return "\n".join(lines)
 
 
@@ -79,11 +87,15 @@ def main() -> None:
     parser.add_argument("--work", choices=WORKS, default="1b-full")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--steps", type=int, default=12, help=f"the first {WARM_UP_STEPS} are not timed")
+    parser.add_argument("--microbatch-tokens", type=int, help="in place of the work's own, to find a contender's best")
+    parser.add_argument("--chart", type=Path, help="also draw the speeds here, as SVG")
     parser.add_argument("--json", type=Path, help="also write the results here")
     arguments = parser.parse_args()
     if arguments.steps <= WARM_UP_STEPS:
         parser.error(f"--steps must be above {WARM_UP_STEPS}")
 
+    work = WORKS[arguments.work]
+    work = dataclasses.replace(work, microbatch_tokens=arguments.microbatch_tokens or work.microbatch_tokens)
     processes = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in arguments.contenders}
     # Side by side, and all over before any timing.
     wait([process.submit(import_contender, name) for name, process in processes.items()])
@@ -92,12 +104,14 @@ def main() -> None:
         print(f"== {contender}", flush=True)
         with process:
             try:
-                results[contender] = process.submit(measure, contender, arguments.work, arguments.steps).result()
+                results[contender] = process.submit(measure, contender, work, arguments.steps).result()
             except Exception as error:
                 print(f"{contender} failed: {error.__cause__ or error}", file=sys.stderr)
         if arguments.json:
             arguments.json.write_text(json.dumps(results, indent=2) + "\n")
     print(table(results))
+    if arguments.chart and results:
+        arguments.chart.write_text(bar_chart(arguments.work, results))
     if results.keys() >= {"llmft", "llmft-saving"}:
         print(f"\n{cost_of_saving(results['llmft-saving'], results['llmft'])}")
     sys.exit(len(results) < len(arguments.contenders))

@@ -7,6 +7,7 @@ from typing import Any
 
 from llmft.config import Config
 from llmft.config.dump import dump_config, flattened
+from llmft.model.kinds import BUILT_IN_MODELS
 
 # Compared by their content, so that files may move.
 _FINGERPRINTED = ("model", "tokenizer", "train_loader.dataset", "eval_loader.dataset", "max_seq_len")
@@ -94,7 +95,7 @@ def run_identity(config: Config, fingerprints: Mapping[str, str | None]) -> Iden
         if _is_fixed(key) or not _is_under(key, _FINGERPRINTED + _NEUTRAL)
     }
     # Another kind has other examples.
-    if config.model.name in ("hf_causal_lm", "hf_seq2seq_lm", "hf_t5", "hf_masked_lm"):
+    if config.model.name in BUILT_IN_MODELS:
         settings["model.name"] = "auto"
     return json.loads(json.dumps(settings | dict(fingerprints), default=str))
 

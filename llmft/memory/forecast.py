@@ -15,6 +15,7 @@ from llmft.config.size import GIB
 from llmft.memory.budget import USABLE_SHARE, Budget, Choices, most_tokens
 from llmft.memory.footprint import Footprint
 from llmft.memory.shapes import Shapes
+from llmft.model.architecture import caps_attention_scores
 from llmft.parallel.plan import FSDPPlan
 
 # Python, torch, CUDA's libraries and the compiler.
@@ -67,8 +68,7 @@ def expected_footprint(
         longest,
         is_compiled=device.type == "cuda" if config.compile == "auto" else config.compile,
         has_fused_loss=config.fused_loss is not False,
-        keeps_attention_scores=model.config._attn_implementation == "eager"
-        or getattr(model.config.get_text_config(), "attn_logit_softcapping", None) is not None,
+        keeps_attention_scores=model.config._attn_implementation == "eager" or caps_attention_scores(model.config),
     )
 
 

@@ -42,6 +42,10 @@ def length_limit(architecture: PretrainedConfig, kind: Kind) -> tuple[int | None
     return limit, key
 
 
+def caps_attention_scores(architecture: PretrainedConfig) -> bool:
+    return getattr(architecture.get_text_config(), "attn_logit_softcapping", None) is not None
+
+
 def resolve_max_seq_len(architecture: PretrainedConfig, setting: int | None, kind: Kind = Kind.CAUSAL) -> int:
     limit, key = length_limit(architecture, kind)
     if setting is None:

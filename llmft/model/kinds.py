@@ -11,7 +11,7 @@ from llmft.data.kinds import Kind
 from llmft.errors import ConfigError, listed
 from llmft.model.language_model import CausalLM, LanguageModel, MaskedLM, Seq2SeqLM
 
-_BUILT_IN: dict[str, type] = {model.kind.value: model for model in (CausalLM, Seq2SeqLM, MaskedLM)} | {
+BUILT_IN_MODELS: dict[str, type] = {model.kind.value: model for model in (CausalLM, Seq2SeqLM, MaskedLM)} | {
     "hf_t5": Seq2SeqLM
 }
 _TRANSFORMERS = {
@@ -28,7 +28,7 @@ def auto_class(kind: Kind) -> Any:
 def model_class(config: ModelConfig, architecture: PretrainedConfig) -> type[LanguageModel]:
     possible = [kind for kind in Kind if _can_build(kind, architecture)]
     name = _likeliest(architecture, possible).value if config.name == "auto" else config.name
-    chosen = resolve(name, "model.name", _BUILT_IN, LanguageModel)
+    chosen = resolve(name, "model.name", BUILT_IN_MODELS, LanguageModel)
     if chosen.kind not in possible:
         key = "model.pretrained_model_name_or_path" if config.name == "auto" else "model.name"
         fix = f"set model.name to {listed(kind.value for kind in possible)}" if possible else "name one that is"

@@ -10,11 +10,7 @@ from llmft.memory.budget import Budget
 
 ARCHITECTURES = {
     "1b": WORKS["1b-full"].architecture(),
-    "8b": transformers.LlamaConfig.from_dict(
-        WORKS["1b-full"].architecture().to_dict()
-        | {"hidden_size": 4096, "num_hidden_layers": 32, "intermediate_size": 14336, "head_dim": 128}
-        | {"tie_word_embeddings": False}
-    ),
+    "8b": WORKS["8b-lora"].architecture(),
     "opt-6.7b": transformers.OPTConfig.from_dict(
         {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "ffn_dim": 16384}
     ),

@@ -3,12 +3,13 @@
 from pathlib import Path
 
 import composer
+import peft
 import torch
 from composer.algorithms import GradientClipping
 from composer.models import HuggingFaceModel
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarking.work import LEARNING_RATE, Stopwatch, Work
+from benchmarking.work import LEARNING_RATE, LORA, Stopwatch, Work
 
 
 class TimeSteps(composer.Callback):
@@ -31,7 +32,8 @@ def _pad(rows: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
 
 def train(work: Work, steps: int, folder: Path, stopwatch: Stopwatch) -> None:
     on_gpu = torch.cuda.is_available()
-    model = HuggingFaceModel(work.model(), shift_labels=True)
+    adapter = peft.LoraConfig(task_type="CAUSAL_LM", **LORA) if work.trains_adapter else None
+    model = HuggingFaceModel(work.model(), shift_labels=True, peft_config=adapter)
     model.config.use_cache = False
     rows: list = work.rows(steps)
     loader: torch.utils.data.DataLoader = torch.utils.data.DataLoader(rows, work.examples_per_step, collate_fn=_pad)  # type: ignore[arg-type]

@@ -7,8 +7,9 @@ from pathlib import Path
 import composer
 
 import llmft
+from benchmarking.random_model import quick_random_model
 from benchmarking.with_composer import TimeSteps
-from benchmarking.work import LEARNING_RATE, Stopwatch, Work
+from benchmarking.work import LEARNING_RATE, LORA, Stopwatch, Work
 
 
 class TimeLastSave(composer.Callback):
@@ -38,12 +39,15 @@ def train(
     sharding_strategy: str = "auto",
     optimizer: str = "adamw",
     saves: bool = False,
+    measures_budget: bool = False,
 ) -> None:
     """With `saves`, a background save follows the timed steps, and as many steps again follow that."""
     total_steps = 2 * steps if saves else steps
 
     class TimedRecipe(llmft.Recipe):
         def build_model(self) -> llmft.LanguageModel:
+            if work.trains_adapter:
+                return quick_random_model(self)
             # As for the peers: a CPU takes 20 s to draw a billion random weights.
             with self.hardware.device:
                 return super().build_model()
@@ -54,11 +58,13 @@ def train(
 
     work.architecture().save_pretrained(folder / "model")
     (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in work.rows(total_steps)))
+    adapter = {"peft_config": {"peft_type": "LORA", **LORA}} if work.trains_adapter else {}
     config = {
-        "model": {"pretrained_model_name_or_path": str(folder / "model"), "pretrained": False},
+        "model": {"pretrained_model_name_or_path": str(folder / "model"), "pretrained": False, **adapter},
+        "max_seq_len": work.max_seq_len,
         "train_loader": {"dataset": {"path": str(folder / "train.jsonl"), "shuffle": False}},
         "global_train_batch_size": work.examples_per_step,
-        "device_train_microbatch_tokens": work.microbatch_tokens,
+        "device_train_microbatch_tokens": "auto" if measures_budget else work.microbatch_tokens,
         "optimizer": {"name": optimizer, "lr": LEARNING_RATE, "weight_decay": 0},
         "algorithms": {"gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 1.0}},
         "fsdp_config": {"sharding_strategy": sharding_strategy},

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import peft
 import pyarrow
 import tokenizers
 import torch
 import transformers
 import trl
 
-from benchmarking.work import LEARNING_RATE, MAX_SEQ_LEN, Stopwatch, Work
+from benchmarking.work import LEARNING_RATE, LORA, Stopwatch, Work
 
 _DEFAULT_MICROBATCH = 8
 
@@ -50,19 +51,29 @@ def _fastest_attention() -> str:
     return "varlen"
 
 
+def _has_liger_kernels(work: Work) -> bool:
+    from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
+
+    return work.shape["model_type"] in MODEL_TYPE_TO_APPLY_LIGER_FN
+
+
 def train(work: Work, steps: int, folder: Path, stopwatch: Stopwatch, tuned: bool = False) -> None:
     on_gpu = torch.cuda.is_available()
     # Twice the rows: packed steps hold more of them, and the last must not run short.
     rows = work.rows(2 * steps)
-    settings: dict[str, Any] = {"gradient_accumulation_steps": work.examples_per_step // _DEFAULT_MICROBATCH}
+    microbatch = min(_DEFAULT_MICROBATCH, work.examples_per_step)
+    settings: dict[str, Any] = {
+        "per_device_train_batch_size": microbatch,
+        "gradient_accumulation_steps": work.examples_per_step // microbatch,
+    }
     if tuned:
         tokens_per_step = sum(len(row["input_ids"]) for row in rows) / (2 * steps)
         settings = {
             "packing": True,
             "padding_free": True,
-            "use_liger_kernel": on_gpu,
+            "use_liger_kernel": on_gpu and _has_liger_kernels(work),
             "gradient_checkpointing": False,
-            "per_device_train_batch_size": work.microbatch_tokens // MAX_SEQ_LEN,
+            "per_device_train_batch_size": work.microbatch_tokens // work.max_seq_len,
             # Rounded up, in TRL's favour: it spreads the optimizer's time over more tokens.
             "gradient_accumulation_steps": math.ceil(tokens_per_step / work.microbatch_tokens),
         }
@@ -80,10 +91,11 @@ def train(work: Work, steps: int, folder: Path, stopwatch: Stopwatch, tuned: boo
         # Without a fingerprint, datasets pickles the table to make one, which fails on some pyarrow releases.
         train_dataset=datasets.Dataset(pyarrow.Table.from_pylist(rows), fingerprint="benchmark"),
         callbacks=[TimeSteps()],
+        peft_config=peft.LoraConfig(task_type="CAUSAL_LM", **LORA) if work.trains_adapter else None,
         args=trl.SFTConfig(
             output_dir=str(folder),
             max_steps=steps,
-            max_length=MAX_SEQ_LEN,
+            max_length=work.max_seq_len,
             learning_rate=LEARNING_RATE,
             bf16=on_gpu,
             save_strategy="no",

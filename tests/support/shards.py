@@ -1,15 +1,11 @@
 """Writes MDS shards as other tools do, and runs `llmft prepare` and `llmft inspect`."""
 
-import contextlib
-import io
 import json
 
 import numpy as np
-import pytest
 import yaml
 
-from llmft import cli
-from tests.support.ranks import run_ranks
+from tests.support import jobs
 
 
 def write_mds(folder, rows, columns=None, **settings):
@@ -29,18 +25,12 @@ def with_data(config, key="train_loader", **dataset):
     return config | {key: {"dataset": dataset}}
 
 
-def _command(arguments):
-    output, errors = io.StringIO(), io.StringIO()
-    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors), pytest.raises(SystemExit) as exit:
-        cli.main(list(map(str, arguments)))
-    return exit.value.code, output.getvalue(), errors.getvalue()
-
-
 def command(name, config, *arguments, **placement):
     """The exit status, the output and the errors."""
     with open(path := f"{config['save_folder']}.yaml", "w") as file:
         yaml.safe_dump(config, file)
-    return run_ranks(1, _command, [name, path, *arguments], **placement)[0]
+    result = jobs.command(name, path, *arguments, **placement)
+    return result.returncode, result.stdout, result.stderr
 
 
 def inspected(config, *overrides, **placement):

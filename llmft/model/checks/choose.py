@@ -13,6 +13,7 @@ from llmft.data.collate import collate
 from llmft.data.kinds import Kind
 from llmft.data.microbatches import Layout, split_share
 from llmft.errors import ConfigError
+from llmft.model.architecture import caps_attention_scores
 from llmft.model.checks.adapters import require_adapters_to_run
 from llmft.model.checks.attention_audit import AttentionAudit
 from llmft.model.checks.compiler import check_compiler, compile_model
@@ -89,7 +90,7 @@ def _choose_layout(probe: Probe, switch: Switch, length: int) -> tuple[Layout, s
             else "it does not use transformers' attention interface"
         )
     else:
-        audit.has_softcap = getattr(probe.model.config.get_text_config(), "attn_logit_softcapping", None) is not None
+        audit.has_softcap = caps_attention_scores(probe.model.config)
         problem = f"{probe.model.kind.words} models are not packed"
     _choose_padded_attention(probe, audit, min(length, SHORT))
 

@@ -1,13 +1,12 @@
 """What FSDP exchanges in each of a step's microbatches: nothing that the next one would exchange again."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from llmft.parallel.plan import FSDPPlan
-from llmft.parallel.shard import reshard
 
 
 @dataclass(frozen=True)
@@ -27,11 +26,10 @@ class Exchange:
             reduces_replicas=is_last or not plan.reduces_replicas_once,
         )
 
-    def apply(self, model: nn.Module) -> None:
-        if not isinstance(model, FSDPModule):
-            return
-        if self.gathers:
-            # Weights that an evaluation has left gathered would spare this pass some collectives.
-            reshard(model)
-        model.set_reshard_after_backward(not self.keeps_weights)
-        model.set_requires_all_reduce(self.reduces_replicas)
+    def apply(self, units: Iterable[FSDPModule]) -> None:
+        for unit in units:
+            if self.gathers:
+                # Weights that an evaluation has left gathered would spare this pass some collectives.
+                unit.reshard()
+            unit.set_reshard_after_backward(not self.keeps_weights, recurse=False)
+            unit.set_requires_all_reduce(self.reduces_replicas, recurse=False)

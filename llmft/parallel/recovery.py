@@ -32,14 +32,14 @@ class Recovery:
     """With several ranks, it can recover only from a kind of pass that has once run to its end."""
 
     def __init__(self, model: nn.Module):
-        self._model = model
+        self._units = [module for module in model.modules() if isinstance(module, FSDPModule)]
         self._whole_passes: dict[Hashable, list[Collective]] = {}
         self._kind: Hashable = None
 
     def begin(self, work: str, exchange: Exchange) -> None:
         """Every rank must call this before each microbatch. It ends the pass before."""
         self.end()
-        exchange.apply(self._model)
+        exchange.apply(self._units)
         self._kind, journal.entries = (work, exchange.gathers, exchange.reduces_replicas), []
 
     def end(self) -> None:
@@ -84,8 +84,7 @@ class Recovery:
         # Other streams may still be using the buffers.
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        for unit in self._model.modules():
-            if isinstance(unit, FSDPModule):
-                compat.abandon_pass(unit)
+        for unit in self._units:
+            compat.abandon_pass(unit)
         gc.collect()
         torch.cuda.empty_cache()

@@ -61,6 +61,7 @@ log_to_console: true
 callbacks:
   speed_monitor: {window_size: 10}
   lr_monitor: {}
+  memory_monitor: {}
   hf_checkpointer: {save_folder: elsewhere, save_interval: 1ep, precision: bfloat16}
 save_folder: ./{run_name}/checkpoints
 """
@@ -86,7 +87,7 @@ def test_their_config_trains_as_it_says_and_each_difference_is_told_once(saved_m
     model = load_plain(saved_model("llama"))
     expected = plain_steps(model, batches_of(token_rows()), PlainLion(model.parameters()), clip=1.0)
     assert [step["loss"] for step in job.steps] == pytest.approx([step["loss"] for step in expected], abs=1e-4)
-    for words in ("model.init_device", "train_loader.pin_memory", "callbacks.speed_monitor", "trust_remote_code"):
+    for words in ("model.init_device", "train_loader.pin_memory", "callbacks.memory_monitor", "trust_remote_code"):
         assert job.output.count(words) == 1
     assert "train_loader.dataset.target_responses is all here" in job.output
     assert '"bfloat16"' in (tmp_path / "llm/checkpoints/hf/config.json").read_text()

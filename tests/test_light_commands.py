@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.jobs import command
+
 ROOT = Path(__file__).parents[1]
 WRONG = [ROOT / "yamls/opt.yaml", "sead=1"]
 
@@ -23,11 +25,35 @@ WRONG = [ROOT / "yamls/opt.yaml", "sead=1"]
     ],
 )
 def test_no_heavy_library_is_imported(arguments, status, tmp_path):
-    command = [sys.executable, "-X", "importtime", *arguments]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    words = [sys.executable, "-X", "importtime", *arguments]
+    result = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
 
     assert result.returncode == status, result.stderr
     assert ("sead" in result.stderr) == (status == 2)
     assert "llmft.config" in imported
     assert not imported & {"torch", "transformers"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (
+            ["train", "a.yaml", "--optimizer.lr", "hidden"],
+            "--optimizer.lr: unknown option; write a setting as key=value",
+        ),
+        (["train", "a.yaml", "--token=hidden"], "--token: unknown option"),
+        (["report", "run", "--open"], "--open: unknown option; see `llmft report --help`"),
+        (["generate", "run", "Who", "is", "hidden"], "llmft generate: 2 argument(s) too many; put quotes around"),
+    ],
+)
+def test_a_stray_argument_gets_its_fix_and_no_value_is_repeated(arguments, message):
+    result = command(*arguments)
+
+    assert result.returncode == 2
+    assert message in result.stderr
+    assert "hidden" not in result.stderr
+
+
+def test_the_bare_command_lists_its_subcommands():
+    assert "generate" in command().stdout

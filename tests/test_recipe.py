@@ -111,6 +111,7 @@ def test_a_steps_record_counts_over_all_ranks(tmp_path):
     [record] = train(job_config(tmp_path, tmp_path / "model", [{"input_ids": [5] * 5}] * 2), ranks=2).records
 
     assert record.pop("tokens_per_second") > 0
+    assert record.pop("peak_memory_bytes") > 0
     assert record.pop("grad_norm") > 0
     assert record.pop("loss") == pytest.approx(math.log(VOCAB_SIZE))
     assert record == {"step": 1, "lr": LR, "examples": 2, "tokens": 10, "target_tokens": 8, "world_size": 2}

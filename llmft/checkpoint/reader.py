@@ -128,4 +128,5 @@ def find_checkpoint(location: str, key: str) -> Checkpoint:
             f"{key}: {storage} is a Hugging Face model and no checkpoint; {fix}. "
             "To train from a model, name it in model.pretrained_model_name_or_path."
         )
-    raise ConfigError(f"{key}: there is no checkpoint in {storage}; {fix}.")
+    why = "" if names else ", which is empty or does not exist"
+    raise ConfigError(f"{key}: there is no checkpoint in {storage}{why}; {fix}.")

@@ -18,14 +18,26 @@ def main(argv: Sequence[str] | None = None) -> None:
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
-        subparser.set_defaults(run=command.run)
-    arguments, rest = parser.parse_known_args(argv)
-    # argparse takes no overrides after an option.
-    if rest and (not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(word.partition('=')[0] for word in rest)}")
-    if rest:
-        arguments.overrides += rest
+        subparser.set_defaults(run=command.run, command=subparser.prog)
+    words = list(sys.argv[1:] if argv is None else argv)
+    arguments, rest = parser.parse_known_args(words or ["--help"])
     try:
+        if rest:
+            _take_as_overrides(arguments, rest)
         sys.exit(arguments.run(arguments))
     except (ConfigError, RunError) as error:
         exit_for(error)
+
+
+def _take_as_overrides(arguments: argparse.Namespace, words: list[str]) -> None:
+    """argparse takes none after an option. No value is quoted, since it may be a secret."""
+    takes_overrides = hasattr(arguments, "overrides")
+    if option := next((word.partition("=")[0] for word in words if word.startswith("-")), None):
+        fix = "write a setting as key=value, with no dashes, or see" if takes_overrides else "see"
+        raise ConfigError(f"{option}: unknown option; {fix} `{arguments.command} --help`.")
+    if not takes_overrides:
+        raise ConfigError(
+            f"{arguments.command}: {len(words)} argument(s) too many; "
+            f"put quotes around a text with spaces, or see `{arguments.command} --help`."
+        )
+    arguments.overrides += words

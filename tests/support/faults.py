@@ -19,7 +19,7 @@ FSDP_BUFFERS = ["gather", "reduction"]
 class Faults(composer.Callback):
     """The last rank fails at one of `places` in each step, on every microbatch for which `fails` holds."""
 
-    def __init__(self, places, fails, gathers_once):
+    def __init__(self, places, fails, gathers_once=False):
         self.places, self.fails, self.gathers_once = places, fails, gathers_once
         self.failures, self.microbatches, self.live_bytes = [], [], []
         self._place = None

@@ -21,7 +21,7 @@ from llmft.errors import RunError
 from llmft.scratch import scratch_folder
 
 _SUMMARY = "summary.json"
-_DAYS_UNUSED = 30
+DAYS_UNUSED = 30
 
 Piece = tuple[bytes, bytes, Account]
 """Some rows' tokens and entries, and their account."""
@@ -116,6 +116,6 @@ def _remove_unused(parent: Path) -> None:
     """A job that still maps one keeps its files until it ends."""
     for summary in parent.glob(f"*/{_SUMMARY}"):
         with contextlib.suppress(OSError):
-            if time.time() - summary.parent.stat().st_mtime > _DAYS_UNUSED * 24 * 3600:
+            if time.time() - summary.parent.stat().st_mtime > DAYS_UNUSED * 24 * 3600:
                 shutil.rmtree(summary.parent)
                 summary.parent.with_suffix(".lock").unlink()

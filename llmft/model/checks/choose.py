@@ -16,6 +16,7 @@ from llmft.errors import ConfigError
 from llmft.model.architecture import caps_attention_scores
 from llmft.model.checks.adapters import require_adapters_to_run
 from llmft.model.checks.attention_audit import AttentionAudit
+from llmft.model.checks.compile_cache import compile_cache
 from llmft.model.checks.compiler import check_compiler, compile_model
 from llmft.model.checks.fused_loss import check_fused_loss
 from llmft.model.checks.layout import SHORT, check_layout, check_positions, check_same_as_eager, is_causal, probe_length
@@ -140,7 +141,9 @@ def _choose_compile(
         layout,
         kind=probe.model.kind,
     )
-    if problem := problem_of(lambda: check_compiler(probe, blocks, batch)):
+    with compile_cache(probe.model, probe.device):
+        problem = problem_of(lambda: check_compiler(probe, blocks, batch))
+    if problem:
         _refuse_if_required("compile", switch, problem)
         return False, f"not compiled ({problem})"
     compile_model(probe.model, blocks)

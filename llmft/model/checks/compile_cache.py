@@ -1,0 +1,52 @@
+"""Carries the compiler's results to the next job, on any node.
+
+torch's own cache is a folder on each node, because jobs that share one over a network break each other's files. Ours is
+one file, replaced whole, that fills that folder.
+"""
+
+import contextlib
+import gzip
+import hashlib
+import os
+import time
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from llmft.data.cache import DAYS_UNUSED, cache_folder
+from llmft.model.language_model import LanguageModel
+from llmft.parallel import ranks
+from llmft.scratch import scratch_folder
+
+
+@contextlib.contextmanager
+def compile_cache(model: LanguageModel, device: torch.device) -> Iterator[None]:
+    """A file that is missing, damaged or for other code only costs time: torch checks each entry before it uses it."""
+    path = cache_folder("compiled") / f"{_name(model, device)}.gz"
+    with contextlib.suppress(OSError, EOFError, zlib.error):
+        # It holds code, and the folder may be shared.
+        if path.stat().st_uid == os.getuid():
+            torch.compiler.load_cache_artifacts(gzip.decompress(path.read_bytes()))
+    yield
+    if ranks.rank() == 0 and (saved := torch.compiler.save_cache_artifacts()):
+        with contextlib.suppress(OSError):
+            _replace(path, saved[0])
+
+
+def _name(model: LanguageModel, device: torch.device) -> str:
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    weights = [(name, weight.shape, weight.requires_grad) for name, weight in model.named_parameters()]
+    facts = os.getuid(), torch.__version__, card, type(model.model).__name__, model.compute_dtype, weights
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def _replace(path: Path, content: bytes) -> None:
+    draft = scratch_folder(path.parent) / path.name
+    draft.write_bytes(gzip.compress(content, compresslevel=1))
+    draft.chmod(0o600)
+    draft.replace(path)
+    for other in path.parent.glob("*.gz"):
+        if time.time() - other.stat().st_mtime > DAYS_UNUSED * 24 * 3600:
+            other.unlink()

@@ -9,7 +9,6 @@ import gzip
 import hashlib
 import os
 import time
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,7 +24,7 @@ from llmft.scratch import scratch_folder
 def compile_cache(model: LanguageModel, device: torch.device) -> Iterator[None]:
     """A file that is missing, damaged or for other code only costs time: torch checks each entry before it uses it."""
     path = cache_folder("compiled") / f"{_name(model, device)}.gz"
-    with contextlib.suppress(OSError, EOFError, zlib.error):
+    with contextlib.suppress(Exception):
         # It holds code, and the folder may be shared.
         if path.stat().st_uid == os.getuid():
             torch.compiler.load_cache_artifacts(gzip.decompress(path.read_bytes()))

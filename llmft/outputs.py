@@ -73,9 +73,9 @@ class Outputs:
         with ranks.together():
             if ranks.rank() == 0:
                 self._folder.finish(self._start.identity, stopped_early=step < total_steps, best_step=best)
-        if step < total_steps and self._config.early_stopping:
-            patience = self._config.early_stopping.patience
-            say(f"Stopped early after step {step}: {patience} evaluation(s) in a row brought no lower loss.")
+        if step < total_steps and (stopping := self._config.early_stopping):
+            gain = f"loss lower by more than {stopping.min_delta:g}" if stopping.min_delta else "lower loss"
+            say(f"Stopped early after step {step}: {stopping.patience} evaluation(s) in a row brought no {gain}.")
         if self._best and best:
             say(f"The best eval loss is {self._best.losses[best]:.4f}, of {self._folder.checkpoints}/ba{best}")
         say(f"Done. The result is in {result_of(self._config, self._folder)}")

@@ -76,6 +76,7 @@ def test_a_run_that_stopped_early_goes_on_only_with_more_patience(config):
 def test_a_gain_below_min_delta_is_none(config):
     job = train(config, "early_stopping={patience: 1, min_delta: 10}")
 
+    assert "brought no loss lower by more than 10." in job.output
     assert job.evaluations[1]["eval_loss"] < job.evaluations[0]["eval_loss"]
     assert len(job.steps) == 2
     assert_has_loss(job.folder / "hf", job.evaluations[1])

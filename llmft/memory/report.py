@@ -46,6 +46,7 @@ def plan_memory(config: Config, gpus: int, machine: Machine, speeds: Speeds | No
     fitting = [given] if given.fits else ways
     return _summary(given) | {
         "modelled_step_seconds": step_time(fitting[0], share, speeds) if speeds and fitting else None,
+        "assumed_tflops": speeds.flops / 1e12 if speeds else None,
         "model": config.model.pretrained_model_name_or_path,
         "gpus": gpus,
         "gpu_memory": int(machine.gpu_memory),
@@ -147,4 +148,7 @@ def _step_time(report: Report, subject: str) -> list[str]:
     time = "about {compute} s"
     if seconds["communication"]:
         time = "{least} to {most} s, with {compute} s of computing and {communication} s of communication"
-    return [f"{subject} takes {time.format(**shown_as)}. That is a model, not a measurement."]
+    return [
+        f"{subject} takes {time.format(**shown_as)}.",
+        f"That is a model, not a measurement, for GPUs of {report['assumed_tflops']:g} TFLOPS (--tflops).",
+    ]

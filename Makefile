@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 STOCK := .venv-stock
+STOCK_TESTS ?= $(patsubst %,tests/test_%.py,architecture equalities export fast_paths loading resume stored)
+# A file's tests share fixtures, so each file stays with one worker.
+WORKERS ?= --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: setup demo test test-all test-slow test-stock lint lock
 
@@ -21,21 +24,21 @@ demo: $(READY)
 	$(BIN)/composer train.py yamls/quickstart.yaml
 
 test: $(READY)
-	$(BIN)/pytest -m "not slow and not sweep"
+	$(BIN)/pytest $(WORKERS) -m "not slow and not sweep"
 
 test-all: test test-slow test-stock
 
 test-slow: $(READY)
-	$(BIN)/pytest -m "slow or sweep"
+	$(BIN)/pytest $(WORKERS) -m "slow or sweep"
 
 # What a plain `pip install .` resolves: --no-config leaves out the overrides in pyproject.toml.
 $(STOCK)/.ready: pyproject.toml | $(READY)
 	$(BIN)/uv venv --quiet --no-config --clear --python $(BIN)/python $(STOCK)
-	$(BIN)/uv pip install --quiet --no-config --compile-bytecode --python $(STOCK) --editable . pytest pytest-timeout flask flask-cors 'moto[s3]'
+	$(BIN)/uv pip install --quiet --no-config --compile-bytecode --python $(STOCK) --editable . pytest pytest-timeout pytest-xdist flask flask-cors 'moto[s3]'
 	touch $@
 
 test-stock: $(STOCK)/.ready
-	$(STOCK)/bin/pytest -m "not slow"
+	$(STOCK)/bin/pytest $(WORKERS) -m "not slow" $(STOCK_TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

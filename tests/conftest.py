@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from tests.support.models import tiny_model
+from tests.support.ports import reserved_port
 
 
 def pytest_configure():
@@ -35,6 +36,9 @@ def pytest_configure():
     )
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         os.environ[name] = os.path.join(os.environ["LLMFT_CACHE"], "wandb")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        # Threads that spin while they wait would take the other workers' cores.
+        torch.set_num_threads(1)
 
 
 def pytest_unconfigure():
@@ -44,6 +48,11 @@ def pytest_unconfigure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def launchers_port(monkeypatch):
+    monkeypatch.setenv("MASTER_PORT", str(reserved_port()))
 
 
 @pytest.fixture(scope="session")

@@ -16,11 +16,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 ROOT = Path(__file__).parents[1]
 UV = [sys.executable, "-m", "uv", "--no-config", "--quiet"]
-ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def run(*command, cwd):
-    subprocess.run(command, cwd=cwd, env=ENVIRONMENT, check=True)
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    subprocess.run(command, cwd=cwd, env=environment | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
 
 
 def eval_losses(folder):
@@ -43,6 +43,8 @@ def install_wheel(venv):
 def install_from_git(venv):
     if not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
+    # uv links the gigabytes of dependencies from its cache; pip then only has to agree with them.
+    run(*UV, "pip", "install", "--python", venv, "--requirement", ROOT / "pyproject.toml", cwd=venv.parent)
     run(venv / "bin/pip", "install", "--quiet", "--no-compile", f"git+{ROOT.as_uri()}", cwd=venv.parent)
 
 

@@ -7,9 +7,9 @@ import pickle
 import traceback
 
 import torch
-from composer.utils import get_free_tcp_port
 
 from llmft.errors import ConfigError, RunError
+from tests.support.ports import reserved_port
 
 multiprocessing.set_forkserver_preload(["tests.support.warm"])
 _SECONDS = 600
@@ -17,7 +17,7 @@ _SECONDS = 600
 
 def run_ranks(world_size, function, *args, ranks_per_node=None, gpu=False, variables=None):
     """Each rank's result. With `gpu`, all ranks share GPU 0 as if each were on a node of its own."""
-    port, ranks_per_node = get_free_tcp_port(), 1 if gpu else ranks_per_node or world_size
+    port, ranks_per_node = reserved_port(), 1 if gpu else ranks_per_node or world_size
     # A fork cannot use CUDA once its parent has, and importing transformers' models is enough for that.
     context = multiprocessing.get_context("spawn" if gpu else "forkserver")
     pipes, processes = {}, []

@@ -12,7 +12,8 @@ import time
 
 import boto3
 import botocore.config
-from composer.utils import get_free_tcp_port
+
+from tests.support.ports import reserved_port
 
 BUCKET = "runs"
 
@@ -25,7 +26,7 @@ def client_for(port):
 @contextlib.contextmanager
 def s3_server(folder):
     """SeaweedFS if it is installed, else moto. Yields the port, once the bucket takes objects."""
-    port = get_free_tcp_port()
+    port = reserved_port()
     moto = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
     with (folder / "server.log").open("w") as log:
         server = subprocess.Popen(
@@ -48,7 +49,7 @@ def _seaweed(folder, port):
         *["weed", "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"],
         *["-master.peers=none", "-master.volumeSizeLimitMB=64", "-volume.max=64", "-volume.minFreeSpace=10MiB"],
         *["-s3", f"-s3.port={port}", f"-s3.config={folder / 's3.json'}", "-s3.port.iceberg=0"],
-        *(f"-{name}={get_free_tcp_port()}" for name in [*others, "s3.port.grpc"]),
+        *(f"-{name}={reserved_port()}" for name in [*others, "s3.port.grpc"]),
     ]
 
 
@@ -69,7 +70,7 @@ class Relay:
     """Passes connections on to the server. When `trigger` goes by, it drops them all and refuses more for a while."""
 
     def __init__(self, server_port, trigger, seconds):
-        self.port, self.outages = get_free_tcp_port(), 0
+        self.port, self.outages = reserved_port(), 0
         self._server_port, self._trigger, self._seconds = server_port, trigger, seconds
         self._sockets = []
         self._listen()

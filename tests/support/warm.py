@@ -1,5 +1,6 @@
 """Imported once by the process that CPU ranks are forked from, so that each starts in a fraction of a second."""
 
+import contextlib
 import gc
 import os
 
@@ -14,6 +15,11 @@ import tests.support.resuming  # noqa: F401
 
 # Composer's model class imports every architecture.
 list(transformers.MODEL_FOR_CAUSAL_LM_MAPPING.values())
+# transformers 5 compiles hundreds of patterns when it first loads any model.
+with contextlib.suppress(ImportError):
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    get_checkpoint_conversion_mapping("llama")
 # Composer's Trainer asks for the CPU's name, which takes a second and is then remembered.
 collect_env.get_cpu_model()
 # Or a collection in a rank walks over all of this, and so copies every page.

@@ -21,7 +21,7 @@ from llmft.errors import RunError
 from llmft.scratch import scratch_folder
 
 _SUMMARY = "summary.json"
-DAYS_UNUSED = 30
+_DAYS_UNUSED = 30
 
 Piece = tuple[bytes, bytes, Account]
 """Some rows' tokens and entries, and their account."""
@@ -112,10 +112,14 @@ def _write(folder: Path, make: Callable[[], Iterable[Piece]]) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def has_expired(entry: Path) -> bool:
+    return time.time() - entry.stat().st_mtime > _DAYS_UNUSED * 24 * 3600
+
+
 def _remove_unused(parent: Path) -> None:
     """A job that still maps one keeps its files until it ends."""
     for summary in parent.glob(f"*/{_SUMMARY}"):
         with contextlib.suppress(OSError):
-            if time.time() - summary.parent.stat().st_mtime > DAYS_UNUSED * 24 * 3600:
+            if has_expired(summary.parent):
                 shutil.rmtree(summary.parent)
                 summary.parent.with_suffix(".lock").unlink()

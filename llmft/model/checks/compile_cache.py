@@ -8,13 +8,12 @@ import contextlib
 import gzip
 import hashlib
 import os
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from llmft.data.cache import DAYS_UNUSED, cache_folder
+from llmft.data.cache import cache_folder, has_expired
 from llmft.model.language_model import LanguageModel
 from llmft.parallel import ranks
 from llmft.scratch import scratch_folder
@@ -47,5 +46,5 @@ def _replace(path: Path, content: bytes) -> None:
     draft.chmod(0o600)
     draft.replace(path)
     for other in path.parent.glob("*.gz"):
-        if time.time() - other.stat().st_mtime > DAYS_UNUSED * 24 * 3600:
+        if has_expired(other):
             other.unlink()

@@ -37,7 +37,8 @@ def pytest_configure():
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         os.environ[name] = os.path.join(os.environ["LLMFT_CACHE"], "wandb")
     if "PYTEST_XDIST_WORKER" in os.environ:
-        # Threads that spin while they wait would take the other workers' cores.
+        # Threads that spin while they wait would take the other workers' cores, here and in the commands a test starts.
+        os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
 
 

@@ -90,7 +90,7 @@ def is_in_a_block(model, layer):
     return any(layer in blocks.modules() for blocks in model.modules() if isinstance(blocks, torch.nn.ModuleList))
 
 
-@pytest.mark.parametrize("case", pairwise_cases())
+@pytest.mark.parametrize("case", list(pairwise_cases()))
 def test_the_features_together_give_the_reference_result(case, reference, saved_model, tmp_path):
     family, result = case["family"], (case["family"], case["weights"], case["optimizer"])
     config = config_of(tmp_path, saved_model(family), *result) | {"device_train_microbatch_tokens": 64}

@@ -133,7 +133,7 @@ def test_plain_text_is_one_document_until_it_is_huge(read):
         ("a.jsonl", '{"text": "a"\n{"text": "b"}\n', "line 1: the row is not valid JSON"),
         ("a.jsonl", '{"text": "' + "a" * 2**25, "line 1: the row has over 16,777,216 characters"),
         ("a.csv", 'text\n"' + ("a" * 1023 + "\n") * 2**15, "line 2: the row has over"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cannot be read"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "cannot be read"),
         ("a.parquet", JSONL, "cannot be read"),
         ("a.xlsx", "", "is of no kind that llmft reads"),
     ],

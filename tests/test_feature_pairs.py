@@ -10,11 +10,12 @@ import pytest
 import torch
 
 from llmft import ConfigError
+from llmft.optim.adamw_8bit import AdamW8bit
 from tests.support.census import rows_for
-from tests.support.jobs import batches_of, job_config, train
+from tests.support.jobs import RecordingRecipe, batches_of, job_config, train
 from tests.support.models import auto_class
 from tests.support.reference import load_plain, nf4_rounded, plain_loss, plain_steps, relative_distance, unshifted_loss
-from tests.support.resuming import assert_bit_equal, assert_same_records, train_until
+from tests.support.resuming import ProbedRecipe, assert_bit_equal, assert_same_records, train_until
 from tests.support.shards import write_mds
 from tests.test_lora import with_lora
 
@@ -90,6 +91,10 @@ def is_in_a_block(model, layer):
     return any(layer in blocks.modules() for blocks in model.modules() if isinstance(blocks, torch.nn.ModuleList))
 
 
+class WatchedRecipe(ProbedRecipe, RecordingRecipe):
+    pass
+
+
 @pytest.mark.parametrize("case", list(pairwise_cases()))
 def test_the_features_together_give_the_reference_result(case, reference, saved_model, tmp_path):
     family, result = case["family"], (case["family"], case["weights"], case["optimizer"])
@@ -101,8 +106,8 @@ def test_the_features_together_give_the_reference_result(case, reference, saved_
     after |= {"ranks_per_node": 2} if after["ranks"] == 4 else {}
 
     try:
-        first = train_until(1, config, **before)
-        second = train_until(None, config, **after)
+        first = train_until(1, config, recipe=WatchedRecipe, **before)
+        second = train_until(None, config, recipe=WatchedRecipe, **after)
     except ConfigError as refusal:
         assert case["strategy"] == "HYBRID_SHARD" and torch.__version__ < "2.8", refusal  # noqa: PT017, PT018
         return
@@ -113,6 +118,26 @@ def test_the_features_together_give_the_reference_result(case, reference, saved_
     assert_bit_equal(second.probe.first, first.probe.last)
     assert_same_records(second.records, expected.records, 1e-5 + flips)
     assert distance_of_exports(second, expected, family) < 1e-5 + flips
+    if case["optimizer"] == "adamw_8bit":
+        assert_one_process_takes_the_same_steps(
+            first.probe.first, first.gradients + second.gradients, second.probe.last
+        )
+
+
+def assert_one_process_takes_the_same_steps(start, steps, end):
+    """Given the job's own gradients, not one code may flip."""
+    weights = {f"model.{name}": start[f"model.{name}"].clone() for name in steps[0]}
+    optimizer = AdamW8bit(weights.values(), **ADAM)
+    for gradients in steps:
+        for weight, gradient in zip(weights.values(), gradients.values(), strict=True):
+            weight.grad = gradient
+        optimizer.step()
+    state = {f"{name}:{key}": value for name in weights for key, value in optimizer.state[weights[name]].items()}
+    codes = [name for name in state if name.endswith("_codes")]
+
+    assert codes
+    assert_bit_equal({name: end[name] for name in codes}, {name: state[name] for name in codes})
+    assert relative_distance({name: end[name] for name in weights}, weights) < 1e-6
 
 
 def distance_of_exports(job, other, family):

@@ -12,10 +12,10 @@ import torch
 from llmft import ConfigError
 from llmft.optim.adamw_8bit import AdamW8bit
 from tests.support.census import rows_for
-from tests.support.jobs import RecordingRecipe, batches_of, job_config, train
+from tests.support.jobs import batches_of, job_config, train
 from tests.support.models import auto_class
 from tests.support.reference import load_plain, nf4_rounded, plain_loss, plain_steps, relative_distance, unshifted_loss
-from tests.support.resuming import ProbedRecipe, assert_bit_equal, assert_same_records, train_until
+from tests.support.resuming import ProbedRecordingRecipe, assert_bit_equal, assert_same_records, train_until
 from tests.support.shards import write_mds
 from tests.test_lora import with_lora
 
@@ -91,10 +91,6 @@ def is_in_a_block(model, layer):
     return any(layer in blocks.modules() for blocks in model.modules() if isinstance(blocks, torch.nn.ModuleList))
 
 
-class WatchedRecipe(ProbedRecipe, RecordingRecipe):
-    pass
-
-
 @pytest.mark.parametrize("case", list(pairwise_cases()))
 def test_the_features_together_give_the_reference_result(case, reference, saved_model, tmp_path):
     family, result = case["family"], (case["family"], case["weights"], case["optimizer"])
@@ -106,8 +102,8 @@ def test_the_features_together_give_the_reference_result(case, reference, saved_
     after |= {"ranks_per_node": 2} if after["ranks"] == 4 else {}
 
     try:
-        first = train_until(1, config, recipe=WatchedRecipe, **before)
-        second = train_until(None, config, recipe=WatchedRecipe, **after)
+        first = train_until(1, config, recipe=ProbedRecordingRecipe, **before)
+        second = train_until(None, config, recipe=ProbedRecordingRecipe, **after)
     except ConfigError as refusal:
         assert case["strategy"] == "HYBRID_SHARD" and torch.__version__ < "2.8", refusal  # noqa: PT017, PT018
         return

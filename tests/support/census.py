@@ -10,10 +10,10 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from llmft.errors import ConfigError
-from tests.support.jobs import LR, RecordingRecipe, batches_of, job_config, token_rows
+from tests.support.jobs import LR, batches_of, job_config, token_rows
 from tests.support.ranks import run_ranks
 from tests.support.reference import load_plain, plain_loss, plain_steps, relative_distance, unshifted_loss
-from tests.support.resuming import ProbedRecipe, train_until
+from tests.support.resuming import ProbedRecordingRecipe, train_until
 from tests.support.shrink import shrunk_models
 
 KINDS = {
@@ -23,10 +23,6 @@ KINDS = {
 }
 RIGHT, REFUSED, WRONG, CRASHED, NOT_SHRUNK = "right", "refused", "wrong", "crashed", "not shrunk"
 _TOLERANCE = 1e-4
-
-
-class Recorded(ProbedRecipe, RecordingRecipe):
-    pass
 
 
 def rows_for(kind):
@@ -52,8 +48,8 @@ def examine(model_type, kind, folder):
     except Exception:
         return {"verdict": NOT_SHRUNK}
     try:
-        first = train_until(2, config, ranks=2, recipe=Recorded)
-        second = train_until(None, config, recipe=Recorded)
+        first = train_until(2, config, ranks=2, recipe=ProbedRecordingRecipe)
+        second = train_until(None, config, recipe=ProbedRecordingRecipe)
         torch.save([second.steps, first.gradients + second.gradients], folder / "ours.pt")
         [errors] = run_ranks(1, _errors, kind, folder)
     except ConfigError as error:

@@ -10,7 +10,7 @@ import torch
 import llmft
 from llmft.parallel import ranks
 from llmft.parallel.shard import reshard
-from tests.support.jobs import job_config, token_rows, train, whole, write_rows
+from tests.support.jobs import RecordingRecipe, job_config, token_rows, train, whole, write_rows
 
 
 def resumable_config(folder, model_folder):
@@ -68,6 +68,10 @@ class ProbedRecipe(llmft.Recipe):
 
     def build_callbacks(self):
         return [*super().build_callbacks(), self.probe]
+
+
+class ProbedRecordingRecipe(ProbedRecipe, RecordingRecipe):
+    pass
 
 
 def train_until(step, config, *overrides, recipe=ProbedRecipe, **placement):

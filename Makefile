@@ -6,7 +6,7 @@ STOCK_TESTS ?= $(patsubst %,tests/test_%.py,architecture equalities export fast_
 # A file's tests share fixtures, so each file stays with one worker.
 WORKERS ?= --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup demo test test-all test-slow test-stock lint lock
+.PHONY: setup demo test test-all test-slow test-stock test-fp8 lint lock
 
 setup: $(READY)
 
@@ -26,7 +26,7 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest $(WORKERS) -m "not slow and not sweep"
 
-test-all: test test-slow test-stock
+test-all: test test-slow test-stock test-fp8
 
 test-slow: $(READY)
 	$(BIN)/pytest $(WORKERS) -m "slow or sweep"
@@ -39,6 +39,11 @@ $(STOCK)/.ready: pyproject.toml | $(READY)
 
 test-stock: $(STOCK)/.ready
 	$(STOCK)/bin/pytest $(WORKERS) -m "not slow" $(STOCK_TESTS)
+
+# torchao stays out of .venv, where transformers would import it in every run.
+test-fp8: $(READY)
+	$(BIN)/uv pip install --quiet --python .venv --no-deps --target .venv/torchao torchao==0.18.0
+	PYTHONPATH=$(CURDIR)/.venv/torchao $(BIN)/pytest tests/test_fp8.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch._dynamo
+import torch._functorch.config
 import torch.distributed as dist
 import torch.fx.experimental._config
 import transformers
@@ -42,6 +43,8 @@ FSDP_COLLECTIVES = ("_allgather_base", "_reduce_scatter_base", "allreduce")
 
 # torch 2.10 has the function, but without windows or a scale.
 HAS_VARLEN_ATTENTION = varlen_attn is not None and torch.__version__ >= "2.11"
+
+RUNS_TORCHAO = torch.__version__ >= "2.11"
 
 # On torch 2.7, backward may end while a copy that FSDP's reduce hook has started is still under way.
 BACKWARD_AWAITS_REDUCE_HOOKS = torch.__version__ >= "2.11"
@@ -92,6 +95,13 @@ def keep_settings_static(blocks: Iterable[torch.nn.Module]) -> None:
             # Or the head size is symbolic under FSDP, and rotary embeddings take ten times as long.
             # FSDP's hooks run outside our graphs, so the compiler need not know of it.
             module._is_fsdp_managed_module = False  # type: ignore[assignment]
+
+
+def recompute_cheap_values() -> None:
+    """Have a compiled backward pass redo norms, activation functions and casts, even those that a product reads."""
+    config = torch._functorch.config
+    config.ban_recompute_materialized_backward = False
+    config.ban_recompute_used_far_apart = config.ban_recompute_long_fusible_chains = False
 
 
 mark_static = torch._dynamo.mark_static

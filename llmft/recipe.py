@@ -40,6 +40,7 @@ from llmft.loggers import Place, Relay, saved_run_ids
 from llmft.memory.advice import require_room, tokens_for_checks
 from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import expected_footprint
+from llmft.memory.run_length import repays_compiling
 from llmft.model.architecture import load_architecture, resolve_max_seq_len
 from llmft.model.build import build_model
 from llmft.model.checks import FastPaths, choose_fast_paths
@@ -54,6 +55,7 @@ from llmft.parallel import ranks
 from llmft.parallel.device_memory import prepare_allocator
 from llmft.parallel.hardware import Hardware
 from llmft.parallel.plan import FSDPPlan, build_fsdp_plan
+from llmft.parallel.prefetch import prefetch_in_running_order
 from llmft.parallel.shard import apply_fsdp_plan
 from llmft.trainer import Trainer
 
@@ -154,6 +156,10 @@ class Recipe:
             "hardware": self.hardware.describe(ranks.world_size()),
         }
         say(f"Model: {setup['model']}\nHardware: {setup['hardware']}")
+        if self.hardware.precision == "amp_fp8":
+            from llmft.model.float8 import train_in_float8
+
+            say(f"fp8: {train_in_float8(plan.blocks_of(model.model), self.hardware.device)} linear layers")
         self._footprint = self._expected_footprint(model, plan)
         require_room(self.config, self._footprint)
         apply_fsdp_plan(model, plan, self.hardware.device)
@@ -161,6 +167,8 @@ class Recipe:
             load_weights(start.weights, model)
         self.fast_paths = self.build_fast_paths(model, plan)
         say(f"Fast paths: {self.fast_paths.description}")
+        if plan.shards > 1 and plan.offload == "none":
+            prefetch_in_running_order(model, plan.blocks_of(model.model))
 
         optimizer = self.build_optimizer(model)
         if plan.offload != "none":
@@ -219,16 +227,21 @@ class Recipe:
         )
 
     def build_fast_paths(self, model: LanguageModel, plan: FSDPPlan) -> FastPaths:
+        usual_lengths = self.train_steps.usual_lengths(ranks.world_size())
+        is_long = repays_compiling(self.config, self._footprint, self.total_steps, sum(usual_lengths))
         return choose_fast_paths(
             model,
-            [model.model.get_submodule(name) for name in plan.blocks],
+            plan.blocks_of(model.model),
             self.hardware.device,
             longest=self._footprint.longest,
-            usual_lengths=self.train_steps.usual_lengths(ranks.world_size()),
+            usual_lengths=usual_lengths,
             max_tokens=tokens_for_checks(self.config, self._footprint),
             packing=self.config.packing,
             fused_loss=self.config.fused_loss,
             compile=self.config.compile,
+            # Without the compiler, fp8's casts take more time than its products save.
+            repays_compiling=is_long or self.hardware.precision == "amp_fp8",
+            row_multiple=self.hardware.row_multiple,
         )
 
     def build_optimizer(self, model: LanguageModel) -> torch.optim.Optimizer:

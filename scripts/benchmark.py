@@ -17,18 +17,37 @@ from benchmarking.chart import bar_chart
 from benchmarking.limit import card_flops, flops_a_token
 from benchmarking.work import WARM_UP_STEPS, WORKS, Stopwatch, Work
 
-BASELINE = "trl-tuned"
+TUNED_TRL = ("trl-tuned", "trl-grouped-experts")
 # Name: the module that trains, and its arguments.
 CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
     "llmft": ("with_llmft", {}),
-    "llmft-auto": ("with_llmft", {"measures_budget": True}),
+    "llmft-fixed": ("with_llmft", {"measures_budget": False}),
+    "llmft-fp8": ("with_llmft", {"precision": "amp_fp8"}),
     "llmft-full-shard": ("with_llmft", {"sharding_strategy": "FULL_SHARD"}),
-    BASELINE: ("with_trl", {"tuned": True}),
+    "trl-tuned": ("with_trl", {"tuned": True}),
+    "trl-grouped-experts": ("with_trl", {"tuned": True, "liger_experts": False}),
     "llmft-8bit": ("with_llmft", {"optimizer": "adamw_8bit"}),
     "llmft-saving": ("with_llmft", {"saves": True}),
     "trl-default": ("with_trl", {}),
     "composer": ("with_composer", {}),
 }
+
+
+def runs_of(contenders: list[str], work: Work) -> dict[str, tuple[str, Work]]:
+    """By name. Tuned TRL runs once for each microbatch size."""
+    runs = {}
+    for contender in contenders:
+        if contender not in TUNED_TRL:
+            runs[contender] = contender, work
+        elif contender == "trl-tuned" or work.has_experts:
+            for size in work.microbatch_sizes:
+                runs[f"{contender} at {size:,}"] = contender, dataclasses.replace(work, microbatch_sizes=(size,))
+    return runs
+
+
+def best_of_tuned_trl(results: dict[str, dict[str, Any]]) -> dict[str, Any] | None:
+    tuned = [result for name, result in results.items() if name.startswith(TUNED_TRL)]
+    return max(tuned, key=lambda result: result["tokens_per_second"], default=None)
 
 
 def import_contender(contender: str) -> None:
@@ -62,9 +81,10 @@ def table(results: dict[str, dict[str, Any]]) -> str:
         "| Contender | Device | Tokens/s | Against tuned TRL | Of the card's peak | Peak GiB | First step |",
         "|---" * 7 + "|",
     ]
+    baseline = best_of_tuned_trl(results)
     for name, result in results.items():
         rate = result["tokens_per_second"]
-        ratio = f"{rate / results[BASELINE]['tokens_per_second']:.2f}" if BASELINE in results else ""
+        ratio = f"{rate / baseline['tokens_per_second']:.2f}" if baseline else ""
         peak = "" if result["peak_gib"] is None else f"{result['peak_gib']:.1f}"
         share, start = f"{result['share_of_peak']:.0%}", f"{result['seconds_to_first_step']:.0f} s"
         lines.append(f"| {name} | {result['device']} | {rate:,.0f} | {ratio} | {share} | {peak} | {start} |")
@@ -87,7 +107,7 @@ def main() -> None:
     parser.add_argument("--work", choices=WORKS, default="1b-full")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--steps", type=int, default=12, help=f"the first {WARM_UP_STEPS} are not timed")
-    parser.add_argument("--microbatch-tokens", type=int, help="in place of the work's own, to find a contender's best")
+    parser.add_argument("--microbatch-tokens", type=int, nargs="+", help="in place of the work's own sizes")
     parser.add_argument("--chart", type=Path, help="also draw the speeds here, as SVG")
     parser.add_argument("--json", type=Path, help="also write the results here")
     arguments = parser.parse_args()
@@ -95,26 +115,28 @@ def main() -> None:
         parser.error(f"--steps must be above {WARM_UP_STEPS}")
 
     work = WORKS[arguments.work]
-    work = dataclasses.replace(work, microbatch_tokens=arguments.microbatch_tokens or work.microbatch_tokens)
-    processes = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in arguments.contenders}
+    work = dataclasses.replace(work, microbatch_sizes=tuple(arguments.microbatch_tokens or work.microbatch_sizes))
+    runs = runs_of(arguments.contenders, work)
+    processes = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in runs}
     # Side by side, and all over before any timing.
-    wait([process.submit(import_contender, name) for name, process in processes.items()])
+    wait([process.submit(import_contender, runs[name][0]) for name, process in processes.items()])
     results = {}
-    for contender, process in processes.items():
-        print(f"== {contender}", flush=True)
+    for name, process in processes.items():
+        print(f"== {name}", flush=True)
         with process:
             try:
-                results[contender] = process.submit(measure, contender, work, arguments.steps).result()
+                results[name] = process.submit(measure, *runs[name], arguments.steps).result()
             except Exception as error:
-                print(f"{contender} failed: {error.__cause__ or error}", file=sys.stderr)
+                print(f"{name} failed: {error.__cause__ or error}", file=sys.stderr)
         if arguments.json:
             arguments.json.write_text(json.dumps(results, indent=2) + "\n")
     print(table(results))
     if arguments.chart and results:
-        arguments.chart.write_text(bar_chart(arguments.work, results))
+        best = best_of_tuned_trl(results)
+        arguments.chart.write_text(bar_chart(arguments.work, results | ({"trl-tuned": best} if best else {})))
     if results.keys() >= {"llmft", "llmft-saving"}:
         print(f"\n{cost_of_saving(results['llmft-saving'], results['llmft'])}")
-    sys.exit(len(results) < len(arguments.contenders))
+    sys.exit(len(results) < len(runs))
 
 
 if __name__ == "__main__":

@@ -167,17 +167,6 @@ def test_a_wrong_file_is_named_with_its_fix(load, text, message):
 
 
 @pytest.mark.parametrize(
-    "override",
-    [
-        "precision=amp_fp8",
-    ],
-)
-def test_a_setting_whose_feature_is_missing_is_refused_not_ignored(load, override):
-    with pytest.raises(ConfigError, match=f"^{override.partition('=')[0]}: .* not supported yet"):
-        load(override)
-
-
-@pytest.mark.parametrize(
     ("overrides", "message"),
     [
         (["max_device_memory=24"], "max_device_memory: .*a size such as 24GiB"),

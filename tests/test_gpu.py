@@ -22,6 +22,8 @@ from tests.support.resuming import assert_bit_equal, assert_same_records, train_
 from tests.support.shards import with_data, write_mds
 
 pytestmark = pytest.mark.gpu
+# As a long run is by default.
+COMPILED = "compile=true"
 
 
 def assert_close_to_plain_loop(job, folder):
@@ -42,7 +44,7 @@ def test_fp32_on_the_gpu_equals_the_plain_loop(family, ranks, saved_model, tmp_p
 
 @pytest.mark.parametrize("family", [*CORE_FAMILIES, "mistral"])
 def test_the_default_path_is_fast_and_tracks_the_plain_loop(family, saved_model, tmp_path):
-    job = train(job_config(tmp_path, saved_model(family)), gpu=True)
+    job = train(job_config(tmp_path, saved_model(family)), COMPILED, gpu=True)
 
     assert_close_to_plain_loop(job, saved_model(family))
     assert job.fast_paths.fused_loss
@@ -54,6 +56,7 @@ def test_the_default_path_is_fast_and_tracks_the_plain_loop(family, saved_model,
 @pytest.mark.parametrize("strategy", ["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "NO_SHARD"])
 def test_two_nccl_ranks_track_the_plain_loop(strategy, saved_model, tmp_path):
     settings = [
+        COMPILED,
         f"fsdp_config.sharding_strategy={strategy}",
         f"fsdp_config.activation_checkpointing={strategy == 'FULL_SHARD'}",
     ]
@@ -63,6 +66,30 @@ def test_two_nccl_ranks_track_the_plain_loop(strategy, saved_model, tmp_path):
 
     assert_close_to_plain_loop(job, saved_model("llama"))
     assert job.fast_paths.compiled
+
+
+def test_a_short_run_is_not_compiled(saved_model, tmp_path):
+    job = train(job_config(tmp_path, saved_model("llama")), gpu=True)
+
+    assert_close_to_plain_loop(job, saved_model("llama"))
+    assert job.fast_paths.description.endswith("not compiled (the run is too short to repay it)")
+
+
+class ReportsKernels(RecordingRecipe):
+    def build_fast_paths(self, model, plan):
+        fast_paths = super().build_fast_paths(model, plan)
+        self.probe = model.uses_tiled_attention
+        return fast_paths
+
+
+@pytest.mark.parametrize(("head_size", "ranks"), [(64, 1), (128, 2)])
+def test_our_own_attention_kernels_track_the_plain_loop(head_size, ranks, tmp_path):
+    tiny_model("llama", head_dim=head_size).save_pretrained(tmp_path / "model")
+    job = train(job_config(tmp_path, tmp_path / "model"), COMPILED, ranks=ranks, recipe=ReportsKernels, gpu=True)
+
+    assert_close_to_plain_loop(job, tmp_path / "model")
+    assert job.fast_paths.description == "packed, with flash attention; fused loss; compiled"
+    assert job.probe == (torch.cuda.get_device_capability()[0] == 9)
 
 
 def test_two_nccl_ranks_stream_shards(saved_model, tmp_path):
@@ -75,7 +102,7 @@ def test_two_nccl_ranks_stream_shards(saved_model, tmp_path):
 def test_a_mixture_of_experts_tracks_the_plain_loop(tmp_path):
     # Every token goes to every expert: rounding would flip a close choice between two, and the gradient with it.
     tiny_model("mixtral", num_local_experts=4, num_experts_per_tok=4).save_pretrained(tmp_path / "model")
-    job = train(job_config(tmp_path, tmp_path / "model"), gpu=True)
+    job = train(job_config(tmp_path, tmp_path / "model"), COMPILED, gpu=True)
 
     assert_close_to_plain_loop(job, tmp_path / "model")
     assert job.fast_paths.description == "packed, with flash attention; fused loss; compiled"
@@ -83,7 +110,7 @@ def test_a_mixture_of_experts_tracks_the_plain_loop(tmp_path):
 
 def test_attention_dropout_trains_packed_with_flash_attention(tmp_path):
     tiny_model("gpt2", attn_pdrop=0.1, resid_pdrop=0.1).save_pretrained(tmp_path / "model")
-    job = train(job_config(tmp_path, tmp_path / "model"), "max_duration=8ep", gpu=True)
+    job = train(job_config(tmp_path, tmp_path / "model"), COMPILED, "max_duration=8ep", gpu=True)
 
     assert job.fast_paths.layout is Layout.PACKED
     assert job.fast_paths.compiled, job.fast_paths.description

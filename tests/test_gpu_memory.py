@@ -19,7 +19,7 @@ from tests.support.models import tiny_model
 from tests.support.ranks import run_ranks
 from tests.support.reference import load_plain, nf4_rounded, relative_distance
 from tests.support.resuming import assert_bit_equal, assert_same_records, resumable_config, train_until
-from tests.test_gpu import assert_close_to_plain_loop
+from tests.test_gpu import COMPILED, assert_close_to_plain_loop
 from tests.test_lora import Observed, assert_gives_the_live_logits, with_lora
 from tests.test_offload import InSmallPieces, offloaded
 
@@ -164,7 +164,7 @@ def test_qlora_is_the_same_on_one_and_two_ranks_and_merges(tmp_path):
     tiny_model("llama", hidden_size=96).save_pretrained(tmp_path / "model")
     config = with_lora(job_config(tmp_path, tmp_path / "model"), "nf4")
     exact = train(config, *EXACT, ranks=2, recipe=Observed, gpu=True)
-    fast = [train(config, f"save_folder={tmp_path / str(count)}", ranks=count, gpu=True) for count in (1, 2)]
+    fast = [train(config, COMPILED, f"save_folder={tmp_path / str(count)}", ranks=count, gpu=True) for count in (1, 2)]
 
     assert_gives_the_live_logits(load_plain(exact.folder / "hf"), exact)
     for job in fast:
@@ -178,9 +178,10 @@ class OnVolta(RecordingRecipe):
         super().__init__(config)
 
 
-@pytest.mark.parametrize(("recipe", "override"), [(RecordingRecipe, "precision=amp_fp16"), (OnVolta, "compile=false")])
+@pytest.mark.parametrize(("recipe", "override"), [(RecordingRecipe, "precision=amp_fp16"), (OnVolta, "precision=auto")])
 def test_fp16_tracks_the_plain_loop_and_is_the_default_without_bf16(recipe, override, saved_model, tmp_path):
-    job = train(job_config(tmp_path, saved_model("llama")), override, recipe=recipe, gpu=True)
+    compiles = f"compile={recipe is not OnVolta}"
+    job = train(job_config(tmp_path, saved_model("llama")), override, compiles, recipe=recipe, gpu=True)
 
     assert "amp_fp16" in job.output
     assert ("no variable-length flash attention on this GPU" in job.output) == (recipe is OnVolta)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from llmft.memory.step_time import Traffic
+from llmft.parallel.journal import journal
 from tests.support.jobs import RecordingRecipe, assert_equals_plain_loop, job_config, token_rows, train
 
 # With the argument that is the whole tensor.
@@ -86,3 +87,22 @@ def test_a_step_exchanges_no_more_than_it_must(strategy, ranks, microbatches, ex
     # Shards are padded to equal sizes.
     assert dataclasses.asdict(modelled) == {kind: pytest.approx(moved[kind], rel=0.01) for kind, _ in KINDS.values()}
     assert_equals_plain_loop(job, saved_model("llama"), rows)
+
+
+class NotesGathers(RecordingRecipe):
+    """`probe` has, for each block's forward pass in the last microbatch, how many gathers had been started."""
+
+    def build_trainer(self):
+        trainer, self.probe = super().build_trainer(), {}
+        for number, block in enumerate(trainer.state.model.model.model.layers):
+            block.mlp.register_forward_hook(lambda *_, number=number: self.probe.update({number: len(journal.entries)}))
+        return trainer
+
+
+@pytest.mark.parametrize("strategy", ["FULL_SHARD", "SHARD_GRAD_OP"])
+def test_the_next_blocks_weights_are_on_their_way_while_a_block_computes(strategy, saved_model, tmp_path):
+    config = job_config(tmp_path, saved_model("llama"))
+    job = train(config, f"fsdp_config.sharding_strategy={strategy}", ranks=2, recipe=NotesGathers)
+
+    assert job.probe == {0: UNITS, 1: UNITS}
+    assert_equals_plain_loop(job, saved_model("llama"))

@@ -41,7 +41,7 @@ class AutoMicrobatching(Algorithm):
         self, config: Config, model: LanguageModel, footprint: Footprint, splitter: Splitter, share_tokens: int
     ):
         self._config, self._footprint = config, footprint
-        self._blocks = [model.model.get_submodule(name) for name in footprint.plan.blocks]
+        self._blocks = footprint.plan.blocks_of(model.model)
         self._choices = budget_choices(config, footprint, share_tokens)
         self._recovery = Recovery(model)
         self._trials = Trials(model, self._blocks, footprint, splitter, self._recovery)

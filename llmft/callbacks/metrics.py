@@ -37,7 +37,8 @@ class MetricsRecorder(LoggerDestination):
 
     def batch_end(self, state: State, logger: Logger) -> None:
         sums = torch.nn.functional.pad(torch.stack(self._loss_sums).double().sum(0), (1, 0), value=self._targets)
-        dist.all_reduce(sums)
+        if ranks.world_size() > 1:
+            dist.all_reduce(sums)
         targets, total, *balancing = sums.tolist()
         now, before = state.timestamp, state.previous_timestamp
         assert before is not None

@@ -1,8 +1,6 @@
-"""Rules between keys, and the refusal of settings whose feature llmft does not have yet."""
+"""Rules between keys."""
 
-import json
 import re
-from typing import Any
 
 from llmft.config.adapter import check_adapter
 from llmft.config.dump import is_secret
@@ -10,14 +8,8 @@ from llmft.config.schema import Config, FSDPConfig
 from llmft.config.sources import check_sources
 from llmft.errors import ConfigError
 
-# Key: the feature that it needs, and the values that work without that feature.
-_RESERVED: dict[str, tuple[str, list[Any]]] = {
-    "precision": ("this precision", ["auto", "fp32", "amp_bf16", "amp_fp16"]),
-}
-
 
 def validate(config: Config) -> None:
-    _refuse_reserved(config)
     _check_offload(config.fsdp_config)
     check_adapter(config)
     for key, loader in config.loaders().items():
@@ -77,10 +69,3 @@ def _check_offload(config: FSDPConfig) -> None:
             "fsdp_config.activation_cpu_offload: it offloads the inputs of recomputed blocks, and there are none; "
             "set fsdp_config.activation_checkpointing to auto."
         )
-
-
-def _refuse_reserved(config: Config) -> None:
-    for key, (feature, working) in _RESERVED.items():
-        if getattr(config, key) not in working:
-            values = " or ".join(json.dumps(value).strip('"') for value in working)
-            raise ConfigError(f"{key}: {feature} is not supported yet; remove the key or set it to {values}.")

@@ -7,7 +7,7 @@ from composer.utils import dist
 from llmft.config import Config
 from llmft.config.size import shown
 from llmft.errors import ConfigError, listed
-from llmft.memory.budget import USABLE_SHARE, Budget
+from llmft.memory.budget import Budget, room_within
 from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import Machine, budget_choices, remedies
 from llmft.parallel import ranks
@@ -36,12 +36,18 @@ def require_room(config: Config, footprint: Footprint) -> None:
                 )
 
 
-def tokens_for_checks(config: Config, footprint: Footprint) -> int:
-    """About the budget to come, which the start-up checks run before."""
+def expected_budget(config: Config, footprint: Footprint) -> Budget | None:
+    """From the estimate, and no larger than the start-up checks need. Every rank must call this."""
     choices = budget_choices(config, footprint, _ENOUGH_TO_TUNE_KERNELS)
     is_gpu = footprint.device.type == "cuda"
-    room = USABLE_SHARE * min(ranks.gather(tensor_limit(footprint.device))) - footprint.resident if is_gpu else math.inf
-    return (choices.fastest(footprint.training, room) or Budget(min(footprint.longest, choices.leanest.tokens))).tokens
+    room = room_within(min(ranks.gather(tensor_limit(footprint.device))), footprint.resident) if is_gpu else math.inf
+    return choices.fastest(footprint.training, room)
+
+
+def tokens_for_checks(config: Config, footprint: Footprint) -> int:
+    """About the budget to come, which the start-up checks run before."""
+    leanest = budget_choices(config, footprint, _ENOUGH_TO_TUNE_KERNELS).leanest
+    return (expected_budget(config, footprint) or Budget(min(footprint.longest, leanest.tokens))).tokens
 
 
 def single_example_problem(config: Config, footprint: Footprint, tokens: int) -> str:

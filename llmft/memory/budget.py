@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 # A microbatch's casts, copies and launches take as long as this many tokens. So more tokens gain little beyond the cap.
 _OVERHEAD_TOKENS = {"device": 1024, "offloaded": 8192}
-_MOST_TOKENS = {"device": 32768, "offloaded": 65536}
+MOST_TOKENS = 65536
 _COST_OF_RECOMPUTING_ALL = 0.3
 _TOKEN_STEP = 256
 _TRIALS, _WORTH_A_TRIAL = 6, 0.995
-# Of the memory that is there, the rest is left for fragments and for microbatches unlike the trial's.
-USABLE_SHARE = 0.94
+# Of all memory for fragments, and as much again of the free memory for microbatches unlike the trial's.
+_SPARE = 0.03
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,9 @@ class Choices:
         return Budget(budget.tokens, budget.recomputed + math.ceil(left / 2)) if left > 0 else None
 
 
-def most_tokens(is_offloaded: bool) -> int:
-    return _MOST_TOKENS["offloaded" if is_offloaded else "device"]
+def room_within(limit: float, held: float) -> float:
+    """What a microbatch may take beside the bytes that stay."""
+    return (1 - _SPARE) * (limit - held) - _SPARE * limit
 
 
 def search(choices: Choices, estimate: Size, measure: Size, room: float) -> tuple[Budget, float] | None:

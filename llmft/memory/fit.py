@@ -12,7 +12,7 @@ from llmft.config.size import parse_size, shown
 from llmft.console import say
 from llmft.errors import ConfigError
 from llmft.memory.advice import single_example_problem
-from llmft.memory.budget import USABLE_SHARE, Budget, Choices, search
+from llmft.memory.budget import Budget, Choices, room_within, search
 from llmft.memory.footprint import Footprint
 from llmft.memory.trials import EVALUATION, TRAINING, Trials
 from llmft.parallel import ranks
@@ -41,7 +41,7 @@ def measured_fit(
     trials.rehearse(TRAINING, min(longest, _REHEARSAL_TOKENS))
     own = tensor_limit(footprint.device), torch.cuda.memory_allocated() + _state_to_come(footprint, optimizer)
     limit, held = min(ranks.gather(own), key=lambda sizes: sizes[0] - sizes[1])
-    room = USABLE_SHARE * limit - held
+    room = room_within(limit, held)
 
     def peak(kind: str, budget: Budget) -> float:
         size = trials.peak(kind, footprint.fullest(budget), longest)
@@ -75,9 +75,7 @@ def estimated_fit(config: Config, choices: Choices, footprint: Footprint, trials
     if ranks.world_size() > 1:
         for kind in [TRAINING, EVALUATION] if evaluates else [TRAINING]:
             trials.rehearse(kind, min(footprint.longest, _REHEARSAL_TOKENS))
-    room = (
-        USABLE_SHARE * host_memory_a_rank() - footprint.gradients - (0 if footprint.in_files else footprint.optimizer)
-    )
+    room = room_within(host_memory_a_rank(), footprint.gradients + (0 if footprint.in_files else footprint.optimizer))
     if config.max_device_memory is not None:
         room = min(room, (parse_size(config.max_device_memory) or 0) - footprint.resident)
     budget = choices.fastest(footprint.training, min(ranks.gather(room)))

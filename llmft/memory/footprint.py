@@ -65,13 +65,13 @@ class Footprint:
         """The peak on top of `resident`: at the loss, in the last block's backward pass, or at the pass's end."""
         budget, shapes, size = self.fullest(budget), self.shapes, self._size
         whole = max(shapes.block_count, 1) - budget.recomputed
-        kept = whole * (self._block_activations(budget) + self._casts(shapes.block))
+        kept = whole * (self._block_activations(budget) + (0 if self.is_compiled else self._casts(shapes.block)))
         kept += 0 if self.plan.activation_cpu_offload else budget.recomputed * self._block_input(budget)
         head_gradient = size * shapes.head.trained
         at_loss = kept + self._casts(shapes.head) + head_gradient + self._loss(budget)
         # Autograd holds a tied head's gradient until the embedding's arrives, and FSDP until the end.
         held = head_gradient if self.plan.strategy else 4 * shapes.head.trained * shapes.is_tied
-        again = 0 if whole else self._block_activations(budget) + self._casts(shapes.block)
+        again = (0 if whole else self._block_activations(budget)) + self._casts(shapes.block)
         at_block = kept + held + again + self._block_work(budget) + self._reduction(shapes.block)
         at_end = self._reduction(shapes.root) if self.plan.strategy else held + 4 * shapes.embedding.trained
         at_end += self._gathered() * self.plan.keeps_gathered_weights
@@ -92,7 +92,8 @@ class Footprint:
         return budget.tokens * self.shapes.width * (4 if is_fp32 else self._size)
 
     def _block_activations(self, budget: Budget) -> float:
-        values = self.shapes.saved_values * (1 if self.is_compiled else _UNCOMPILED)
+        saved, redone = self.shapes.saved_values, self.shapes.redone_values
+        values = saved if self.is_compiled else _UNCOMPILED * (saved + redone)
         return budget.tokens * self._size * values + self._block_input(budget) + self._scores(budget)
 
     def _scores(self, budget: Budget) -> float:
@@ -100,7 +101,8 @@ class Footprint:
         return count * (2 * self._size if self.is_compiled else 4 + self._size)
 
     def _block_work(self, budget: Budget) -> float:
-        gradients = budget.tokens * self._size * (self.shapes.widest_values + 4 * self.shapes.width)
+        redone = self.shapes.widest_values * self.is_compiled
+        gradients = budget.tokens * self._size * (self.shapes.widest_values + redone + 4 * self.shapes.width)
         return gradients + self._scores(budget) / 2 + self._size * self.shapes.decoded_values
 
     def _loss(self, budget: Budget) -> float:
@@ -108,7 +110,7 @@ class Footprint:
         rows = min(budget.tokens, loss.chunk_size(vocabulary, budget.tokens, self.device))
         logits = rows * vocabulary * (2 * size if self.is_compiled else size + 13)
         unfused = 0 if self.has_fused_loss else 3 * budget.tokens * vocabulary * size
-        return logits + unfused + 3 * self._block_input(budget)
+        return logits + unfused + 4 * self._block_input(budget)
 
     def _casts(self, weights: Weights) -> float:
         """Autocast's copies, which backward needs. Under FSDP the gathered weights are those."""
@@ -119,7 +121,7 @@ class Footprint:
             return 0
         shapes, block = self.shapes, self.shapes.block.size(self._size)
         blocks = block * (1 if self.plan.frees_gathered_blocks else shapes.block_count)
-        arriving = 2 * block if self.plan.shards > 1 else 0
+        arriving = 3 * block if self.plan.shards > 1 else 0
         fetched = 0 if self.plan.offload == "none" else shapes.block.size() / self.plan.shards
         return shapes.root.size(self._size) + blocks + arriving + fetched
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from llmft.config import Config
 from llmft.config.size import GIB
-from llmft.memory.budget import USABLE_SHARE, Budget, Choices, most_tokens
+from llmft.memory.budget import MOST_TOKENS, Budget, Choices, room_within
 from llmft.memory.footprint import Footprint
 from llmft.memory.shapes import Shapes
 from llmft.model.architecture import caps_attention_scores
@@ -80,7 +80,7 @@ def budget_choices(config: Config, footprint: Footprint, share_tokens: int) -> C
     if (tokens := config.device_train_microbatch_tokens) != "auto":
         least = most = min(tokens, max(longest, share_tokens))
     else:
-        enough = most_tokens(plan.offload != "none") if footprint.device.type == "cuda" else _MOST_TOKENS_ON_A_CPU
+        enough = MOST_TOKENS if footprint.device.type == "cuda" else _MOST_TOKENS_ON_A_CPU
         least, most = longest, max(longest, min(enough, share_tokens))
     may_recompute = plan.activation_checkpointing or config.fsdp_config.activation_checkpointing == "auto"
     return Choices(
@@ -96,7 +96,7 @@ def forecast(
 ) -> Forecast:
     """With the fastest budget that fits, or else the leanest."""
     choices = budget_choices(config, footprint, share_tokens)
-    room = USABLE_SHARE * (machine.gpu_memory - footprint.context) - footprint.resident
+    room = room_within(machine.gpu_memory - footprint.context, footprint.resident)
     budget = choices.fastest(footprint.training, room) or choices.leanest
     return Forecast(footprint, budget, machine, overrides, choices.time_a_token(budget))
 

@@ -51,6 +51,8 @@ class Shapes:
     """The weights of a block that each token is multiplied by."""
     saved_values: float
     """What a compiled block keeps of each token for backward, but for its own input."""
+    redone_values: float
+    """The products' inputs, which a compiled block works out again and any other keeps."""
     widest_values: float
     """A token's widest activation."""
     decoded_values: int
@@ -66,10 +68,8 @@ class Shapes:
         layers = list(_layers(largest, config))
         width = getattr(config, "hidden_size", None) or min((inputs for inputs, _, _ in layers), default=1)
         inner = max((inputs * share for inputs, _, share in layers), default=width)
-        # Each product's output but the last, and their inputs: two norms', the attention's and the MLP's.
-        saved = sum(outputs * share for _, outputs, share in layers) + 2 * width + inner
-        # A ReLU's gradient needs only a byte that says where it was above zero.
-        saved -= inner / 2 if any(isinstance(module, nn.ReLU) for module in largest.modules()) else 0
+        # Each product's output but the last, and the attention's.
+        saved = sum(outputs * share for _, outputs, share in layers)
         quantized = [module for module in largest.modules() if isinstance(module, NF4Linear)]
         adapter = adapter_of(model)
         return cls(
@@ -88,6 +88,7 @@ class Shapes:
             attention_heads=getattr(config, "num_attention_heads", None) or 0,
             block_products=sum(inputs * outputs * share for inputs, outputs, share in layers),
             saved_values=saved,
+            redone_values=2 * width + inner,
             widest_values=max(inner, width),
             decoded_values=max((layer.in_features * layer.out_features for layer in quantized), default=0),
         )

@@ -47,7 +47,7 @@ def step_time(outlook: Forecast, share_tokens: int, speeds: Speeds) -> dict[str,
     """In seconds. A step takes the `least` if communication overlaps fully with computing, and the `most` if not."""
     footprint = outlook.footprint
     microbatches = math.ceil(share_tokens / footprint.fullest(outlook.budget).tokens)
-    compute = share_tokens * _flops_a_token(footprint) * outlook.time_a_token / (_SHARE_OF_PEAK * speeds.flops)
+    compute = share_tokens * flops_a_token(footprint) * outlook.time_a_token / (_SHARE_OF_PEAK * speeds.flops)
     offloaded = footprint.weights + footprint.gradients + footprint.optimizer - footprint.resident
     compute += offloaded / _HOST_BYTES_A_SECOND
     communication = _communication(footprint, microbatches, outlook.machine.ranks_per_node, speeds)
@@ -59,7 +59,7 @@ def step_time(outlook: Forecast, share_tokens: int, speeds: Speeds) -> dict[str,
     }
 
 
-def _flops_a_token(footprint: Footprint) -> float:
+def flops_a_token(footprint: Footprint) -> float:
     shapes = footprint.shapes
     # Two each for the output, the input's gradient and, where the weight trains, its own.
     in_block = shapes.block_products * (4 + 2 * (shapes.block.frozen_bytes == 0))

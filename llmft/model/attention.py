@@ -11,19 +11,23 @@ from transformers import AttentionInterface
 
 from llmft import compat
 from llmft.data.collate import Microbatch
+from llmft.model import tiled_attention
 
 PACKED_ATTENTION = "llmft_packed"
 
 
-def packing_arguments(batch: Microbatch) -> dict[str, Any]:
+def packing_arguments(batch: Microbatch, with_tiles: bool = False) -> dict[str, Any]:
     """The keyword arguments that carry a packed microbatch's boundaries through a model to `packed_attention`."""
-    return {
+    arguments = {
         "position_ids": batch["position_ids"],
         "cu_seq_lens_q": batch["boundaries"],
         "max_length_q": max(batch["example_lengths"]),
         # A host tensor: it is read without waiting for the GPU, and the compiler does not specialise on its values.
         "example_lengths": torch.tensor(batch["example_lengths"]),
     }
+    if with_tiles:
+        arguments["tiles"] = tiled_attention.tiles_of(batch["example_lengths"], batch["input_ids"].device)
+    return arguments
 
 
 def packed_attention(
@@ -36,6 +40,7 @@ def packed_attention(
     cu_seq_lens_q: torch.Tensor,
     max_length_q: int,
     example_lengths: torch.Tensor,
+    tiles: torch.Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
@@ -53,6 +58,8 @@ def packed_attention(
             query, key, value, example_lengths, dropout, scaling, sliding_window, softcap
         ), None
     query, key, value = (states.squeeze(0).transpose(0, 1).contiguous() for states in (query, key, value))
+    if tiles is not None and sliding_window is None and not dropout and tiled_attention.suits(query):
+        return tiled_attention.tiled_attention(query, key, value, tiles, scaling).unsqueeze(0), None
     output = compat.varlen_flash_attention(
         query, key, value, cu_seq_lens_q, max_length_q, scale=scaling, window=sliding_window, dropout=dropout
     )

@@ -42,6 +42,7 @@ class LanguageModel(HuggingFaceModel):
         self.compute_dtype = torch.float32
         self.padded_attention: str = model.config._attn_implementation
         self.packed_attention = PACKED_ATTENTION
+        self.uses_tiled_attention = False
         self.logit_transform: LogitTransform | None = None
         """Set where the head is known to be all that stands between the hidden states and the logits, but for this."""
         self.cross_entropy_kernel: loss.CrossEntropyKernel = loss.cross_entropy_and_gradient
@@ -77,7 +78,7 @@ class LanguageModel(HuggingFaceModel):
         The loss is computed here, not in `loss()`, because FSDP has gathered the head's weights only in here.
         """
         input_ids, positions = batch["input_ids"], batch.get("target_positions")
-        with self._autocast(input_ids.device):
+        with self.autocast(input_ids.device):
             states, outputs = self._final_states(batch)
             balancing = self._balancing_loss(outputs) if self._balances_experts else None
             del outputs
@@ -126,10 +127,10 @@ class LanguageModel(HuggingFaceModel):
         """transformers' own. Under sharding every rank must call this, and stop at the same token."""
         self._use_attention(self.padded_attention)
         # Each new length of the cache would be compiled anew.
-        with self._autocast(input_ids.device), torch.compiler.set_stance("force_eager"):
+        with self.autocast(input_ids.device), torch.compiler.set_stance("force_eager"):
             return self.model.generate(input_ids=input_ids, **kwargs)
 
-    def _autocast(self, device: torch.device) -> torch.autocast:
+    def autocast(self, device: torch.device) -> torch.autocast:
         mixed = self.compute_dtype != torch.float32
         return torch.autocast(device.type, self.compute_dtype, enabled=mixed, cache_enabled=False)
 
@@ -137,7 +138,10 @@ class LanguageModel(HuggingFaceModel):
         """For every position, the head's input on the fused path or else the model's own logits, and all it returns."""
         is_packed = "boundaries" in batch
         self._use_attention(self.packed_attention if is_packed else self.padded_attention)
-        inputs = packing_arguments(batch) if is_packed else {"attention_mask": batch.get("attention_mask")}
+        if is_packed:
+            inputs = packing_arguments(batch, self.uses_tiled_attention)
+        else:
+            inputs = {"attention_mask": batch.get("attention_mask")}
         inputs |= {"input_ids": batch["input_ids"], "return_dict": True} | self._other_inputs(batch)
         if self.logit_transform is None:
             outputs = self.model(**inputs)

@@ -53,6 +53,9 @@ class FSDPPlan:
         """A step. Not with offload, since the sum so far would wait on the device."""
         return self.replicas > 1 and self.offload == "none"
 
+    def blocks_of(self, model: nn.Module) -> list[nn.Module]:
+        return [model.get_submodule(name) for name in self.blocks]
+
     def describe(self) -> str:
         layout = (
             f"{self.strategy}, {self.shards} shard(s) x {self.replicas} replica(s)" if self.strategy else "unsharded"

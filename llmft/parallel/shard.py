@@ -28,7 +28,7 @@ def apply_fsdp_plan(model: HuggingFaceModel, plan: FSDPPlan, device: torch.devic
 
     Build the optimizer afterwards. One built before would hold weights that no longer train.
     """
-    blocks = [model.model.get_submodule(name) for name in plan.blocks]
+    blocks = plan.blocks_of(model.model)
     for block in blocks:
         give_idle_experts_gradients(block)
         allow_recomputing(block, plan.activation_cpu_offload)

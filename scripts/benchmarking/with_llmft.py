@@ -31,6 +31,15 @@ class TimeLastSave(composer.Callback):
         self.stopwatch.blocking_save_seconds = time.perf_counter() - self.started
 
 
+class StopEarly(composer.Callback):
+    def __init__(self, steps: int):
+        self.steps = steps
+
+    def batch_end(self, state: composer.State, logger: composer.Logger) -> None:
+        if state.timestamp.batch == self.steps:
+            state.stop_training()
+
+
 def train(
     work: Work,
     steps: int,
@@ -39,9 +48,10 @@ def train(
     sharding_strategy: str = "auto",
     optimizer: str = "adamw",
     saves: bool = False,
-    measures_budget: bool = False,
+    measures_budget: bool = True,
+    precision: str = "auto",
 ) -> None:
-    """With `saves`, a background save follows the timed steps, and as many steps again follow that."""
+    """A long job, stopped early. With `saves`, a background save follows the timed steps, and as many steps again."""
     total_steps = 2 * steps if saves else steps
 
     class TimedRecipe(llmft.Recipe):
@@ -54,7 +64,7 @@ def train(
 
         def build_callbacks(self) -> list[composer.Callback]:
             last_save = TimeLastSave(stopwatch, folder / f"run/checkpoints/ba{steps}")
-            return [TimeSteps(stopwatch), last_save] if saves else [TimeSteps(stopwatch)]
+            return [TimeSteps(stopwatch), StopEarly(total_steps), *[last_save] * saves]
 
     work.architecture().save_pretrained(folder / "model")
     (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in work.rows(total_steps)))
@@ -63,6 +73,8 @@ def train(
         "model": {"pretrained_model_name_or_path": str(folder / "model"), "pretrained": False, **adapter},
         "max_seq_len": work.max_seq_len,
         "train_loader": {"dataset": {"path": str(folder / "train.jsonl"), "shuffle": False}},
+        "max_duration": "100000ba",
+        "precision": precision,
         "global_train_batch_size": work.examples_per_step,
         "device_train_microbatch_tokens": "auto" if measures_budget else work.microbatch_tokens,
         "optimizer": {"name": optimizer, "lr": LEARNING_RATE, "weight_decay": 0},

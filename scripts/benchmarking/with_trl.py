@@ -11,6 +11,7 @@ import tokenizers
 import torch
 import transformers
 import trl
+from torch.nn.utils import parametrize
 
 from benchmarking.work import LEARNING_RATE, LORA, Stopwatch, Work
 
@@ -57,7 +58,22 @@ def _has_liger_kernels(work: Work) -> bool:
     return work.shape["model_type"] in MODEL_TYPE_TO_APPLY_LIGER_FN
 
 
-def train(work: Work, steps: int, folder: Path, stopwatch: Stopwatch, tuned: bool = False) -> None:
+class _InBF16(torch.nn.Module):
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.bfloat16()
+
+
+def _multiply_experts_in_bf16(model: torch.nn.Module) -> None:
+    """Autocast does not reach stacked experts, and against fp32 products the race would not be fair."""
+    for experts in [module for name, module in model.named_modules() if name.endswith("experts")]:
+        for name in [name for name, _ in experts.named_parameters()]:
+            parametrize.register_parametrization(experts, name, _InBF16(), unsafe=True)
+        experts.register_forward_pre_hook(lambda _, inputs: (inputs[0].bfloat16(), *inputs[1:]))
+
+
+def train(
+    work: Work, steps: int, folder: Path, stopwatch: Stopwatch, tuned: bool = False, liger_experts: bool = True
+) -> None:
     on_gpu = torch.cuda.is_available()
     # Twice the rows: packed steps hold more of them, and the last must not run short.
     rows = work.rows(2 * steps)
@@ -72,6 +88,7 @@ def train(work: Work, steps: int, folder: Path, stopwatch: Stopwatch, tuned: boo
             "packing": True,
             "padding_free": True,
             "use_liger_kernel": on_gpu and _has_liger_kernels(work),
+            "liger_kernel_config": None if liger_experts else {"swiglu": False},
             "gradient_checkpointing": False,
             "per_device_train_batch_size": work.microbatch_tokens // work.max_seq_len,
             # Rounded up, in TRL's favour: it spreads the optimizer's time over more tokens.
@@ -83,8 +100,11 @@ def train(work: Work, steps: int, folder: Path, stopwatch: Stopwatch, tuned: boo
             stopwatch.step_ended(int(trainer.tokens))
 
     vocabulary = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "<s>": 1, "</s>": 2}))
+    model = work.model(attn_implementation=_fastest_attention() if tuned else None)
+    if tuned:
+        _multiply_experts_in_bf16(model)
     trainer = _TimedTrainer(
-        model=work.model(attn_implementation=_fastest_attention() if tuned else None),
+        model=model,
         processing_class=transformers.PreTrainedTokenizerFast(
             tokenizer_object=vocabulary, pad_token="<pad>", eos_token="</s>"
         ),

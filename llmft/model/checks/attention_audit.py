@@ -13,6 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
 from llmft.data.microbatches import Layout
+from llmft.model import tiled_attention
 from llmft.model.attention import flash_obstacle, packed_attention, visible_keys
 from llmft.model.checks.probe import Probe, setting
 
@@ -33,6 +34,8 @@ class AttentionAudit:
     obstacles: list[str] = field(default_factory=list)
     """Why `packed_attention` would not do what the model asks."""
     flash_obstacle: str | None = None
+    tiled_shapes: set[tuple[int, int, int]] = field(default_factory=set)
+    """The heads of the queries and of the keys, and their size, in the layers that our own kernels would take."""
 
     def run(self, probe: Probe, length: int) -> None:
         AttentionInterface.register(_AUDITED_ATTENTION, self._record)
@@ -52,7 +55,10 @@ class AttentionAudit:
     ) -> tuple[torch.Tensor, None]:
         self.layers += 1
         self.has_softcap |= arguments.get("softcap") is not None
-        self.flash_obstacle = self.flash_obstacle or flash_obstacle(query, value, arguments.get("softcap"))
+        obstacle = flash_obstacle(query, value, arguments.get("softcap"))
+        self.flash_obstacle = self.flash_obstacle or obstacle
+        if obstacle is None and arguments.get("sliding_window") is None and tiled_attention.suits(query):
+            self.tiled_shapes.add((query.shape[1], key.shape[1], query.shape[3]))
         unknown = [
             name
             for name, given in arguments.items()

@@ -9,7 +9,7 @@ from torch import nn
 
 from llmft import compat
 from llmft.console import muted
-from llmft.data.collate import collate
+from llmft.data.collate import Microbatch, collate
 from llmft.data.kinds import Kind
 from llmft.data.microbatches import Layout, split_share
 from llmft.errors import ConfigError
@@ -21,7 +21,9 @@ from llmft.model.checks.compiler import check_compiler, compile_model
 from llmft.model.checks.fused_loss import check_fused_loss
 from llmft.model.checks.layout import SHORT, check_layout, check_positions, check_same_as_eager, is_causal, probe_length
 from llmft.model.checks.probe import Probe, problem_of
+from llmft.model.checks.tiles import check_tiled_attention
 from llmft.model.language_model import LanguageModel
+from llmft.model.lora_layer import fuse_adapters
 from llmft.parallel import ranks
 from llmft.parallel.shard import reshard
 
@@ -47,6 +49,8 @@ def choose_fast_paths(
     packing: Switch = "auto",
     fused_loss: Switch = "auto",
     compile: Switch = "auto",
+    repays_compiling: bool = True,
+    row_multiple: int = 1,
 ) -> FastPaths:
     """Every rank must call this, with the same arguments, after sharding and before building the optimizer.
 
@@ -54,14 +58,21 @@ def choose_fast_paths(
     A switch that is true is an error if its check fails.
     """
     probe = Probe(model, device)
+    compiles = compile is True or (compile == "auto" and device.type == "cuda" and repays_compiling)
     was_training = model.training
     model.eval()
     with torch.no_grad(), muted("transformers"), torch.random.fork_rng([device] if device.type == "cuda" else []):
         require_adapters_to_run(probe, min(longest, SHORT))
         # The fused loss comes first, as it spares the later checks a long example's logits.
         is_fused, loss_words = _choose_loss(probe, fused_loss, min(longest, SHORT))
-        layout, layout_words = _choose_layout(probe, packing, probe_length(model.config, longest))
-        is_compiled, compile_words = _choose_compile(probe, compile, blocks, layout, usual_lengths, max_tokens)
+        layout, layout_words = _choose_layout(probe, packing, probe_length(model.config, longest), compiles)
+        if compiles:
+            examples = max(split_share(list(map(probe.example, usual_lengths)), layout, max_tokens), key=len)
+            batch = collate(examples, layout, row_multiple, model.kind)
+            is_compiled, compile_words = _choose_compile(probe, compile, blocks, batch)
+        else:
+            is_short = compile == "auto" and device.type == "cuda"
+            is_compiled, compile_words = False, "not compiled" + " (the run is too short to repay it)" * is_short
     reshard(model)
     model.train(was_training)
     return FastPaths(layout, is_fused, is_compiled, "; ".join([layout_words, loss_words, compile_words]))
@@ -81,7 +92,7 @@ def _choose_loss(probe: Probe, switch: Switch, length: int) -> tuple[bool, str]:
     return False, f"plain loss ({problem})"
 
 
-def _choose_layout(probe: Probe, switch: Switch, length: int) -> tuple[Layout, str]:
+def _choose_layout(probe: Probe, switch: Switch, length: int, compiles: bool) -> tuple[Layout, str]:
     audit = AttentionAudit()
     if probe.model.kind is Kind.CAUSAL:
         problem = problem_of(lambda: audit.run(probe, length))
@@ -96,14 +107,22 @@ def _choose_layout(probe: Probe, switch: Switch, length: int) -> tuple[Layout, s
     _choose_padded_attention(probe, audit, min(length, SHORT))
 
     problem = "turned off" if switch is False else problem
+    kernel_words = _choose_tiles(probe, audit) if compiles and problem is None else ""
     problem = problem or problem_of(lambda: check_layout(probe, Layout.PACKED, length))
     problem = problem or problem_of(lambda: check_positions(probe, min(length, SHORT)))
     if problem is None:
-        return Layout.PACKED, _packed_words(audit.flash_obstacle)
+        return Layout.PACKED, _packed_words(audit.flash_obstacle) + kernel_words
     _refuse_if_required("packing", switch, problem)
     if padding_problem := problem_of(lambda: check_layout(probe, Layout.PADDED, length)):
         return Layout.SINGLE, f"one example at a time ({padding_problem})"
     return Layout.PADDED, f"padded (no packing: {problem})"
+
+
+def _choose_tiles(probe: Probe, audit: AttentionAudit) -> str:
+    """Ranks on different cards may choose differently, which changes no collective."""
+    problem = problem_of(lambda: check_tiled_attention(probe, sorted(audit.tiled_shapes)))
+    probe.model.uses_tiled_attention = bool(audit.tiled_shapes) and problem is None
+    return f" (not by llmft's own kernels: {problem})" if problem else ""
 
 
 def _choose_padded_attention(probe: Probe, audit: AttentionAudit, length: int) -> None:
@@ -131,16 +150,8 @@ def _packed_words(flash_obstacle: str | None) -> str:
     return f"packed (no variable-length flash attention {flash_obstacle}{upgrade})"
 
 
-def _choose_compile(
-    probe: Probe, switch: Switch, blocks: Sequence[nn.Module], layout: Layout, lengths: Sequence[int], max_tokens: int
-) -> tuple[bool, str]:
-    if switch is False or (switch == "auto" and probe.device.type == "cpu"):
-        return False, "not compiled"
-    batch = collate(
-        max(split_share([probe.example(length) for length in lengths], layout, max_tokens), key=len),
-        layout,
-        kind=probe.model.kind,
-    )
+def _choose_compile(probe: Probe, switch: Switch, blocks: Sequence[nn.Module], batch: Microbatch) -> tuple[bool, str]:
+    fuse_adapters(blocks)
     with compile_cache(probe.model, probe.device):
         problem = problem_of(lambda: check_compiler(probe, blocks, batch))
     if problem:

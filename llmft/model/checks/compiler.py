@@ -29,6 +29,7 @@ def compile_model(model: LanguageModel, blocks: Sequence[nn.Module]) -> None:
 def check_compiler(probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch) -> None:
     """`batch` should be of the usual size: the compiler tunes its kernels to the first shapes that it sees."""
     compat.keep_settings_static(blocks)
+    compat.recompute_cheap_values()
     problems: list[str] = []
     with contextlib.ExitStack() as stack:
         for block in {type(block): block for block in blocks}.values():
@@ -87,6 +88,8 @@ def _check_loss_kernel(probe: Probe, num_targets: int) -> None:
     rows = min(num_targets, loss.chunk_size(vocab_size, num_targets, probe.device))
     raw = torch.randn(rows, vocab_size, device=probe.device, dtype=model.compute_dtype).mul_(4)
     labels = torch.randint(vocab_size, (rows,), device=probe.device)
-    actual = _compiled(model.cross_entropy_kernel)(raw, labels, model.logit_transform)
+    # As in training, or it would be compiled a second time.
+    with model.autocast(probe.device):
+        actual = _compiled(model.cross_entropy_kernel)(raw, labels, model.logit_transform)
     expected = model.cross_entropy_kernel(raw[:16], labels[:16], model.logit_transform)  # type: ignore[arg-type]
     require(probe.agree([result[:16] for result in actual], expected), "the compiled loss gives other results")

@@ -1,0 +1,34 @@
+"""Compares our attention kernels with torch's, on random values in each shape that the model's layers use."""
+
+from collections.abc import Iterable
+
+import torch
+
+from llmft import compat
+from llmft.model.checks.probe import Probe, difference, require
+from llmft.model.tiled_attention import TILE, tiled_attention, tiles_of
+
+_LENGTHS = [2 * TILE + 5, 1, TILE - 6]
+# One layer's rounding, not a whole model's.
+_ROUNDING = 0.02
+
+
+@torch.enable_grad()
+def check_tiled_attention(probe: Probe, shapes: Iterable[tuple[int, int, int]]) -> None:
+    """A shape is the heads of the queries, those of the keys, and their size."""
+    device, dtype = probe.device, probe.model.compute_dtype
+    boundaries = torch.tensor([0, *_LENGTHS], device=device).cumsum(0, dtype=torch.int32)
+    for heads, key_heads, size in shapes:
+        direction, *states = (
+            torch.randn(sum(_LENGTHS), count, size, device=device, dtype=dtype, requires_grad=True)
+            for count in (heads, heads, key_heads, key_heads)
+        )
+        query, key, value = states
+        outputs = (
+            tiled_attention(query, key, value, tiles_of(_LENGTHS, device), None),
+            compat.varlen_flash_attention(
+                query, key, value, boundaries, max(_LENGTHS), scale=None, window=None, dropout=0
+            ),
+        )
+        actual, expected = ([output, *torch.autograd.grad(output, states, direction)] for output in outputs)
+        require(max(map(difference, actual, expected)) <= _ROUNDING, "they differ from torch's")

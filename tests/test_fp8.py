@@ -1,0 +1,73 @@
+"""`amp_fp8`, which a CPU emulates."""
+
+import importlib.util
+import sys
+
+import pytest
+import torch
+import transformers
+
+from llmft.errors import ConfigError
+from tests.support.jobs import LR, RecordingRecipe, batches_of, job_config, token_rows, train, write_rows
+from tests.support.models import tiny_config
+from tests.support.reference import load_plain, plain_steps, relative_distance
+from tests.test_lora import with_lora
+
+FP8 = "precision=amp_fp8"
+needs_torchao = pytest.mark.skipif(not importlib.util.find_spec("torchao"), reason="`make test-fp8` brings torchao")
+PLACES = [pytest.param(False, id="cpu"), pytest.param(True, id="gpu", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture
+def config(tmp_path):
+    """Its MLP and two of its attention's four products are wide enough."""
+    sizes = {"hidden_size": 512, "intermediate_size": 528, "num_attention_heads": 8, "num_key_value_heads": 2}
+    torch.manual_seed(0)
+    # With transformers' own weights: at this width a tiny model's would make each attention a hard choice.
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config("llama", **sizes, num_hidden_layers=1))
+    model.save_pretrained(tmp_path / "model")
+    evaluation = {"dataset": {"path": write_rows(tmp_path / "eval.jsonl", token_rows(3, seed=1))}}
+    return job_config(tmp_path, tmp_path / "model") | {"eval_loader": evaluation, "eval_first": True}
+
+
+@needs_torchao
+@pytest.mark.parametrize("gpu", PLACES)
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_it_tracks_the_plain_loop_but_rounds_more_than_bf16(ranks, gpu, config, tmp_path):
+    """fp8 keeps 4 bits of a value, and 3 of a gradient."""
+    job = train(config, FP8, ranks=ranks, gpu=gpu)
+    model = load_plain(tmp_path / "model")
+    expected = plain_steps(model, batches_of(token_rows()), torch.optim.SGD(model.parameters(), LR))
+
+    assert "fp8: 5 linear layers" in job.output
+    assert job.fast_paths.compiled == gpu, job.fast_paths.description
+    assert [step["loss"] for step in job.steps] == pytest.approx([step["loss"] for step in expected], rel=1e-2)
+    assert 0.02 < relative_distance(job.gradients[0], expected[0]["gradients"]) < 0.15
+    assert relative_distance(load_plain(job.folder / "hf").state_dict(), model.state_dict()) < 1e-2
+
+
+@needs_torchao
+def test_an_adapter_trains_on_an_fp8_base_and_is_evaluated_in_bf16(config, tmp_path):
+    job = train(with_lora(config), FP8)
+    bf16 = train(config, "precision=amp_bf16", f"save_folder={tmp_path / 'bf16'}")
+
+    assert "fp8: 5 linear layers" in job.output
+    assert job.evaluations[0]["eval_loss"] == bf16.evaluations[0]["eval_loss"]
+    assert 0.02 < relative_distance(job.gradients[0], bf16.gradients[0]) < 0.15
+
+
+@needs_torchao
+def test_a_model_with_no_layer_for_it_is_refused(saved_model, tmp_path):
+    with pytest.raises(ConfigError, match=r"^precision: amp_fp8 needs plain linear layers .* use amp_bf16"):
+        train(job_config(tmp_path, saved_model("llama")), FP8)
+
+
+class WithoutTorchao(RecordingRecipe):
+    def __init__(self, config):
+        sys.modules["torchao"] = None
+        super().__init__(config)
+
+
+def test_without_torchao_it_is_refused_with_the_command_that_installs_it(saved_model, tmp_path):
+    with pytest.raises(ConfigError, match=r"^precision: amp_fp8 .*pip install"):
+        train(job_config(tmp_path, saved_model("llama")), FP8, recipe=WithoutTorchao)

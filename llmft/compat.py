@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch._dynamo
 import torch._functorch.config
+import torch._inductor.config
 import torch.distributed as dist
 import torch.fx.experimental._config
 import transformers
@@ -102,6 +103,15 @@ def recompute_cheap_values() -> None:
     config = torch._functorch.config
     config.ban_recompute_materialized_backward = False
     config.ban_recompute_used_far_apart = config.ban_recompute_long_fusible_chains = False
+
+
+def compile_once_for_all_lengths(usual_tokens: int) -> None:
+    """torch 2.11 would compile backward again for a short row, and then go on using that for the long ones."""
+    triton = torch._inductor.config.triton
+    if hasattr(triton, "mix_order_reduction_non_strict_mode"):
+        triton.mix_order_reduction_non_strict_mode = True
+        # It joins a norm's sums by row and by column, which pays once they outgrow the cache.
+        triton.mix_order_reduction = usual_tokens >= 8192
 
 
 mark_static = torch._dynamo.mark_static

@@ -53,7 +53,7 @@ from llmft.optim.streamed import step_on_device
 from llmft.outputs import Outputs, result_of
 from llmft.parallel import ranks
 from llmft.parallel.device_memory import prepare_allocator
-from llmft.parallel.hardware import Hardware
+from llmft.parallel.hardware import Hardware, usual_flops
 from llmft.parallel.plan import FSDPPlan, build_fsdp_plan
 from llmft.parallel.prefetch import prefetch_in_running_order
 from llmft.parallel.shard import apply_fsdp_plan
@@ -159,7 +159,7 @@ class Recipe:
         if self.hardware.precision == "amp_fp8":
             from llmft.model.float8 import train_in_float8
 
-            say(f"fp8: {train_in_float8(plan.blocks_of(model.model), self.hardware.device)} linear layers")
+            train_in_float8(model, plan.blocks_of(model.model), self.hardware.device)
         self._footprint = self._expected_footprint(model, plan)
         require_room(self.config, self._footprint)
         apply_fsdp_plan(model, plan, self.hardware.device)
@@ -228,7 +228,6 @@ class Recipe:
 
     def build_fast_paths(self, model: LanguageModel, plan: FSDPPlan) -> FastPaths:
         usual_lengths = self.train_steps.usual_lengths(ranks.world_size())
-        is_long = repays_compiling(self.config, self._footprint, self.total_steps, sum(usual_lengths))
         return choose_fast_paths(
             model,
             plan.blocks_of(model.model),
@@ -239,8 +238,7 @@ class Recipe:
             packing=self.config.packing,
             fused_loss=self.config.fused_loss,
             compile=self.config.compile,
-            # Without the compiler, fp8's casts take more time than its products save.
-            repays_compiling=is_long or self.hardware.precision == "amp_fp8",
+            repays_compiling=repays_compiling(self.config, self._footprint, self.total_steps, sum(usual_lengths)),
             row_multiple=self.hardware.row_multiple,
         )
 
@@ -286,7 +284,8 @@ class Recipe:
         is_ours = type(self).build_optimizer is Recipe.build_optimizer
         state = state_bytes(check_optimizer(self.config.optimizer)) if is_ours else 0
         longest = max(steps.longest for steps in self.steps.values())
-        return expected_footprint(self.config, model.model, plan, self.hardware.device, state, longest)
+        footprint = expected_footprint(self.config, model.model, plan, self.hardware.device, state, longest)
+        return dataclasses.replace(footprint, flops=min(ranks.gather(usual_flops(self.hardware.device))))
 
     def _microbatching(self, model: LanguageModel, optimizer: torch.optim.Optimizer) -> AutoMicrobatching:
         footprint = dataclasses.replace(

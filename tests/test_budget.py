@@ -1,5 +1,6 @@
 """The choice of a budget, on made-up devices, and `llmft plan`."""
 
+import dataclasses
 import json
 import math
 import random
@@ -54,6 +55,14 @@ def test_a_fixed_number_of_tokens_gets_only_as_many_blocks_recomputed_as_it_must
 
     for count in range(17):
         assert choices.fastest(ESTIMATE, ESTIMATE(Budget(8192, count))) == Budget(8192, count)
+
+
+def test_blocks_are_recomputed_sooner_where_small_microbatches_would_wait_for_the_host():
+    fast_card = dataclasses.replace(CHOICES, host_tokens=5000)
+    room = ESTIMATE(Budget(4096, 0))
+
+    assert CHOICES.fastest(ESTIMATE, room) == Budget(4096, 0)
+    assert fast_card.fastest(ESTIMATE, room).tokens > 8192
 
 
 def test_the_leanest_budget_needs_no_margin_and_its_failure_is_the_end():

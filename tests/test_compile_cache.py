@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.support.jobs import RecordingRecipe, job_config, train
+from tests.support.jobs import RecordingRecipe, job_config, token_rows, train
+from tests.support.models import tiny_model
 
 
 class CountsCompilations(RecordingRecipe):
@@ -33,3 +34,31 @@ def test_a_new_node_compiles_no_graph_again_and_a_damaged_file_is_replaced(saved
 
     assert on_node("second").fast_paths.compiled
     assert len(file.read_bytes()) > len(damaged)
+
+
+class CountsGraphs(RecordingRecipe):
+    """`probe` has the number of graphs after the start-up checks, and at the end."""
+
+    def build_fast_paths(self, model, plan):
+        fast_paths = super().build_fast_paths(model, plan)
+        self.probe = [torch._dynamo.utils.counters["stats"]["unique_graphs"]]
+        return fast_paths
+
+    def run(self):
+        super().run()
+        self.probe.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
+@pytest.mark.gpu
+def test_no_length_is_compiled_anew_with_a_cold_cache_or_a_warm_one(tmp_path):
+    """Large enough for the compiler to choose other kernels than for the last step, which has one row."""
+    sizes = {"hidden_size": 1024, "num_attention_heads": 16, "head_dim": 64}
+    tiny_model("llama", **sizes).save_pretrained(tmp_path / "model")
+    config = job_config(tmp_path, tmp_path / "model", token_rows(2 * 96 + 1, longest=250))
+    config |= {"global_train_batch_size": 96, "compile": True, "export": None}
+    variables = {"LLMFT_CACHE": tmp_path / "cache", "TORCHINDUCTOR_CACHE_DIR": tmp_path / "node"}
+
+    for name in ("cold", "warm"):
+        job = train(config, f"save_folder={tmp_path / name}", recipe=CountsGraphs, variables=variables, gpu=True)
+
+        assert job.probe == [2, 2], "a block's and the loss's"

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 _OVERHEAD_TOKENS = {"device": 1024, "offloaded": 8192}
 MOST_TOKENS = 65536
 _COST_OF_RECOMPUTING_ALL = 0.3
+# To launch a block's forward and backward, however few its tokens. Recomputing it takes half as long again.
+HOST_SECONDS_A_BLOCK = 0.004
 _TOKEN_STEP = 256
 _TRIALS, _WORTH_A_TRIAL = 6, 0.995
 # Of all memory for fragments, and as much again of the free memory for microbatches unlike the trial's.
@@ -33,11 +35,17 @@ class Choices:
     roomiest: Budget
     block_count: int
     is_offloaded: bool = False
+    host_tokens: float = 0
+    """The device gets through a microbatch of this many as fast as the host can launch it."""
 
     def time_a_token(self, budget: Budget) -> float:
         """Relative to a microbatch without end. A fixed model: timing would make a run's rounding vary."""
         overhead = _OVERHEAD_TOKENS["offloaded" if self.is_offloaded else "device"]
-        return 1 + _COST_OF_RECOMPUTING_ALL * budget.recomputed / max(self.block_count, 1) + overhead / budget.tokens
+        recomputed = budget.recomputed / max(self.block_count, 1)
+        on_device = 1 + _COST_OF_RECOMPUTING_ALL * recomputed + overhead / budget.tokens
+        on_host = (1 + recomputed / 2) * self.host_tokens / budget.tokens
+        # The larger of the two, and more where they are close, since each then waits for the other at times.
+        return (on_device**4 + on_host**4) ** 0.25
 
     def fastest(self, size: Size, room: float) -> Budget | None:
         """Of those whose `size` is within `room`."""

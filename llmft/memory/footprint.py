@@ -9,6 +9,7 @@ from llmft.memory.shapes import Shapes, Weights
 from llmft.model import loss
 from llmft.optim.streamed import PIECES_AT_ONCE, VALUES_A_PIECE
 from llmft.parallel.device_memory import outside_the_allocator
+from llmft.parallel.hardware import H100_FLOPS
 from llmft.parallel.plan import FSDPPlan
 
 # Without the compiler, norms and activation functions keep their intermediate results too.
@@ -26,6 +27,8 @@ class Footprint:
     is_compiled: bool
     has_fused_loss: bool = True
     keeps_attention_scores: bool = False
+    flops: float = H100_FLOPS
+    """The slowest rank's."""
 
     @property
     def weights(self) -> float:

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from llmft.config import Config
 from llmft.config.size import GIB
-from llmft.memory.budget import MOST_TOKENS, Budget, Choices, room_within
+from llmft.memory.budget import HOST_SECONDS_A_BLOCK, MOST_TOKENS, Budget, Choices, room_within
 from llmft.memory.footprint import Footprint
 from llmft.memory.shapes import Shapes
 from llmft.model.architecture import caps_attention_scores
@@ -88,6 +88,7 @@ def budget_choices(config: Config, footprint: Footprint, share_tokens: int) -> C
         roomiest=Budget(most, blocks if plan.activation_checkpointing else 0),
         block_count=blocks,
         is_offloaded=plan.offload != "none",
+        host_tokens=HOST_SECONDS_A_BLOCK * footprint.flops / (6 * max(footprint.shapes.block_products, 1)),
     )
 
 

@@ -7,7 +7,9 @@ from torch import nn
 from torchao.float8 import Float8LinearConfig
 from torchao.float8.float8_linear import Float8Linear
 
+from llmft.console import say
 from llmft.errors import ConfigError
+from llmft.model.language_model import LanguageModel
 
 # The card multiplies only such sizes in fp8.
 _MULTIPLE = 16
@@ -15,8 +17,8 @@ _MULTIPLE = 16
 _NARROWEST = 512
 
 
-def train_in_float8(blocks: Iterable[nn.Module], device: torch.device) -> int:
-    """Before sharding. The weights stay the same objects. Returns the number of layers."""
+def train_in_float8(model: LanguageModel, blocks: Iterable[nn.Module], device: torch.device) -> None:
+    """Before sharding. The weights stay the same objects."""
     config = Float8LinearConfig(emulate=device.type != "cuda")
     layers = [(block, name) for block in blocks for name, layer in block.named_modules() if _gains(name, layer)]
     if not layers:
@@ -26,7 +28,8 @@ def train_in_float8(blocks: Iterable[nn.Module], device: torch.device) -> int:
         )
     for block, name in layers:
         block.set_submodule(name, _TrainsInFloat8.from_float(block.get_submodule(name), config))
-    return len(layers)
+    model.trains_in_fp8 = True
+    say(f"fp8: {len(layers)} linear layers")
 
 
 def _gains(name: str, layer: nn.Module) -> bool:

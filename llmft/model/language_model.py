@@ -40,6 +40,7 @@ class LanguageModel(HuggingFaceModel):
             )
         self.tokenizer: Any = tokenizer
         self.compute_dtype = torch.float32
+        self.trains_in_fp8 = False
         self.padded_attention: str = model.config._attn_implementation
         self.packed_attention = PACKED_ATTENTION
         self.uses_tiled_attention = False

@@ -38,16 +38,11 @@ def _tokens(count: int) -> str:
 
 _MIXED_1B = Case("1b", 64, length=None)
 CASES = {
-    "1b-auto": dataclasses.replace(_MIXED_1B, fixed_budgets=tuple(map(Budget, (8192, 16384, 24576, 32768, 49152)))),
+    "1b-auto": dataclasses.replace(_MIXED_1B, fixed_budgets=tuple(map(Budget, (8192, 16384, 32768, 49152)))),
     "1b-auto-24": dataclasses.replace(
         _MIXED_1B,
         overrides=("max_device_memory=24GiB",),
-        fixed_budgets=(
-            *(Budget(2048, recomputed) for recomputed in (0, 4)),
-            *(Budget(4096, recomputed) for recomputed in (6, 8)),
-            Budget(8192, 13),
-            *(Budget(tokens, 16) for tokens in (8192, 10240, 12288, 14336)),
-        ),
+        fixed_budgets=(Budget(3072, 1), Budget(4096, 8), Budget(8192, 13), Budget(10240, 16), Budget(12288, 16)),
     ),
     "1b-16k": Case("1b", 16, (_tokens(16384),)),
     "1b-recomputed": Case("1b", 16, (_tokens(16384), "fsdp_config.activation_checkpointing=true")),

@@ -89,11 +89,11 @@ def _with_experts(shape: dict[str, Any], count: int) -> dict[str, Any]:
 _1B, _TINY = _llama(2048, 16, 32, 8, 8192, 128_256), _llama(32, 1, 2, 1, 64, 256)
 _8B = _llama(4096, 32, 32, 8, 14_336, 128_256, is_tied=False)
 WORKS = {
-    "1b-full": Work(_1B, examples_per_step=64, microbatch_sizes=(16_384, 24_576, 40_960)),
-    "8b-lora": Work(_8B, 32, (8192, 20_480), trains_adapter=True),
+    "1b-full": Work(_1B, examples_per_step=64, microbatch_sizes=(16_384, 32_768)),
+    "8b-lora": Work(_8B, 32, (8192, 10_240), trains_adapter=True),
     "3b-full": Work(_llama(3072, 28, 24, 8, 8192, 128_256), 64, (16_384,)),
-    "opt-1.3b": Work(_opt(2048, 24, 32, 50_272), 64, (16_384, 40_960)),
-    "experts": Work(_with_experts(_llama(1024, 16, 16, 4, 2048, 32_000), 16), 64, (20_480, 40_960)),
+    "opt-1.3b": Work(_opt(2048, 24, 32, 50_272), 64, (16_384, 24_576)),
+    "experts": Work(_with_experts(_llama(1024, 16, 16, 4, 2048, 32_000), 16), 64, (16_384, 24_576)),
     "1b-long": Work(_1B, 4, (16_384, 32_768), fixed_length=16_384),
     # To try the script on a CPU.
     "tiny": Work(_TINY, 8, (4096, 6144)),

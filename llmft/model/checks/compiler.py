@@ -17,6 +17,8 @@ from llmft.model.language_model import LanguageModel
 from llmft.parallel.recompute import forward_owner
 
 Forward = Callable[..., Any]
+# A last bit in bf16 can move a gradient in fp8 by a quarter, so two right versions of a block differ by about a tenth.
+_FP8_ROUNDING = 0.25
 
 
 def compile_model(model: LanguageModel, blocks: Sequence[nn.Module]) -> None:
@@ -30,11 +32,13 @@ def check_compiler(probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch)
     """`batch` should be of the usual size: the compiler tunes its kernels to the first shapes that it sees."""
     compat.keep_settings_static(blocks)
     compat.recompute_cheap_values()
+    compat.compile_once_for_all_lengths(batch["input_ids"].numel())
+    rounding = _FP8_ROUNDING if probe.model.trains_in_fp8 else probe.rounding
     problems: list[str] = []
     with contextlib.ExitStack() as stack:
         for block in {type(block): block for block in blocks}.values():
             owner = forward_owner(block)
-            trial = functools.partial(_try_block, block, owner.forward, probe.rounding, problems)
+            trial = functools.partial(_try_block, block, owner.forward, rounding, problems)
             stack.enter_context(setting(owner, "forward", trial))
         stack.callback(probe.model.eval)
         probe.model.train()

@@ -45,6 +45,7 @@ CASES = {
         fixed_budgets=(Budget(3072, 1), Budget(4096, 8), Budget(8192, 13), Budget(10240, 16), Budget(12288, 16)),
     ),
     "1b-16k": Case("1b", 16, (_tokens(16384),)),
+    "1b-sharded": Case("1b", 16, (_tokens(16384), "fsdp_config.sharding_strategy=FULL_SHARD")),
     "1b-recomputed": Case("1b", 16, (_tokens(16384), "fsdp_config.activation_checkpointing=true")),
     "1b-128k": Case("1b", 210, length=None),
     "1b-128k-cpu": Case("1b", 210, ("fsdp_config.offload=cpu",), length=None),

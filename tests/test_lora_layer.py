@@ -1,6 +1,7 @@
 """The LoRA layer of compiled runs, against peft's."""
 
 import copy
+import functools
 
 import peft
 import pytest
@@ -8,7 +9,9 @@ import torch
 from torch import nn
 
 from llmft.model.lora_layer import FusedLoraLinear, fuse_adapters
-from tests.support.reference import relative_distance
+from tests.support.jobs import job_config, train
+from tests.support.reference import load_plain, relative_distance
+from tests.test_lora import Observed, assert_gives_the_live_logits, plain_peft_steps, with_lora
 
 
 def _results(model, states):
@@ -41,3 +44,25 @@ def test_a_disabled_adapter_adds_nothing():
     model[0].enable_adapters(False)
 
     assert torch.equal(model(states), model[0].base_layer(states))
+
+
+class Traced(Observed):
+    """Through the compiler's tracing, without the minutes that its C++ would take."""
+
+    def run(self):
+        torch.compile = functools.partial(torch.compile, backend="aot_eager")
+        super().run()
+
+    def build_optimizer(self, model):
+        assert sum(isinstance(layer, FusedLoraLinear) for layer in model.modules()) == 14
+        return super().build_optimizer(model)
+
+
+@pytest.mark.slow
+def test_a_compiled_sharded_run_equals_plain_peft(saved_model, tmp_path):
+    config = with_lora(job_config(tmp_path, saved_model("llama")))
+    job = train(config, "compile=true", "packing=false", ranks=2, recipe=Traced)
+
+    assert job.fast_paths.compiled, job.fast_paths.description
+    plain_peft_steps(load_plain(saved_model("llama")), job, {})
+    assert_gives_the_live_logits(load_plain(job.folder / "hf"), job)

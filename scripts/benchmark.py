@@ -31,6 +31,8 @@ CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
     "trl-default": ("with_trl", {}),
     "composer": ("with_composer", {}),
 }
+# fp8 needs torchao and a recent card.
+BY_DEFAULT = [name for name in CONTENDERS if name != "llmft-fp8"]
 
 
 def runs_of(contenders: list[str], work: Work) -> dict[str, tuple[str, Work]]:
@@ -105,7 +107,7 @@ def cost_of_saving(saving: dict[str, Any], plain: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", choices=WORKS, default="1b-full")
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=BY_DEFAULT)
     parser.add_argument("--steps", type=int, default=12, help=f"the first {WARM_UP_STEPS} are not timed")
     parser.add_argument("--microbatch-tokens", type=int, nargs="+", help="in place of the work's own sizes")
     parser.add_argument("--chart", type=Path, help="also draw the speeds here, as SVG")

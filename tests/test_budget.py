@@ -162,6 +162,15 @@ def test_plans_step_time_follows_the_arithmetic_and_the_network(plan):
     assert plan("--gpu-memory", "40GiB", "--tflops", 0)[0] == 2
 
 
+def test_a_step_that_waits_for_the_host_takes_as_long_on_a_slower_card(plan):
+    def seconds(tflops):
+        small = "model.config_overrides={hidden_size: 64, ffn_dim: 64, word_embed_proj_dim: 64, vocab_size: 64}"
+        report = plan("--gpu-memory", "80GiB", "--tflops", tflops, "--json", small, "max_seq_len=16")
+        return report["modelled_step_seconds"]["compute"]
+
+    assert seconds(165) == pytest.approx(seconds(790), rel=0.01)
+
+
 def test_plan_answers_in_words_and_refuses_a_size_without_a_unit(plan):
     status, output = plan("max_device_memory=24GiB")
 

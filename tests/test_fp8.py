@@ -1,7 +1,9 @@
 """`amp_fp8`, which a CPU emulates."""
 
+import copy
 import importlib.util
 import sys
+import types
 
 import pytest
 import torch
@@ -60,6 +62,20 @@ def test_an_adapter_trains_on_an_fp8_base_and_is_evaluated_in_bf16(config, tmp_p
 def test_a_model_with_no_layer_for_it_is_refused(saved_model, tmp_path):
     with pytest.raises(ConfigError, match=r"^precision: amp_fp8 needs plain linear layers .* use amp_bf16"):
         train(job_config(tmp_path, saved_model("llama")), FP8)
+
+
+@needs_torchao
+def test_a_layer_takes_any_number_of_rows():
+    from llmft.model.float8 import train_in_float8
+
+    torch.manual_seed(0)
+    block = torch.nn.Sequential(torch.nn.Linear(512, 528))
+    plain = copy.deepcopy(block)
+    train_in_float8(types.SimpleNamespace(), [block], torch.device("cpu"))
+
+    for count in (0, 5, 16):
+        rows = torch.randn(count, 512)
+        torch.testing.assert_close(block(rows).float(), plain(rows), rtol=0, atol=0.2)
 
 
 class WithoutTorchao(RecordingRecipe):

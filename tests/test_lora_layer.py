@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from llmft.errors import ConfigError
 from llmft.model.lora_layer import FusedLoraLinear, fuse_adapters
 from tests.support.jobs import job_config, train
 from tests.support.reference import load_plain, relative_distance
@@ -29,7 +30,7 @@ def test_outputs_and_gradients_are_pefts(settings, has_bias):
     plain = peft.inject_adapter_in_model(config, nn.Sequential(nn.Linear(10, 6, has_bias)))
     fused, states = copy.deepcopy(plain), torch.randn(2, 5, 10, requires_grad=True)
 
-    fuse_adapters([fused])
+    fuse_adapters(fused)
 
     assert isinstance(fused[0], FusedLoraLinear) == ("use_dora" not in settings)
     for ours, theirs in zip(_results(fused, states), _results(plain, states), strict=True):
@@ -39,7 +40,7 @@ def test_outputs_and_gradients_are_pefts(settings, has_bias):
 def test_a_disabled_adapter_adds_nothing():
     config = peft.LoraConfig(r=3, target_modules=["0"], init_lora_weights=False)
     model, states = peft.inject_adapter_in_model(config, nn.Sequential(nn.Linear(10, 6))), torch.randn(5, 10)
-    fuse_adapters([model])
+    fuse_adapters(model)
 
     model[0].enable_adapters(False)
 
@@ -66,3 +67,17 @@ def test_a_compiled_sharded_run_equals_plain_peft(saved_model, tmp_path):
     assert job.fast_paths.compiled, job.fast_paths.description
     plain_peft_steps(load_plain(saved_model("llama")), job, {})
     assert_gives_the_live_logits(load_plain(job.folder / "hf"), job)
+
+
+class WronglyFused(Observed):
+    def run(self):
+        torch.compile = lambda function, **options: function
+        FusedLoraLinear.forward = lambda self, x: 2 * self.base_layer(x)
+        super().run()
+
+
+def test_a_fused_layer_that_gives_other_results_is_not_used(saved_model, tmp_path):
+    config = with_lora(job_config(tmp_path, saved_model("llama")))
+
+    with pytest.raises(ConfigError, match="a compiled LlamaDecoderLayer gives other results"):
+        train(config, "compile=true", recipe=WronglyFused)

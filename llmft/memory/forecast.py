@@ -16,6 +16,7 @@ from llmft.memory.budget import HOST_SECONDS_A_BLOCK, MOST_TOKENS, Budget, Choic
 from llmft.memory.footprint import Footprint
 from llmft.memory.shapes import Shapes
 from llmft.model.architecture import caps_attention_scores
+from llmft.parallel.hardware import H100_FLOPS
 from llmft.parallel.plan import FSDPPlan
 
 # Python, torch, CUDA's libraries and the compiler.
@@ -31,6 +32,8 @@ class Machine:
     """Of each GPU."""
     host_memory: float = math.inf
     ranks_per_node: int = 1
+    flops: float = H100_FLOPS
+    """What a GPU gets done in training."""
 
 
 @dataclass(frozen=True)

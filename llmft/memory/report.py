@@ -37,6 +37,7 @@ def plan_memory(config: Config, gpus: int, machine: Machine, speeds: Speeds | No
     architecture = load_architecture(config.model)
     kind = model_class(config.model, architecture).kind
     config = dataclasses.replace(config, max_seq_len=resolve_max_seq_len(architecture, config.max_seq_len, kind))
+    machine = dataclasses.replace(machine, flops=speeds.usual_flops) if speeds else machine
     footprint = _footprint(config, architecture, gpus, machine)
     share = math.ceil(config.global_train_batch_size / gpus) * footprint.longest
     given = forecast(config, footprint, machine, share)
@@ -95,7 +96,10 @@ def _footprint(config: Config, architecture: PretrainedConfig, gpus: int, machin
     optimizer = check_optimizer(config.optimizer)
     if plan.offload == "nvme":
         require_row_by_row(optimizer)
-    return expected_footprint(config, model, plan, torch.device("cuda"), state_bytes(optimizer), config.max_seq_len)
+    footprint = expected_footprint(
+        config, model, plan, torch.device("cuda"), state_bytes(optimizer), config.max_seq_len
+    )
+    return dataclasses.replace(footprint, flops=machine.flops)
 
 
 def _with_an_adapter(

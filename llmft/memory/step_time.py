@@ -6,9 +6,11 @@ from typing import Self
 
 from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import Forecast
+from llmft.parallel.hardware import H100_FLOPS
 
 # Fitted to Llama 3.2 1B's shape on one H200.
 _SHARE_OF_PEAK = 0.64
+_H100_PEAK = 790e12
 _HOST_BYTES_A_SECOND = 25e9
 
 
@@ -20,6 +22,10 @@ class Speeds:
     """Bytes a second between the GPUs of a node."""
     network: float
     """Bytes a second out of a node."""
+
+    @property
+    def usual_flops(self) -> float:
+        return H100_FLOPS * self.flops / _H100_PEAK
 
 
 @dataclass(frozen=True)

@@ -40,8 +40,8 @@ def _gains(name: str, layer: nn.Module) -> bool:
 
 class _TrainsInFloat8(Float8Linear):
     def forward(self, states: torch.Tensor) -> torch.Tensor:
-        if not torch.is_grad_enabled():
-            # Evaluation and generation see the model as it will be exported.
+        # Evaluation and generation see the model as it will be exported. An idle expert has no values to scale.
+        if not torch.is_grad_enabled() or states.numel() == 0:
             return nn.functional.linear(states, self.weight, self.bias)
         rows = states.reshape(-1, self.in_features).bfloat16()
         if (count := rows.shape[0]) % _MULTIPLE:

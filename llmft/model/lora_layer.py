@@ -1,6 +1,5 @@
 """peft's LoRA layer with less traffic. Its products are so thin that only the bytes they move take time."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,11 +9,16 @@ from torch import nn
 from llmft.model.adapter import NAME
 
 
-def fuse_adapters(blocks: Iterable[nn.Module]) -> None:
-    for block in blocks:
-        for layer in block.modules():
-            if type(layer) is lora.Linear and not layer.lora_variant and layer.lora_B[NAME].bias is None:
-                layer.__class__ = FusedLoraLinear
+def fuse_adapters(block: nn.Module) -> None:
+    for layer in block.modules():
+        if type(layer) is lora.Linear and not layer.lora_variant and layer.lora_B[NAME].bias is None:
+            layer.__class__ = FusedLoraLinear
+
+
+def unfuse_adapters(block: nn.Module) -> None:
+    for layer in block.modules():
+        if type(layer) is FusedLoraLinear:
+            layer.__class__ = lora.Linear  # type: ignore[assignment]
 
 
 class FusedLoraLinear(lora.Linear):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from llmft import compat
-from llmft.console import muted
+from llmft.console import muted, say
 from llmft.data.collate import Microbatch, collate
 from llmft.data.kinds import Kind
 from llmft.data.microbatches import Layout, split_share
@@ -23,7 +23,6 @@ from llmft.model.checks.layout import SHORT, check_layout, check_positions, chec
 from llmft.model.checks.probe import Probe, problem_of
 from llmft.model.checks.tiles import check_tiled_attention
 from llmft.model.language_model import LanguageModel
-from llmft.model.lora_layer import fuse_adapters
 from llmft.parallel import ranks
 from llmft.parallel.shard import reshard
 
@@ -73,6 +72,8 @@ def choose_fast_paths(
         else:
             is_short = compile == "auto" and device.type == "cuda"
             is_compiled, compile_words = False, "not compiled" + " (the run is too short to repay it)" * is_short
+    if model.trains_in_fp8 and device.type == "cuda" and not is_compiled:
+        say("precision: without the compiler, amp_fp8's casts cost more than its products save; use amp_bf16.")
     reshard(model)
     model.train(was_training)
     return FastPaths(layout, is_fused, is_compiled, "; ".join([layout_words, loss_words, compile_words]))
@@ -151,7 +152,6 @@ def _packed_words(flash_obstacle: str | None) -> str:
 
 
 def _choose_compile(probe: Probe, switch: Switch, blocks: Sequence[nn.Module], batch: Microbatch) -> tuple[bool, str]:
-    fuse_adapters(blocks)
     with compile_cache(probe.model, probe.device):
         problem = problem_of(lambda: check_compiler(probe, blocks, batch))
     if problem:

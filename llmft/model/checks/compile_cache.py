@@ -36,7 +36,8 @@ def compile_cache(model: LanguageModel, device: torch.device) -> Iterator[None]:
 def _name(model: LanguageModel, device: torch.device) -> str:
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     weights = [(name, weight.shape, weight.requires_grad) for name, weight in model.named_parameters()]
-    facts = os.getuid(), torch.__version__, card, type(model.model).__name__, model.compute_dtype, weights
+    precision = model.compute_dtype, model.trains_in_fp8
+    facts = os.getuid(), torch.__version__, card, type(model.model).__name__, precision, weights
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 

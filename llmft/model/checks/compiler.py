@@ -14,6 +14,7 @@ from llmft.errors import first_line
 from llmft.model import loss
 from llmft.model.checks.probe import Probe, difference, require, setting
 from llmft.model.language_model import LanguageModel
+from llmft.model.lora_layer import fuse_adapters, unfuse_adapters
 from llmft.parallel.recompute import forward_owner
 
 Forward = Callable[..., Any]
@@ -22,7 +23,9 @@ _FP8_ROUNDING = 0.25
 
 
 def compile_model(model: LanguageModel, blocks: Sequence[nn.Module]) -> None:
-    for owner in map(forward_owner, blocks):
+    for block in blocks:
+        fuse_adapters(block)
+        owner = forward_owner(block)
         # The method alone, so that FSDP's hooks stay outside the graph and all blocks of a class share it.
         owner.forward = _compiled(owner.forward)
     model.cross_entropy_kernel = _compiled(model.cross_entropy_kernel)
@@ -60,15 +63,16 @@ def _try_block(
     It must not raise: the compiler may fail on one node alone, and the others would wait for it at the next block.
     """
     try:
-        expected, again, actual = (
-            _results(block, version, args, kwargs) for version in (forward, forward, _compiled(forward))
-        )
+        expected, again = (_results(block, forward, args, kwargs) for _ in range(2))
+        fuse_adapters(block)
+        actual = _results(block, _compiled(forward), args, kwargs)
         # With dropout on, two uncompiled runs differ too.
         allowed = max(rounding, 2 * max(map(difference, again, expected)))
         if max(map(difference, actual, expected)) > allowed:
             problems.append(f"a compiled {type(block).__name__.removeprefix('FSDP')} gives other results")
     except Exception as error:
         problems.append(f"compiling raised {type(error).__name__}: {first_line(error)}")
+    unfuse_adapters(block)
     return forward(*args, **kwargs)
 
 

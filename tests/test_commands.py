@@ -19,11 +19,12 @@ from tests.support.models import CHATML, save_with_tokenizer
 ROOT = Path(__file__).parents[1]
 LLMFT = [sys.executable, "-m", "llmft"]
 COMPOSER = [sys.executable, "-m", "composer"]
-ENVIRONMENT = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
+OFFLINE_CPU = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
 
 
 def run(command, cwd=ROOT):
-    return subprocess.run(command, cwd=cwd, env=ENVIRONMENT, capture_output=True, text=True)
+    # Read now, since each test has a reserved port of its own in there.
+    return subprocess.run(command, cwd=cwd, env=os.environ | OFFLINE_CPU, capture_output=True, text=True)
 
 
 @pytest.fixture

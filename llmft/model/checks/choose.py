@@ -57,7 +57,8 @@ def choose_fast_paths(
     A switch that is true is an error if its check fails.
     """
     probe = Probe(model, device)
-    compiles = compile is True or (compile == "auto" and device.type == "cuda" and repays_compiling)
+    goes_by_length = compile == "auto" and device.type == "cuda"
+    compiles = repays_compiling if goes_by_length else compile is True
     was_training = model.training
     model.eval()
     with torch.no_grad(), muted("transformers"), torch.random.fork_rng([device] if device.type == "cuda" else []):
@@ -70,8 +71,8 @@ def choose_fast_paths(
             batch = collate(examples, layout, row_multiple, model.kind)
             is_compiled, compile_words = _choose_compile(probe, compile, blocks, batch)
         else:
-            is_short = compile == "auto" and device.type == "cuda"
-            is_compiled, compile_words = False, "not compiled" + " (the run is too short to repay it)" * is_short
+            reason = " (the run is too short to repay it)" if goes_by_length else ""
+            is_compiled, compile_words = False, f"not compiled{reason}"
     if model.trains_in_fp8 and device.type == "cuda" and not is_compiled:
         say("precision: without the compiler, amp_fp8's casts cost more than its products save; use amp_bf16.")
     reshard(model)

@@ -85,6 +85,19 @@ def _flash_attention_with_dropout(inputs: tuple, scale: float | None, behind: in
     )[0]
 
 
+def float8_product(
+    left: torch.Tensor,
+    right: torch.Tensor,
+    left_scale: torch.Tensor,
+    right_scale: torch.Tensor,
+    dtype: torch.dtype,
+    sums_coarsely: bool = False,
+) -> torch.Tensor:
+    """`left @ right.T`, of factors that were multiplied by their scales."""
+    scales = left_scale.reciprocal(), right_scale.reciprocal()
+    return torch._scaled_mm(left, right.T, *scales, out_dtype=dtype, use_fast_accum=sums_coarsely)
+
+
 def keep_settings_static(blocks: Iterable[torch.nn.Module]) -> None:
     """Have the compiler take the blocks' numeric attributes as constants, even with dynamic shapes."""
     # Or a norm's epsilon becomes a CPU tensor, with C++ kernels of its own.

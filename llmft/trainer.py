@@ -4,9 +4,11 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
+from unittest import mock
 
 import composer
 import torch
+from composer.utils import dist
 
 from llmft.algorithms import AutoMicrobatching
 from llmft.algorithms.retry import Retry
@@ -16,6 +18,13 @@ Result = TypeVar("Result")
 
 class Trainer(composer.Trainer):
     """An event cannot catch an error, so these overrides do it for the algorithms."""
+
+    def _train_loop(self) -> None:
+        if dist.get_world_size() > 1:
+            return super()._train_loop()
+        # Composer reduces its counts for a lone rank too, and the GPU waits while gloo takes each through the host.
+        with mock.patch.multiple(dist, all_reduce=_do_nothing, broadcast=_do_nothing):
+            return super()._train_loop()
 
     def _train_microbatches(
         self, microbatches: Sequence[Any], total_loss_dict: dict[str, torch.Tensor], ddp_sync: bool = True
@@ -48,3 +57,7 @@ class Trainer(composer.Trainer):
             if isinstance(algorithm, AutoMicrobatching):
                 return algorithm.attempt(self.state, work)
         return work()
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass

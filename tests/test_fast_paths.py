@@ -190,3 +190,32 @@ def test_both_chunked_losses_equal_plain_cross_entropy(transform, rows_per_chunk
     for total in (fused, recomputed):
         torch.testing.assert_close(total, expected)
         torch.testing.assert_close(torch.autograd.grad(0.3 * total, inputs), expected_gradients)
+
+
+def _stream_dtypes(lm):
+    seen = set()
+    for block in find_blocks(lm.model).values():
+        block.register_forward_pre_hook(lambda module, inputs: seen.add(inputs[0].dtype))
+    lm({"input_ids": torch.arange(5)[None]})
+    return seen
+
+
+@pytest.mark.parametrize("family", ["llama", "opt", "gpt2"])
+def test_bf16_keeps_the_states_between_blocks_in_bf16_as_sharding_does(family):
+    lm, _ = choose(tiny_model(family), torch.bfloat16)
+
+    assert _stream_dtypes(lm) == {torch.bfloat16}
+    lm.model.set_attn_implementation("sdpa")
+    assert lm.model(torch.arange(5)[None]).logits.dtype == torch.float32
+
+
+def _refuse_bf16(module, inputs, output):
+    assert output.dtype == torch.float32
+
+
+@pytest.mark.parametrize("hook", [lambda module, inputs, output: output.float(), _refuse_bf16])
+def test_a_model_that_returns_to_fp32_or_needs_it_keeps_fp32_throughout(hook):
+    model = tiny_model("llama")
+    model.model.layers[0].register_forward_hook(hook)
+
+    assert _stream_dtypes(choose(model, torch.bfloat16)[0]) == {torch.float32}

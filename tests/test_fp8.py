@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import itertools
 import sys
 import types
 
@@ -12,6 +13,7 @@ import transformers
 from llmft.errors import ConfigError
 from tests.support.jobs import LR, RecordingRecipe, batches_of, job_config, token_rows, train, write_rows
 from tests.support.models import tiny_config
+from tests.support.ranks import run_ranks
 from tests.support.reference import load_plain, plain_steps, relative_distance
 from tests.test_lora import with_lora
 
@@ -76,6 +78,52 @@ def test_a_layer_takes_any_number_of_rows():
     for count in (0, 5, 16):
         rows = torch.randn(count, 512)
         torch.testing.assert_close(block(rows).float(), plain(rows), rtol=0, atol=0.2)
+
+
+def _distances_from_torchao(device, trains):
+    from llmft.model.float8 import train_in_float8
+
+    torch.manual_seed(0)
+    block = torch.nn.Sequential(torch.nn.Linear(512, 528)).to(device).requires_grad_(trains)
+    train_in_float8(types.SimpleNamespace(), [block], torch.device(device))
+    rows, direction = torch.randn(150, 512, device=device, requires_grad=True), torch.randn(150, 528, device=device)
+    leaves = [rows, *(weight for weight in block.parameters() if weight.requires_grad)]
+    results = []
+    for layer in (torch.compile(block, backend="aot_eager", fullgraph=True), block):
+        with torch.autocast(device, torch.bfloat16):
+            output = layer(rows)
+        results.append([output, *torch.autograd.grad(output, leaves, direction.to(output))])
+    return [relative_distance({0: ours.float()}, {0: theirs.float()}) for ours, theirs in zip(*results, strict=True)]
+
+
+@needs_torchao
+@pytest.mark.parametrize("gpu", PLACES)
+@pytest.mark.parametrize("trains", [True, False])
+def test_the_compiled_product_is_torchaos_to_bf16s_rounding(trains, gpu):
+    [distances] = run_ranks(1, _distances_from_torchao, "cuda" if gpu else "cpu", trains, gpu=gpu)
+
+    assert len(distances) == (4 if trains else 2)
+    assert max(distances) < 5e-3
+
+
+def _casts_equal_torchs():
+    from llmft.model.float8_product import cast
+
+    torch.manual_seed(0)
+    values, scale = torch.randn(272, 144).exp() * torch.randn(272, 144), torch.tensor(100.0)
+    values[3, 5] = torch.nan
+    for source, dtype in itertools.product((values, values.bfloat16()), (torch.float8_e4m3fn, torch.float8_e5m2)):
+        for wanted in ((True, True), (True, False), (False, True)):
+            actual, expected = cast(source.cuda(), scale.cuda(), dtype, *wanted), cast(source, scale, dtype, *wanted)
+            for ours, theirs in zip(actual, expected, strict=True):
+                torch.testing.assert_close(ours.float().cpu(), theirs.float(), rtol=0, atol=0, equal_nan=True)
+    return True
+
+
+@needs_torchao
+@pytest.mark.gpu
+def test_the_cast_kernel_gives_torchs_own_bits():
+    assert run_ranks(1, _casts_equal_torchs, gpu=True) == [True]
 
 
 class WithoutTorchao(RecordingRecipe):

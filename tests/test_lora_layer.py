@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from llmft.errors import ConfigError
-from llmft.model.lora_layer import FusedLoraLinear, fuse_adapters
+from llmft.model.lora_layer import FusedLoraLinear, finding_siblings, fuse_adapters
 from tests.support.jobs import job_config, train
 from tests.support.reference import load_plain, relative_distance
 from tests.test_lora import Observed, assert_gives_the_live_logits, plain_peft_steps, with_lora
@@ -37,6 +37,49 @@ def test_outputs_and_gradients_are_pefts(settings, has_bias):
         assert relative_distance({0: ours}, {0: theirs}) < 1e-6
 
 
+class ThreeReaders(nn.Module):
+    def __init__(self, between):
+        super().__init__()
+        self.first, self.second, self.third = nn.Linear(10, 6), nn.Linear(10, 4, bias=False), nn.Linear(10, 3)
+        self.between = between
+
+    def forward(self, states):
+        states = states.clone()
+        return torch.cat([self.first(states), self.second(states), self.third(self.between(states))], -1)
+
+
+def _three_readers(between):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(
+        r=3, rank_pattern={"second": 2}, target_modules=["first", "second", "third"], init_lora_weights=False
+    )
+    plain = peft.inject_adapter_in_model(config, ThreeReaders(between))
+    fused = copy.deepcopy(plain)
+    with finding_siblings([fused]), torch.no_grad():
+        fused(torch.randn(2, 10))
+    fuse_adapters(fused)
+    return plain, fused
+
+
+@pytest.mark.parametrize(("between", "joined"), [(nn.Identity(), 3), (nn.Tanh(), 2)])
+@pytest.mark.parametrize("changes_later", [False, True])
+def test_layers_that_read_one_tensor_are_joined_and_give_pefts_results(between, joined, changes_later):
+    (plain, fused), states = _three_readers(between), torch.randn(2, 5, 10, requires_grad=True)
+    if changes_later:
+        plain.between = fused.between = nn.Sigmoid()
+
+    assert len(fused.first.siblings.layers) == joined
+    for ours, theirs in zip(_results(fused, states), _results(plain, states), strict=True):
+        assert relative_distance({0: ours}, {0: theirs}) < 1e-6
+    assert fused.first.siblings.waiting is None
+
+
+def test_a_layer_whose_input_was_changed_in_place_is_not_joined():
+    _, fused = _three_readers(nn.ReLU(inplace=True))
+
+    assert fused.third.siblings is None
+
+
 def test_a_disabled_adapter_adds_nothing():
     config = peft.LoraConfig(r=3, target_modules=["0"], init_lora_weights=False)
     model, states = peft.inject_adapter_in_model(config, nn.Sequential(nn.Linear(10, 6))), torch.randn(5, 10)
@@ -56,6 +99,8 @@ class Traced(Observed):
 
     def build_optimizer(self, model):
         assert sum(isinstance(layer, FusedLoraLinear) for layer in model.modules()) == 14
+        joined = [len(layer.siblings.layers) for layer in model.modules() if getattr(layer, "siblings", None)]
+        assert joined == [3, 3, 3, 2, 2] * 2
         return super().build_optimizer(model)
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from llmft.model.tiled_attention import TILE, tiled_attention, tiles_of
+from tests.support.interpreter import interpreted
 from tests.support.ranks import run_ranks
 from tests.support.reference import relative_distance
 
@@ -18,21 +19,7 @@ def _each_example_alone(query, key, value, lengths):
     return torch.cat(outputs, 1).transpose(0, 1)
 
 
-def _mend_the_interpreter():
-    """It turns a loop's bound into an int in a way that NumPy 2.4 refuses."""
-    from triton.runtime import interpreter
-
-    patch = interpreter._patch_lang_tensor
-
-    def mended(tensor, scope):
-        patch(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
-
-    interpreter._patch_lang_tensor = mended
-
-
 def _errors(device, dtype, lengths, key_heads, size):
-    _mend_the_interpreter()
     torch.manual_seed(0)
     direction, *states = (torch.randn(sum(lengths), heads, size).to(dtype) for heads in (2, 2, key_heads, key_heads))
     ours, exact = ([part.to(device, kind).requires_grad_() for part in states] for kind in (dtype, torch.float64))
@@ -51,11 +38,7 @@ def _worst_error(device, dtype):
 
 @pytest.mark.slow
 def test_the_kernels_are_exact_in_the_interpreter(monkeypatch):
-    pytest.importorskip("triton")
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    # A new process: Triton reads its setting when it is first imported.
-    [error] = run_ranks(1, _worst_error, "cpu", torch.float32, gpu=True)
+    error = interpreted(monkeypatch, _worst_error, "cpu", torch.float32)
 
     assert error < 1e-5
 

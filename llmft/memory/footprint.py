@@ -90,8 +90,8 @@ class Footprint:
         return self.plan.compute_dtype.itemsize
 
     def _block_input(self, budget: Budget) -> float:
-        # Autocast leaves the stream between blocks in the embedding's own dtype.
-        is_fp32 = self.plan.strategy is None and self.shapes.embedding.trained
+        # Without FSDP, the stream between blocks is narrowed to bf16 but not to fp16.
+        is_fp32 = self.plan.strategy is None and self.plan.compute_dtype == torch.float16
         return budget.tokens * self.shapes.width * (4 if is_fp32 else self._size)
 
     def _block_activations(self, budget: Budget) -> float:
@@ -111,7 +111,9 @@ class Footprint:
     def _loss(self, budget: Budget) -> float:
         vocabulary, size = self.shapes.vocabulary, self._size
         rows = min(budget.tokens, loss.chunk_size(vocabulary, budget.tokens, self.device))
-        logits = rows * vocabulary * (2 * size if self.is_compiled else size + 13)
+        # A GPU's kernel writes the gradient over the logits.
+        copies = 1 if self.device.type == "cuda" else 2
+        logits = rows * vocabulary * (copies * size if self.is_compiled else size + 13)
         unfused = 0 if self.has_fused_loss else 3 * budget.tokens * vocabulary * size
         return logits + unfused + 4 * self._block_input(budget)
 

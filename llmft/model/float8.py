@@ -9,6 +9,7 @@ from torchao.float8.float8_linear import Float8Linear
 
 from llmft.console import say
 from llmft.errors import ConfigError
+from llmft.model.float8_product import Float8Product
 from llmft.model.language_model import LanguageModel
 
 # The card multiplies only such sizes in fp8.
@@ -45,7 +46,14 @@ class _TrainsInFloat8(Float8Linear):
             return nn.functional.linear(states, self.weight, self.bias)
         rows = states.reshape(-1, self.in_features).bfloat16()
         if (count := rows.shape[0]) % _MULTIPLE:
-            output = super().forward(nn.functional.pad(rows, (0, 0, 0, -count % _MULTIPLE)))[:count]
+            output = self._multiply(nn.functional.pad(rows, (0, 0, 0, -count % _MULTIPLE)))[:count]
         else:
-            output = super().forward(rows)
+            output = self._multiply(rows)
         return output.view(*states.shape[:-1], self.out_features)
+
+    def _multiply(self, rows: torch.Tensor) -> torch.Tensor:
+        # So the compile check compares ours with torchao's.
+        if not torch.compiler.is_compiling():
+            return super().forward(rows)
+        output = Float8Product.apply(rows, self.weight)
+        return output if self.bias is None else output + self.bias.to(output.dtype)

@@ -1,5 +1,6 @@
 """Any transformers language model, as Composer trains it: a class for each kind."""
 
+import contextlib
 from typing import Any, ClassVar
 
 import torch
@@ -17,6 +18,7 @@ from llmft.model import loss
 from llmft.model.adapter import adapter_of
 from llmft.model.attention import PACKED_ATTENTION, packing_arguments
 from llmft.model.head import LogitTransform, bypassed
+from llmft.model.last_mlp import LastMlp
 from llmft.model.metrics import CrossEntropy, TargetTokens, TokenAccuracy
 
 
@@ -46,9 +48,10 @@ class LanguageModel(HuggingFaceModel):
         self.uses_tiled_attention = False
         self.logit_transform: LogitTransform | None = None
         """Set where the head is known to be all that stands between the hidden states and the logits, but for this."""
+        self.last_mlp: LastMlp | None = None
         self.cross_entropy_kernel: loss.CrossEntropyKernel = loss.cross_entropy_and_gradient
         self._attention = self.padded_attention
-        self._balances_experts = bool(getattr(model.config.get_text_config(), "output_router_logits", False))
+        self.balances_experts = bool(getattr(model.config.get_text_config(), "output_router_logits", False))
 
     def token_losses(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         """One loss for each of a chunk of target positions, from fp32 `[targets, vocabulary]` logits."""
@@ -79,9 +82,9 @@ class LanguageModel(HuggingFaceModel):
         The loss is computed here, not in `loss()`, because FSDP has gathered the head's weights only in here.
         """
         input_ids, positions = batch["input_ids"], batch.get("target_positions")
-        with self.autocast(input_ids.device):
+        with self.autocast(input_ids.device), self._sparing_the_last_mlp(batch):
             states, outputs = self._final_states(batch)
-            balancing = self._balancing_loss(outputs) if self._balances_experts else None
+            balancing = self._balancing_loss(outputs) if self.balances_experts else None
             del outputs
             if (
                 states.shape[:2]
@@ -134,6 +137,12 @@ class LanguageModel(HuggingFaceModel):
     def autocast(self, device: torch.device) -> torch.autocast:
         mixed = self.compute_dtype != torch.float32
         return torch.autocast(device.type, self.compute_dtype, enabled=mixed, cache_enabled=False)
+
+    def _sparing_the_last_mlp(self, batch: Microbatch) -> contextlib.AbstractContextManager[None]:
+        # An evaluation would gain less than its own compiled graph costs.
+        if self.last_mlp is None or not self.training or "target_positions" not in batch:
+            return contextlib.nullcontext()
+        return self.last_mlp.on_targets(batch["target_positions"], batch["input_ids"].numel())
 
     def _final_states(self, batch: Microbatch) -> tuple[torch.Tensor, Any]:
         """For every position, the head's input on the fused path or else the model's own logits, and all it returns."""

@@ -51,6 +51,10 @@ def recompute_first(blocks: Sequence[nn.Module], count: int) -> None:
         block.forward.recomputes = index < count  # type: ignore[attr-defined]
 
 
+def is_recomputed(block: nn.Module) -> bool:
+    return isinstance(block.forward, _BlockForward) and block.forward.recomputes
+
+
 def forward_owner(block: nn.Module) -> Any:
     """The object whose `forward` attribute is the block's own computation, without the checkpointing."""
     return block.forward if isinstance(block.forward, _BlockForward) else block

@@ -6,6 +6,7 @@ from typing import Literal
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from llmft import compat
 from llmft.console import muted, say
@@ -19,10 +20,13 @@ from llmft.model.checks.attention_audit import AttentionAudit
 from llmft.model.checks.compile_cache import compile_cache
 from llmft.model.checks.compiler import check_compiler, compile_model
 from llmft.model.checks.fused_loss import check_fused_loss
+from llmft.model.checks.last_mlp import check_last_mlp, largest_part
 from llmft.model.checks.layout import SHORT, check_layout, check_positions, check_same_as_eager, is_causal, probe_length
 from llmft.model.checks.probe import Probe, problem_of
+from llmft.model.checks.stream import narrow_stream
 from llmft.model.checks.tiles import check_tiled_attention
 from llmft.model.language_model import LanguageModel
+from llmft.model.last_mlp import LastMlp
 from llmft.parallel import ranks
 from llmft.parallel.shard import reshard
 
@@ -63,9 +67,14 @@ def choose_fast_paths(
     model.eval()
     with torch.no_grad(), muted("transformers"), torch.random.fork_rng([device] if device.type == "cuda" else []):
         require_adapters_to_run(probe, min(longest, SHORT))
+        if model.compute_dtype == torch.bfloat16 and not isinstance(model, FSDPModule):
+            narrow_stream(probe, blocks, min(longest, SHORT))
         # The fused loss comes first, as it spares the later checks a long example's logits.
         is_fused, loss_words = _choose_loss(probe, fused_loss, min(longest, SHORT))
         layout, layout_words = _choose_layout(probe, packing, probe_length(model.config, longest), compiles)
+        # Padded batches need several compiled graphs, and this would double them.
+        if is_fused and blocks and layout is Layout.PACKED:
+            _choose_last_mlp(probe, blocks[-1], min(longest, SHORT))
         if compiles:
             examples = max(split_share(list(map(probe.example, usual_lengths)), layout, max_tokens), key=len)
             batch = collate(examples, layout, row_multiple, model.kind)
@@ -92,6 +101,16 @@ def _choose_loss(probe: Probe, switch: Switch, length: int) -> tuple[bool, str]:
     _refuse_if_required("fused_loss", switch, problem)
     probe.model.logit_transform = None
     return False, f"plain loss ({problem})"
+
+
+def _choose_last_mlp(probe: Probe, block: nn.Module, length: int) -> None:
+    model, last = probe.model, LastMlp(block, largest_part(block))
+    # These may read the states at any position.
+    is_extended = type(model).forward is not LanguageModel.forward or type(model).loss is not LanguageModel.loss
+    if model.balances_experts or is_extended:
+        return
+    if problem_of(lambda: check_last_mlp(probe, last, length)) is None:
+        model.last_mlp = last
 
 
 def _choose_layout(probe: Probe, switch: Switch, length: int, compiles: bool) -> tuple[Layout, str]:
@@ -158,5 +177,5 @@ def _choose_compile(probe: Probe, switch: Switch, blocks: Sequence[nn.Module], b
     if problem:
         _refuse_if_required("compile", switch, problem)
         return False, f"not compiled ({problem})"
-    compile_model(probe.model, blocks)
+    compile_model(probe.model, blocks, probe.device)
     return True, "compiled"

@@ -12,9 +12,10 @@ from llmft import compat
 from llmft.data.collate import Microbatch
 from llmft.errors import first_line
 from llmft.model import loss
+from llmft.model.adapter import adapter_of
 from llmft.model.checks.probe import Probe, difference, require, setting
 from llmft.model.language_model import LanguageModel
-from llmft.model.lora_layer import fuse_adapters, unfuse_adapters
+from llmft.model.lora_layer import finding_siblings, fuse_adapters, unfuse_adapters
 from llmft.parallel.recompute import forward_owner
 
 Forward = Callable[..., Any]
@@ -22,13 +23,13 @@ Forward = Callable[..., Any]
 _FP8_ROUNDING = 0.25
 
 
-def compile_model(model: LanguageModel, blocks: Sequence[nn.Module]) -> None:
+def compile_model(model: LanguageModel, blocks: Sequence[nn.Module], device: torch.device) -> None:
     for block in blocks:
         fuse_adapters(block)
         owner = forward_owner(block)
         # The method alone, so that FSDP's hooks stay outside the graph and all blocks of a class share it.
         owner.forward = _compiled(owner.forward)
-    model.cross_entropy_kernel = _compiled(model.cross_entropy_kernel)
+    model.cross_entropy_kernel = _fast_loss_kernel(device)
 
 
 def check_compiler(probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch) -> None:
@@ -38,8 +39,12 @@ def check_compiler(probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch)
     compat.compile_once_for_all_lengths(batch["input_ids"].numel())
     rounding = _FP8_ROUNDING if probe.model.trains_in_fp8 else probe.rounding
     problems: list[str] = []
+    if adapter_of(probe.model) is not None:
+        with finding_siblings(blocks):
+            probe.logits([probe.example(2)])
+    tried = {type(block): block for block in reversed(blocks)}.values()
     with contextlib.ExitStack() as stack:
-        for block in {type(block): block for block in blocks}.values():
+        for block in {*tried, blocks[-1]} if probe.model.last_mlp else tried:
             owner = forward_owner(block)
             trial = functools.partial(_try_block, block, owner.forward, rounding, problems)
             stack.enter_context(setting(owner, "forward", trial))
@@ -53,6 +58,14 @@ def check_compiler(probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch)
 
 def _compiled(function: Forward) -> Forward:
     return torch.compile(function, dynamic=True)
+
+
+def _fast_loss_kernel(device: torch.device) -> loss.CrossEntropyKernel:
+    if device.type != "cuda":
+        return _compiled(loss.cross_entropy_and_gradient)
+    from llmft.model.kernel_loss import cross_entropy_in_place
+
+    return cross_entropy_in_place
 
 
 def _try_block(
@@ -96,8 +109,9 @@ def _check_loss_kernel(probe: Probe, num_targets: int) -> None:
     rows = min(num_targets, loss.chunk_size(vocab_size, num_targets, probe.device))
     raw = torch.randn(rows, vocab_size, device=probe.device, dtype=model.compute_dtype).mul_(4)
     labels = torch.randint(vocab_size, (rows,), device=probe.device)
+    assert model.logit_transform is not None
+    expected = loss.cross_entropy_and_gradient(raw[:16], labels[:16], model.logit_transform)
     # As in training, or it would be compiled a second time.
     with model.autocast(probe.device):
-        actual = _compiled(model.cross_entropy_kernel)(raw, labels, model.logit_transform)
-    expected = model.cross_entropy_kernel(raw[:16], labels[:16], model.logit_transform)  # type: ignore[arg-type]
+        actual = _fast_loss_kernel(probe.device)(raw, labels, model.logit_transform)
     require(probe.agree([result[:16] for result in actual], expected), "the compiled loss gives other results")

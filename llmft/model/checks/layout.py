@@ -14,7 +14,7 @@ from llmft.model.checks.probe import Probe, difference, require, setting
 
 SHORT = 24
 # Changing a neighbour changes no shape, so even in bf16 the logits stay put, but for the order of experts' fp32 sums.
-_UNMOVED = 2e-6
+UNMOVED = 2e-6
 _SAME_KERNELS = 1e-4
 _REACH_KEY = re.compile(r"window|attention_chunk|index_topk")
 
@@ -74,7 +74,7 @@ def check_layout(probe: Probe, layout: Layout, length: int) -> None:
         [examples[0], probe.example(length), examples[2]], layout, pad_id=int(examples[1].input_ids[0])
     )
     moved = max(difference(changed[index], together[index]) for index in (0, 2))
-    require(moved <= _UNMOVED, f"{layout.value} examples leak into each other")
+    require(moved <= UNMOVED, f"{layout.value} examples leak into each other")
 
     alone = [probe.logits([example])[0] for example in examples]
     require(probe.agree(together, alone), f"a {layout.value} example's logits differ from its own")

@@ -128,6 +128,7 @@ def compile_once_for_all_lengths(usual_tokens: int) -> None:
 
 
 mark_static = torch._dynamo.mark_static
+multiply_each = torch._foreach_mul_
 
 
 def reduce_scatter_averages(device: torch.device) -> bool:

@@ -20,11 +20,14 @@ class Trainer(composer.Trainer):
     """An event cannot catch an error, so these overrides do it for the algorithms."""
 
     def _train_loop(self) -> None:
-        if dist.get_world_size() > 1:
-            return super()._train_loop()
-        # Composer reduces its counts for a lone rank too, and the GPU waits while gloo takes each through the host.
-        with mock.patch.multiple(dist, all_reduce=_do_nothing, broadcast=_do_nothing):
-            return super()._train_loop()
+        """Without two of Composer's chores, for which the GPU would wait milliseconds at each step."""
+        with contextlib.ExitStack() as stack:
+            # It asks every module again.
+            stack.enter_context(mock.patch.object(composer.State, "fsdp_enabled", self.state.fsdp_enabled))
+            if dist.get_world_size() == 1:
+                # gloo would take each count through the host and back.
+                stack.enter_context(mock.patch.multiple(dist, all_reduce=_do_nothing, broadcast=_do_nothing))
+            super()._train_loop()
 
     def _train_microbatches(
         self, microbatches: Sequence[Any], total_loss_dict: dict[str, torch.Tensor], ddp_sync: bool = True

@@ -44,6 +44,8 @@ def runs_of(contenders: list[str], work: Work) -> dict[str, tuple[str, Work]]:
         elif contender == "trl-tuned" or work.has_experts:
             for size in work.microbatch_sizes:
                 runs[f"{contender} at {size:,}"] = contender, dataclasses.replace(work, microbatch_sizes=(size,))
+        else:
+            print(f"{contender} is left out: this work has no experts.", file=sys.stderr)
     return runs
 
 

@@ -11,6 +11,8 @@ import torch
 import transformers
 
 from llmft.errors import ConfigError
+from llmft.model.checks.float8 import check_float8_casts
+from llmft.model.checks.probe import CheckFailed
 from tests.support.jobs import LR, RecordingRecipe, batches_of, job_config, token_rows, train, write_rows
 from tests.support.models import tiny_config
 from tests.support.ranks import run_ranks
@@ -104,6 +106,24 @@ def test_the_compiled_product_is_torchaos_to_bf16s_rounding(trains, gpu):
 
     assert len(distances) == (4 if trains else 2)
     assert max(distances) < 5e-3
+
+
+@needs_torchao
+def test_the_start_up_check_catches_a_cast_that_garbles_one_value(monkeypatch):
+    from llmft.model import float8_product
+
+    cast, calls = float8_product.cast, itertools.count()
+
+    def garbling(*arguments):
+        results = cast(*arguments)
+        if next(calls) == 0:
+            results[-1].view(torch.uint8)[5, 3] ^= 1
+        return results
+
+    check_float8_casts(torch.device("cpu"))
+    monkeypatch.setattr(float8_product, "cast", garbling)
+    with pytest.raises(CheckFailed, match="our fp8 casts differ"):
+        check_float8_casts(torch.device("cpu"))
 
 
 def _casts_equal_torchs():

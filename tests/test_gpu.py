@@ -7,6 +7,7 @@ import composer
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import llmft
 from llmft import compat
@@ -17,19 +18,23 @@ from llmft.model.attention import packed_attention, packing_arguments
 from tests.support.jobs import LR, RecordingRecipe, assert_equals_plain_loop, batches_of, job_config, token_rows, train
 from tests.support.models import CORE_FAMILIES, tiny_model
 from tests.support.ranks import run_ranks
-from tests.support.reference import load_plain, plain_steps, relative_distance
+from tests.support.reference import load_plain, plain_loss, plain_steps, relative_distance, unshifted_loss
 from tests.support.resuming import assert_bit_equal, assert_same_records, train_until
 from tests.support.shards import with_data, write_mds
+from tests.test_last_mlp import examples_with_long_prompts
 
 pytestmark = pytest.mark.gpu
 # As a long run is by default.
 COMPILED = "compile=true"
 
 
-def assert_close_to_plain_loop(job, folder):
+def assert_close_to_plain_loop(job, folder, rows=None, auto_class=transformers.AutoModelForCausalLM):
     """bf16 keeps 8 bits, and these tiny models average over few values."""
-    model = load_plain(folder)
-    expected = plain_steps(model, batches_of(token_rows()), torch.optim.SGD(model.parameters(), LR))
+    model = load_plain(folder, auto_class)
+    loss_of = plain_loss if auto_class is transformers.AutoModelForCausalLM else unshifted_loss
+    expected = plain_steps(
+        model, batches_of(rows or token_rows()), torch.optim.SGD(model.parameters(), LR), loss_of=loss_of
+    )
     assert [step["loss"] for step in job.steps] == pytest.approx([step["loss"] for step in expected], rel=5e-3)
     assert relative_distance(job.gradients[0], expected[0]["gradients"]) < 5e-2
 
@@ -90,6 +95,15 @@ def test_our_own_attention_kernels_track_the_plain_loop(head_size, ranks, tmp_pa
     assert_close_to_plain_loop(job, tmp_path / "model")
     assert job.fast_paths.description == "packed, with flash attention; fused loss; compiled"
     assert job.probe == (torch.cuda.get_device_capability()[0] == 9)
+
+
+def test_long_prompts_whose_positions_the_last_mlp_skips_track_the_plain_loop(saved_model, tmp_path):
+    examples = examples_with_long_prompts(15)
+    rows = [{"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()} for example in examples]
+    job = train(job_config(tmp_path, saved_model("llama"), rows), COMPILED, gpu=True)
+
+    assert_close_to_plain_loop(job, saved_model("llama"), rows)
+    assert job.fast_paths.compiled, job.fast_paths.description
 
 
 def test_two_nccl_ranks_stream_shards(saved_model, tmp_path):

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from llmft.checkpoint.read_shards import read_index
 from llmft.errors import ConfigError
+from llmft.parallel.experts import give_idle_experts_gradients
 from llmft.parallel.shard import reshard
 from tests.support.jobs import LR, RecordingRecipe, batches_of, export, job_config, token_rows, train, whole
 from tests.support.models import CHATML, tiny_model, tiny_tokenizer
@@ -207,3 +208,19 @@ def test_starting_from_an_adapter_of_another_scale_is_announced(saved_model, tmp
     job = train(config, *anew, "model.peft_config.lora_alpha=16")
 
     assert "differs from the adapter's in model.peft_config.lora_alpha (was 8, is 16)" in job.output
+
+
+def test_an_adapters_dictionaries_are_not_taken_for_experts():
+    block = tiny_model("llama").model.layers[0]
+    peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["up_proj"]), block)
+    unused = block.spare = torch.nn.Linear(2, 2)
+
+    def unused_gets_a_gradient():
+        give_idle_experts_gradients(block)
+        block.forward = block.mlp.forward
+        block(torch.ones(1, block.hidden_size)).sum().backward()
+        return unused.weight.grad is not None
+
+    assert not unused_gets_a_gradient()
+    block.experts = torch.nn.ModuleList([unused])
+    assert unused_gets_a_gradient()

@@ -6,6 +6,7 @@ import torch
 from composer import Algorithm, Event, Logger, State
 from composer.utils import map_collection
 
+from llmft import compat
 from llmft.errors import RunError
 from llmft.parallel import ranks
 from llmft.parallel.gradients import gradient_norm, gradients_of
@@ -51,10 +52,12 @@ class GradientClipping(Algorithm):
                 "lower optimizer.lr, or try precision=fp32."
             )
         logger.log_metrics({"grad_norm": norm})
-        if norm > limit:
-            for part in map(local_part, gradients):
-                if self.clipping_type == "norm":
-                    # The same guard against zero as in torch's clip_grad_norm_.
-                    part.mul_(limit / (norm + 1e-6))
-                else:
-                    part.clamp_(-limit, limit)
+        if norm <= limit:
+            return
+        parts = list(map(local_part, gradients))
+        if self.clipping_type == "norm":
+            # The same guard against zero as in torch's clip_grad_norm_.
+            compat.multiply_each(parts, limit / (norm + 1e-6))
+        else:
+            for part in parts:
+                part.clamp_(-limit, limit)

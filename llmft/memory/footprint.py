@@ -27,6 +27,7 @@ class Footprint:
     is_compiled: bool
     has_fused_loss: bool = True
     keeps_attention_scores: bool = False
+    is_fp8: bool = False
     flops: float = H100_FLOPS
     """The slowest rank's."""
 
@@ -97,7 +98,9 @@ class Footprint:
     def _block_activations(self, budget: Budget) -> float:
         saved, redone = self.shapes.saved_values, self.shapes.redone_values
         values = saved if self.is_compiled else _UNCOMPILED * (saved + redone)
-        return budget.tokens * self._size * values + self._block_input(budget) + self._scores(budget)
+        # In fp8 a product whose weight trains keeps its input, at a byte a value.
+        rounded = redone + self.shapes.width if self.is_fp8 and not self.shapes.block.frozen_bytes else 0
+        return budget.tokens * (self._size * values + rounded) + self._block_input(budget) + self._scores(budget)
 
     def _scores(self, budget: Budget) -> float:
         count = budget.tokens * self.longest * self.shapes.attention_heads * self.keeps_attention_scores

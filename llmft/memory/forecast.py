@@ -72,6 +72,7 @@ def expected_footprint(
         is_compiled=device.type == "cuda" if config.compile == "auto" else config.compile,
         has_fused_loss=config.fused_loss is not False,
         keeps_attention_scores=model.config._attn_implementation == "eager" or caps_attention_scores(model.config),
+        is_fp8=config.precision == "amp_fp8",
     )
 
 

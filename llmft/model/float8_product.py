@@ -7,7 +7,7 @@ from torchao.float8.float8_utils import amax_to_scale
 
 from llmft import compat
 
-_VALUES, _GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
+VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
 
 
 class Float8Product(torch.autograd.Function):
@@ -15,9 +15,9 @@ class Float8Product(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        rows_scale, weight_scale = _scale(rows, _VALUES), _scale(weight, _VALUES)
-        left, *rows_transposed = cast(rows, rows_scale, _VALUES, True, weight.requires_grad)
-        [right] = cast(weight, weight_scale, _VALUES, True, False)
+        rows_scale, weight_scale = _scale(rows, VALUES), _scale(weight, VALUES)
+        left, *rows_transposed = cast(rows, rows_scale, VALUES, True, weight.requires_grad)
+        [right] = cast(weight, weight_scale, VALUES, True, False)
         # The weight itself, which FSDP frees and gathers again.
         ctx.save_for_backward(rows_scale, weight_scale, weight, *rows_transposed)
         return compat.float8_product(left, right, rows_scale, weight_scale, rows.dtype, sums_coarsely=True)
@@ -25,9 +25,9 @@ class Float8Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_output: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         rows_scale, weight_scale, weight, *rows_transposed = ctx.saved_tensors
-        scale = _scale(d_output, _GRADIENTS)
-        left, *transposed = cast(d_output, scale, _GRADIENTS, True, len(rows_transposed) > 0)
-        [right] = cast(weight, weight_scale, _VALUES, False, True)
+        scale = _scale(d_output, GRADIENTS)
+        left, *transposed = cast(d_output, scale, GRADIENTS, True, len(rows_transposed) > 0)
+        [right] = cast(weight, weight_scale, VALUES, False, True)
         d_rows = compat.float8_product(left, right, scale, weight_scale, d_output.dtype)
         if not rows_transposed:
             return d_rows, None

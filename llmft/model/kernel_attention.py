@@ -15,13 +15,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 # By head size, as tuned on an H200. A program has ROWS of a tile, and takes STEP positions of the other side at a time.
 _LAUNCHES = {
     64: {
-        "forward": {"ROWS": 64, "STEP": 64, "num_warps": 4, "num_stages": 2},
-        "queries": {"ROWS": 64, "STEP": 64, "num_warps": 4, "num_stages": 3},
+        "forward": {"ROWS": 64, "STEP": 64, "num_warps": 4, "num_stages": 2, "maxnreg": 96},
+        "queries": {"ROWS": 64, "STEP": 32, "num_warps": 4, "num_stages": 3, "maxnreg": 96},
         "keys": {"ROWS": 128, "STEP": 32, "num_warps": 4, "num_stages": 2},
     },
     128: {
         "forward": {"ROWS": 64, "STEP": 64, "num_warps": 4, "num_stages": 3},
-        "queries": {"ROWS": 128, "STEP": 64, "num_warps": 8, "num_stages": 3},
+        "queries": {"ROWS": 64, "STEP": 64, "num_warps": 4, "num_stages": 2},
         "keys": {"ROWS": 64, "STEP": 64, "num_warps": 4, "num_stages": 2},
     },
 }
@@ -153,6 +153,24 @@ def _forward(
     tl.store(normalizers + head * tokens + start + rows, highest + tl.log2(weight_sum), rows < length)
 
 
+@triton.jit
+def _add_to_query_gradient(
+    query: tl.tensor,
+    d_output: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    total: tl.tensor,
+    normalizer: tl.tensor,
+    mean: tl.tensor,
+    factor: tl.tensor,
+    visible: tl.tensor,
+) -> tl.tensor:
+    weights = tl.exp2(tl.dot(query, key.T) * factor - normalizer)
+    if visible is not None:
+        weights = tl.where(visible, weights, 0)
+    return tl.dot((weights * (tl.dot(d_output, value.T) - mean[:, None])).to(key.dtype), key, total)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _query_gradient(
     d_queries: tl.tensor,
@@ -191,13 +209,11 @@ def _query_gradient(
     total = tl.zeros([ROWS, SIZE], tl.float32)
     for at in range(0, first, STEP):
         key, value = keys.load([start + at, key_column]), values.load([start + at, key_column])
-        weights = tl.exp2(tl.dot(query, key.T) * factor - normalizer)
-        total = tl.dot((weights * (tl.dot(d_output, value.T) - mean[:, None])).to(key.dtype), key, total)
+        total = _add_to_query_gradient(query, d_output, key, value, total, normalizer, mean, factor, None)
     for at in range(first, tl.minimum(first + ROWS, length), STEP):
         visible = rows[:, None] >= (at + steps)[None, :]
         key, value = keys.load([start + at, key_column]), values.load([start + at, key_column])
-        weights = tl.where(visible, tl.exp2(tl.dot(query, key.T) * factor - normalizer), 0)
-        total = tl.dot((weights * (tl.dot(d_output, value.T) - mean[:, None])).to(key.dtype), key, total)
+        total = _add_to_query_gradient(query, d_output, key, value, total, normalizer, mean, factor, visible)
     tl.store(_at(d_queries, start, head, rows, HEADS, SIZE), total * scale, is_row[:, None])
 
 

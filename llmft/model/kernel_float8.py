@@ -1,4 +1,6 @@
-"""A Triton kernel that rounds a matrix to fp8 and writes it, its transpose or both, from one read."""
+"""A Triton kernel that rounds a matrix to fp8 and writes it, its transpose or both, from one read of memory."""
+
+from typing import Any
 
 import torch
 import triton
@@ -13,7 +15,14 @@ def cast_into(
     """All are contiguous."""
     rows, columns = values.shape
     programs = triton.cdiv(rows, _LAUNCH["ROWS"]) * triton.cdiv(columns, _LAUNCH["COLUMNS"])
-    _cast[(programs,)](values, scale, plain, transposed, rows, columns, limit, **_LAUNCH)
+    outputs = (plain is not None) + (transposed is not None)
+    _cast[(programs * outputs,)](values, scale, plain, transposed, rows, columns, limit, outputs, **_LAUNCH)
+
+
+@triton.jit
+def _rounded(values: tl.tensor, exists: tl.tensor, scale: tl.tensor, LIMIT: tl.constexpr, DTYPE: tl.constexpr) -> Any:
+    scaled = tl.load(values, exists).to(tl.float32) * tl.load(scale)
+    return tl.clamp(scaled, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL).to(DTYPE)
 
 
 @triton.jit
@@ -25,16 +34,18 @@ def _cast(
     height: tl.tensor,
     width: tl.tensor,
     LIMIT: tl.constexpr,
+    OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    program, across = tl.program_id(0).to(tl.int64), tl.cdiv(width, COLUMNS)
-    rows = (program // across * ROWS + tl.arange(0, ROWS))[:, None]
-    columns = (program % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    exists = (rows < height) & (columns < width)
-    tile = tl.load(values + rows * width + columns, exists).to(tl.float32) * tl.load(scale)
-    tile = tl.clamp(tile, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
-    if plain is not None:
-        tl.store(plain + rows * width + columns, tile.to(plain.dtype.element_ty), exists)
-    if transposed is not None:
-        tl.store(transposed + columns * height + rows, tile.to(transposed.dtype.element_ty), exists)
+    """A program for each tile and output: if one stores the same fp8 values both ways, ptxas 12 garbles some."""
+    tile, output = tl.program_id(0).to(tl.int64) // OUTPUTS, tl.program_id(0) % OUTPUTS
+    across = tl.cdiv(width, COLUMNS)
+    rows = (tile // across * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = (tile % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    at, exists = rows * width + columns, (rows < height) & (columns < width)
+    if plain is not None and output == 0:
+        tl.store(plain + at, _rounded(values + at, exists, scale, LIMIT, plain.dtype.element_ty), exists)
+    if transposed is not None and output == OUTPUTS - 1:
+        rounded = _rounded(values + at, exists, scale, LIMIT, transposed.dtype.element_ty)
+        tl.store(transposed + columns * height + rows, rounded, exists)

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from llmft.model.head import LogitTransform
 
-_LAUNCH = {"STEP": 16384, "num_warps": 16}
+_LAUNCH = {"STEP": 8192, "num_warps": 8}
 
 
 def cross_entropy_in_place(

@@ -197,9 +197,8 @@ class LanguageModel(HuggingFaceModel):
             objective = self.token_losses if self.has_own_objective else None
             # A quarter of the rows, since this way holds several fp32 copies of the logits.
             return loss.summed_losses(states, labels, self._to_logits, objective, rows // 4)
-        inputs = (
-            None if tensor is None else tensor.to(self.compute_dtype) for tensor in (states, head.weight, head.bias)
-        )
+        bias = None if head.bias is None else head.bias.to(self.compute_dtype)
+        inputs = states.to(self.compute_dtype), head.weight, bias
         total = loss.FusedCrossEntropy.apply(*inputs, labels, self.logit_transform, self.cross_entropy_kernel, rows)
         return total, total.detach()
 

@@ -80,6 +80,7 @@ class FusedCrossEntropy(torch.autograd.Function):
         rows_per_chunk: int,
     ) -> torch.Tensor:
         _, weight_trains, bias_trains = ctx.needs_input_grad[:3]
+        ctx.weight_dtype, weight = weight.dtype, weight.to(hidden.dtype)
         total = hidden.new_zeros((), dtype=torch.float32)
         hidden_gradient = torch.empty_like(hidden)
         weight_gradient = torch.zeros_like(weight) if weight_trains else None
@@ -100,13 +101,11 @@ class FusedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, factor: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         # Scaled in place and handed over, so a second backward pass fails rather than scaling twice.
-        gradients = ctx.gradients
+        hidden, weight, bias = ctx.gradients
         del ctx.gradients
         # With a dimension of its own the factor stays fp32; as a scalar it would be rounded to bf16 first.
-        return (
-            *(None if gradient is None else gradient.mul_(factor.view(1)) for gradient in gradients),
-            None,
-            None,
-            None,
-            None,
-        )
+        factor = factor.view(1)
+        if weight is not None:
+            # An fp32 master's gradient is widened and scaled in one pass.
+            weight = weight.mul_(factor) if weight.dtype == ctx.weight_dtype else weight * factor
+        return hidden.mul_(factor), weight, None if bias is None else bias.mul_(factor), None, None, None, None

@@ -11,7 +11,9 @@ from torch import nn
 
 def give_idle_experts_gradients(block: nn.Module) -> None:
     """Does nothing unless the block keeps modules in a list of its own, as it does where each expert is one."""
-    if not any(isinstance(module, nn.ModuleList | nn.ModuleDict) for module in block.modules()):
+    # peft's layers keep their adapter in dictionaries too, and always use it.
+    owners = (module for module in block.modules() if not hasattr(module, "adapter_layer_names"))
+    if not any(isinstance(part, nn.ModuleList | nn.ModuleDict) for owner in owners for part in owner.children()):
         return
 
     def attach(module: nn.Module, inputs: Any, output: Any) -> Any:

@@ -13,6 +13,7 @@ from llmft.data.collate import Microbatch
 from llmft.errors import first_line
 from llmft.model import loss
 from llmft.model.adapter import adapter_of
+from llmft.model.checks.float8 import check_float8_casts
 from llmft.model.checks.probe import Probe, difference, require, setting
 from llmft.model.language_model import LanguageModel
 from llmft.model.lora_layer import finding_siblings, fuse_adapters, unfuse_adapters
@@ -52,6 +53,8 @@ def check_compiler(probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch)
         probe.model.train()
         probe.run(batch)
     require(not problems, next(iter(problems), ""))
+    if probe.model.trains_in_fp8:
+        check_float8_casts(probe.device)
     if probe.model.uses_loss_kernel:
         _check_loss_kernel(probe, len(batch["target_positions"]))
 

@@ -293,6 +293,7 @@ class Recipe:
             state_bytes=state_bytes(optimizer),
             is_compiled=self.fast_paths.compiled,
             has_fused_loss=self.fast_paths.fused_loss,
+            narrows_stream=model.narrows_stream,
         )
         share_tokens = max(steps.large_share(ranks.world_size()) for steps in self.steps.values())
         return AutoMicrobatching(self.config, model, footprint, self._splitter(), share_tokens)

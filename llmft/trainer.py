@@ -21,12 +21,8 @@ class Trainer(composer.Trainer):
 
     def _train_loop(self) -> None:
         """Without two of Composer's chores, for which the GPU would wait milliseconds at each step."""
-        with contextlib.ExitStack() as stack:
-            # It asks every module again.
-            stack.enter_context(mock.patch.object(composer.State, "fsdp_enabled", self.state.fsdp_enabled))
-            if dist.get_world_size() == 1:
-                # gloo would take each count through the host and back.
-                stack.enter_context(mock.patch.multiple(dist, all_reduce=_do_nothing, broadcast=_do_nothing))
+        self.state.__class__ = _SettledState
+        with _without_collectives() if dist.get_world_size() == 1 else contextlib.nullcontext():
             super()._train_loop()
 
     def _train_microbatches(
@@ -62,5 +58,13 @@ class Trainer(composer.Trainer):
         return work()
 
 
-def _do_nothing(*args: Any, **kwargs: Any) -> None:
-    pass
+class _SettledState(composer.State):
+    @functools.cached_property
+    def fsdp_enabled(self) -> bool:
+        """Composer would search all of the model's modules again at each step."""
+        return super().fsdp_enabled
+
+
+def _without_collectives() -> contextlib.AbstractContextManager[Any]:
+    """A lone rank's change nothing, but gloo takes each of Composer's counts through the host and back."""
+    return mock.patch.multiple(dist, all_reduce=lambda *args, **kwargs: None, broadcast=lambda *args, **kwargs: None)

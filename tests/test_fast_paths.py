@@ -204,7 +204,7 @@ def _stream_dtypes(lm):
 def test_bf16_keeps_the_states_between_blocks_in_bf16_as_sharding_does(family):
     lm, _ = choose(tiny_model(family), torch.bfloat16)
 
-    assert _stream_dtypes(lm) == {torch.bfloat16}
+    assert (_stream_dtypes(lm), lm.narrows_stream) == ({torch.bfloat16}, True)
     lm.model.set_attn_implementation("sdpa")
     assert lm.model(torch.arange(5)[None]).logits.dtype == torch.float32
 
@@ -218,4 +218,6 @@ def test_a_model_that_returns_to_fp32_or_needs_it_keeps_fp32_throughout(hook):
     model = tiny_model("llama")
     model.model.layers[0].register_forward_hook(hook)
 
-    assert _stream_dtypes(choose(model, torch.bfloat16)[0]) == {torch.float32}
+    lm, _ = choose(model, torch.bfloat16)
+
+    assert (_stream_dtypes(lm), lm.narrows_stream) == ({torch.float32}, False)

@@ -31,13 +31,15 @@ def gradients(model):
     return {name: weight.grad for name, weight in model.named_parameters()}
 
 
-@pytest.mark.parametrize("recomputes", [False, True])
+@pytest.mark.parametrize("recomputes", [None, "llmft", "transformers"])
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
 def test_gradients_are_those_of_the_whole_model(family, recomputes):
     plain, examples = tiny_model(family), examples_with_long_prompts(6)
     model, paths = choose(copy.deepcopy(plain))
     allow_recomputing(model.last_mlp.block, offloads_input=False)
-    recompute_first([model.last_mlp.block], int(recomputes))
+    recompute_first([model.last_mlp.block], int(recomputes == "llmft"))
+    if recomputes == "transformers":
+        model.model.gradient_checkpointing_enable({"use_reentrant": False})
     batch, rows_seen = collate(examples, paths.layout), set()
     watched = next(model.last_mlp.mlp.children())
     watched.register_forward_pre_hook(lambda module, inputs: rows_seen.add(inputs[0].shape[:-1].numel()))

@@ -74,6 +74,14 @@ def test_layers_that_read_one_tensor_are_joined_and_give_pefts_results(between, 
     assert fused.first.siblings.waiting is None
 
 
+@pytest.mark.parametrize("trains", [True, False])
+def test_joined_and_single_layers_are_traced_as_one_graph(trains):
+    (plain, fused), states = _three_readers(nn.Tanh()), torch.randn(2, 5, 10)
+
+    with torch.set_grad_enabled(trains):
+        torch.testing.assert_close(torch.compile(fused, backend="eager", fullgraph=True)(states), plain(states))
+
+
 def test_a_layer_whose_input_was_changed_in_place_is_not_joined():
     _, fused = _three_readers(nn.ReLU(inplace=True))
 

@@ -27,6 +27,7 @@ class Footprint:
     is_compiled: bool
     has_fused_loss: bool = True
     keeps_attention_scores: bool = False
+    narrows_stream: bool = False
     is_fp8: bool = False
     flops: float = H100_FLOPS
     """The slowest rank's."""
@@ -91,8 +92,8 @@ class Footprint:
         return self.plan.compute_dtype.itemsize
 
     def _block_input(self, budget: Budget) -> float:
-        # Without FSDP, the stream between blocks is narrowed to bf16 but not to fp16.
-        is_fp32 = self.plan.strategy is None and self.plan.compute_dtype == torch.float16
+        # Autocast alone leaves the stream between blocks in the embedding's own dtype.
+        is_fp32 = self.plan.strategy is None and self.shapes.embedding.trained and not self.narrows_stream
         return budget.tokens * self.shapes.width * (4 if is_fp32 else self._size)
 
     def _block_activations(self, budget: Budget) -> float:

@@ -63,6 +63,7 @@ def expected_footprint(
     config: Config, model: PreTrainedModel, plan: FSDPPlan, device: torch.device, state_bytes: float, longest: int
 ) -> Footprint:
     """Before the start-up checks, whose verdicts it guesses."""
+    has_experts = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
     return Footprint(
         Shapes.of(model, plan.blocks),
         plan,
@@ -72,6 +73,7 @@ def expected_footprint(
         is_compiled=device.type == "cuda" if config.compile == "auto" else config.compile,
         has_fused_loss=config.fused_loss is not False,
         keeps_attention_scores=model.config._attn_implementation == "eager" or caps_attention_scores(model.config),
+        narrows_stream=plan.compute_dtype == torch.bfloat16 and not has_experts,
         is_fp8=config.precision == "amp_fp8",
     )
 

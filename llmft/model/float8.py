@@ -52,7 +52,7 @@ class _TrainsInFloat8(Float8Linear):
         return output.view(*states.shape[:-1], self.out_features)
 
     def _multiply(self, rows: torch.Tensor) -> torch.Tensor:
-        # So the compile check compares ours with torchao's.
+        # torchao's own product serves uncompiled runs, and the compile check compares ours with it.
         if not torch.compiler.is_compiling():
             return super().forward(rows)
         output = Float8Product.apply(rows, self.weight)

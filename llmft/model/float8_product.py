@@ -16,8 +16,8 @@ class Float8Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         rows_scale, weight_scale = _scale(rows, VALUES), _scale(weight, VALUES)
-        left, *rows_transposed = cast(rows, rows_scale, VALUES, True, weight.requires_grad)
-        [right] = cast(weight, weight_scale, VALUES, True, False)
+        left, *rows_transposed = cast(rows, rows_scale, VALUES, plain=True, transposed=weight.requires_grad)
+        [right] = cast(weight, weight_scale, VALUES, plain=True, transposed=False)
         # The weight itself, which FSDP frees and gathers again.
         ctx.save_for_backward(rows_scale, weight_scale, weight, *rows_transposed)
         return compat.float8_product(left, right, rows_scale, weight_scale, rows.dtype, sums_coarsely=True)
@@ -26,8 +26,8 @@ class Float8Product(torch.autograd.Function):
     def backward(ctx: Any, d_output: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         rows_scale, weight_scale, weight, *rows_transposed = ctx.saved_tensors
         scale = _scale(d_output, GRADIENTS)
-        left, *transposed = cast(d_output, scale, GRADIENTS, True, len(rows_transposed) > 0)
-        [right] = cast(weight, weight_scale, VALUES, False, True)
+        left, *transposed = cast(d_output, scale, GRADIENTS, plain=True, transposed=len(rows_transposed) > 0)
+        [right] = cast(weight, weight_scale, VALUES, plain=False, transposed=True)
         d_rows = compat.float8_product(left, right, scale, weight_scale, d_output.dtype)
         if not rows_transposed:
             return d_rows, None

@@ -48,6 +48,7 @@ class LanguageModel(HuggingFaceModel):
         self.uses_tiled_attention = False
         self.logit_transform: LogitTransform | None = None
         """Set where the head is known to be all that stands between the hidden states and the logits, but for this."""
+        self.narrows_stream = False
         self.last_mlp: LastMlp | None = None
         self.cross_entropy_kernel: loss.CrossEntropyKernel = loss.cross_entropy_and_gradient
         self._attention = self.padded_attention

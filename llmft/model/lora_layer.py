@@ -120,7 +120,9 @@ class _AdaptedProducts(torch.autograd.Function):
     """After the input and the layers' joined `lora_A` come all their frozen weights, and then all their `lora_B`."""
 
     @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, down: torch.Tensor, *weights: torch.Tensor) -> Any:
+    def forward(ctx: Any, *inputs: torch.Tensor) -> Any:
+        # Not named above: without gradients, the compiler counts the parameters to guess whether one is `ctx`.
+        rows, down, *weights = inputs
         low = rows @ down.T
         ctx.save_for_backward(rows, down, low, *weights)
         return tuple(_sum_of_products(part, up.T, [rows], [frozen.T]) for part, frozen, up in _by_layer(low, weights))

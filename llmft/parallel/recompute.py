@@ -52,7 +52,9 @@ def recompute_first(blocks: Sequence[nn.Module], count: int) -> None:
 
 
 def is_recomputed(block: nn.Module) -> bool:
-    return isinstance(block.forward, _BlockForward) and block.forward.recomputes
+    """By us, or by transformers' own gradient checkpointing."""
+    is_ours = isinstance(block.forward, _BlockForward) and block.forward.recomputes
+    return is_ours or any(getattr(part, "gradient_checkpointing", False) for part in block.modules())
 
 
 def forward_owner(block: nn.Module) -> Any:

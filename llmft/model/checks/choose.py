@@ -68,7 +68,7 @@ def choose_fast_paths(
     with torch.no_grad(), muted("transformers"), torch.random.fork_rng([device] if device.type == "cuda" else []):
         require_adapters_to_run(probe, min(longest, SHORT))
         if model.compute_dtype == torch.bfloat16 and not isinstance(model, FSDPModule):
-            narrow_stream(probe, blocks, min(longest, SHORT))
+            model.narrows_stream = narrow_stream(probe, blocks, min(longest, SHORT))
         # The fused loss comes first, as it spares the later checks a long example's logits.
         is_fused, loss_words = _choose_loss(probe, fused_loss, min(longest, SHORT))
         layout, layout_words = _choose_layout(probe, packing, probe_length(model.config, longest), compiles)

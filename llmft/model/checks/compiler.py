@@ -43,9 +43,10 @@ def check_compiler(probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch)
     if adapter_of(probe.model) is not None:
         with finding_siblings(blocks):
             probe.logits([probe.example(2)])
+    # The first of each class, and the last, whose MLP or adapters may be unlike the others'.
     tried = {type(block): block for block in reversed(blocks)}.values()
     with contextlib.ExitStack() as stack:
-        for block in {*tried, blocks[-1]} if probe.model.last_mlp else tried:
+        for block in {*tried, *blocks[-1:]}:
             owner = forward_owner(block)
             trial = functools.partial(_try_block, block, owner.forward, rounding, problems)
             stack.enter_context(setting(owner, "forward", trial))

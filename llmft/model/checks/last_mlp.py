@@ -32,11 +32,13 @@ def check_last_mlp(probe: Probe, last: LastMlp, length: int) -> None:
         mlp.register_forward_hook(lambda module, args, output: _with_other_even_rows(output)),
     ):
         [disturbed] = probe.logits([example])
-    require(difference(disturbed[1::2], expected[1::2]) <= UNMOVED, "it reaches other positions")
 
     odd_first = torch.tensor([*range(1, length, 2), *range(0, length, 2)], device=probe.device)
     with last.on_first(odd_first, length // 2):
         [actual] = probe.logits([example])
+
+    # After all passes: a rank that left before one would leave the others waiting in its gathers.
+    require(difference(disturbed[1::2], expected[1::2]) <= UNMOVED, "it reaches other positions")
     require(probe.agree([actual[1::2]], [expected[1::2]]), "it depends on the position")
 
 

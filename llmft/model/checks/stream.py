@@ -10,7 +10,7 @@ from torch import nn
 from llmft.model.checks.probe import Probe, problem_of, require
 
 
-def narrow_stream(probe: Probe, blocks: Sequence[nn.Module], length: int) -> None:
+def narrow_stream(probe: Probe, blocks: Sequence[nn.Module], length: int) -> bool:
     """Has the embeddings give bf16, unless the model fails on that or returns to fp32 anyway."""
     embeddings = [part for part in probe.model.modules() if isinstance(part, nn.Embedding)]
     example = probe.example(length)
@@ -28,9 +28,11 @@ def narrow_stream(probe: Probe, blocks: Sequence[nn.Module], length: int) -> Non
             require(probe.agree(probe.logits([example]), expected), "its logits change")
         require(dtypes == {torch.bfloat16}, "its blocks give fp32")
 
-    if problem_of(check):
-        for hook in hooks:
-            hook.remove()
+    if problem_of(check) is None:
+        return True
+    for hook in hooks:
+        hook.remove()
+    return False
 
 
 def _to_compute_dtype(embedding: nn.Module, args: Any, output: Any) -> Any:

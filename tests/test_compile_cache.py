@@ -52,7 +52,7 @@ class CountsGraphs(RecordingRecipe):
 @pytest.mark.gpu
 def test_no_length_is_compiled_anew_with_a_cold_cache_or_a_warm_one(tmp_path):
     """Large enough for the compiler to choose other kernels than for the last step, which has one row."""
-    sizes = {"hidden_size": 1024, "num_attention_heads": 16, "head_dim": 64}
+    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 16, "head_dim": 64}
     tiny_model("llama", **sizes).save_pretrained(tmp_path / "model")
     config = job_config(tmp_path, tmp_path / "model", token_rows(2 * 96 + 1, longest=250))
     config |= {"global_train_batch_size": 96, "compile": True, "export": None}

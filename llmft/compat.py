@@ -95,7 +95,8 @@ def float8_product(
 ) -> torch.Tensor:
     """`left @ right.T`, of factors that were multiplied by their scales."""
     scales = left_scale.reciprocal(), right_scale.reciprocal()
-    return torch._scaled_mm(left, right.T, *scales, out_dtype=dtype, use_fast_accum=sums_coarsely)
+    # Not `.T`: the compiler would move that of a saved tensor to the forward pass, and hold it past backward.
+    return torch._scaled_mm(left, right.t(), *scales, out_dtype=dtype, use_fast_accum=sums_coarsely)
 
 
 def keep_settings_static(blocks: Iterable[torch.nn.Module]) -> None:

@@ -9,6 +9,8 @@ import types
 import pytest
 import torch
 import transformers
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
 
 from llmft.errors import ConfigError
 from llmft.model.checks.float8 import check_float8_casts
@@ -106,6 +108,32 @@ def test_the_compiled_product_is_torchaos_to_bf16s_rounding(trains, gpu):
 
     assert len(distances) == (4 if trains else 2)
     assert max(distances) < 5e-3
+
+
+@needs_torchao
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_fp8_inputs_are_freed_by_backward_and_not_kept_by_a_recomputed_block(recomputes, monkeypatch):
+    from llmft.model import float8, float8_product
+
+    storages, allocate = [], float8_product._empty_results
+
+    def watched(*arguments):
+        results = allocate(*arguments)
+        storages.extend(StorageWeakRef(result.untyped_storage()) for result in results)
+        return results
+
+    def held():
+        return sum(not storage.expired() for storage in storages)
+
+    monkeypatch.setattr(float8_product, "_empty_results", watched)
+    block, rows = torch.nn.Sequential(torch.nn.Linear(512, 512)), torch.randn(16, 512, requires_grad=True)
+    float8.train_in_float8(types.SimpleNamespace(), [block], torch.device("cpu"))
+    compiled = torch.compile(block, backend="aot_eager")
+
+    output = checkpoint(compiled, rows, use_reentrant=False) if recomputes else compiled(rows)
+    assert held() == (0 if recomputes else 1)
+    output.sum().backward()
+    assert held() == 0
 
 
 @needs_torchao

@@ -43,6 +43,18 @@ def test_the_search_ends_near_the_best_budget_even_from_a_wrong_estimate(seed):
     assert len(trials) == len(set(trials)) <= 7
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_the_search_closes_in_where_the_estimate_is_too_high_for_few_tokens_and_too_low_for_many(seed):
+    rng = random.Random(seed)
+    choices = Choices(Budget(1024, 16), Budget(65536, 16), block_count=16)
+    estimate, room = linear(4 * GIB, 400_000, 8000), rng.uniform(8, 12) * GIB
+    true = linear(rng.uniform(0, 0.5) * GIB, rng.uniform(1.0e6, 1.4e6), 8000)
+
+    budget, _ = search(choices, estimate, lambda budget: true(budget) if true(budget) < 1.1 * room else math.inf, room)
+
+    assert budget.tokens > 0.85 * choices.fastest(true, room).tokens
+
+
 def test_with_room_to_spare_one_trial_is_enough_and_nothing_is_recomputed():
     trials = []
 

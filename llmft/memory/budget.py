@@ -80,7 +80,11 @@ def search(choices: Choices, estimate: Size, measure: Size, room: float) -> tupl
     scale, ceiling = 1.0, math.inf
     best = None
     for _ in range(_TRIALS):
-        budget = choices.fastest(estimate, min(room / scale, ceiling)) or choices.leanest
+        aim = min(room / scale, ceiling)
+        if best is not None and ceiling < math.inf and not estimate(best) < aim < ceiling:
+            # The scale points at what has been tried, so halve the gap between what fits and what does not.
+            aim = (estimate(best) + ceiling) / 2
+        budget = choices.fastest(estimate, aim) or choices.leanest
         if budget in measured or (best and choices.time_a_token(budget) > _WORTH_A_TRIAL * choices.time_a_token(best)):
             break
         size = measured[budget] = measure(budget)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 FAILED, WRONG_INPUT = 1, 2
 _HARMLESS_WARNINGS = (
     r"barrier\(\): using the device under current context|Attempting to run cuBLAS, but there was no current"
-    r"|TypedStorage is deprecated"
+    r"|TypedStorage is deprecated|\s*Online softmax is disabled"
 )
 
 

@@ -89,7 +89,7 @@ def _with_experts(shape: dict[str, Any], count: int) -> dict[str, Any]:
 _1B, _TINY = _llama(2048, 16, 32, 8, 8192, 128_256), _llama(32, 1, 2, 1, 64, 256)
 _8B = _llama(4096, 32, 32, 8, 14_336, 128_256, is_tied=False)
 WORKS = {
-    "1b-full": Work(_1B, examples_per_step=64, microbatch_sizes=(16_384, 32_768)),
+    "1b-full": Work(_1B, examples_per_step=64, microbatch_sizes=(16_384, 32_768, 40_960)),
     "8b-lora": Work(_8B, 32, (8192, 10_240), trains_adapter=True),
     "3b-full": Work(_llama(3072, 28, 24, 8, 8192, 128_256), 64, (16_384,)),
     "opt-1.3b": Work(_opt(2048, 24, 32, 50_272), 64, (16_384, 24_576)),

@@ -118,6 +118,32 @@ def test_a_model_that_sees_later_tokens_is_refused():
         choose(tiny_model("bert", is_decoder=False))
 
 
+def failing_with(hook):
+    model = tiny_model("llama")
+    model.model.layers[0].mlp.register_forward_hook(hook)
+    return model
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "hook",
+    [
+        # As DeBERTa's attention does.
+        lambda module, inputs, output: output.masked_fill(output > 1e4, torch.finfo(torch.float32).min),
+        lambda module, inputs, output: output.index_add(0, torch.tensor([0]), torch.zeros(output[:1].shape)),
+    ],
+)
+def test_a_model_that_fails_under_autocast_is_told_to_use_fp32(hook, dtype):
+    with pytest.raises(ConfigError, match=rf"precision: LlamaForCausalLM fails in {dtype} \(.+\); use precision=fp32"):
+        choose(failing_with(hook), dtype)
+    assert choose(failing_with(hook))[1].fused_loss
+
+
+def test_an_error_that_precision_does_not_explain_keeps_its_traceback():
+    with pytest.raises(RuntimeError, match="is invalid for input of size"):
+        choose(failing_with(lambda module, inputs, output: output.view(7, 7, 7)), torch.bfloat16)
+
+
 @BOTH_PRECISIONS
 @pytest.mark.parametrize(
     ("family", "overrides", "scale", "cap"),

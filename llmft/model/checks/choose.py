@@ -22,6 +22,7 @@ from llmft.model.checks.compiler import check_compiler, compile_model
 from llmft.model.checks.fused_loss import check_fused_loss
 from llmft.model.checks.last_mlp import check_last_mlp, largest_part
 from llmft.model.checks.layout import SHORT, check_layout, check_positions, check_same_as_eager, is_causal, probe_length
+from llmft.model.checks.precision import explaining_dtype_errors
 from llmft.model.checks.probe import Probe, problem_of
 from llmft.model.checks.stream import narrow_stream
 from llmft.model.checks.tiles import check_tiled_attention
@@ -65,7 +66,12 @@ def choose_fast_paths(
     compiles = repays_compiling if goes_by_length else compile is True
     was_training = model.training
     model.eval()
-    with torch.no_grad(), muted("transformers"), torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with (
+        torch.no_grad(),
+        muted("transformers"),
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        explaining_dtype_errors(model),
+    ):
         require_adapters_to_run(probe, min(longest, SHORT))
         if model.compute_dtype == torch.bfloat16 and not isinstance(model, FSDPModule):
             model.narrows_stream = narrow_stream(probe, blocks, min(longest, SHORT))

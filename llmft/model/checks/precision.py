@@ -1,0 +1,27 @@
+"""Names the way out for a model whose own code fails under autocast."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+import torch
+
+from llmft.errors import ConfigError, first_line
+from llmft.model.language_model import LanguageModel
+
+# How torch's errors spell the 16-bit types.
+_NAMES_16_BITS = re.compile(r"\b(BFloat16|Half|b?float16)\b")
+
+
+@contextlib.contextmanager
+def explaining_dtype_errors(model: LanguageModel) -> Iterator[None]:
+    """Any other error keeps its traceback, as it may come from a subclass."""
+    try:
+        yield
+    except RuntimeError as error:
+        if model.compute_dtype == torch.float32 or not _NAMES_16_BITS.search(first_line(error)):
+            raise
+        raise ConfigError(
+            f"precision: {type(model.model).__name__} fails in {model.compute_dtype} ({first_line(error)}); "
+            "use precision=fp32."
+        ) from error

@@ -1,44 +1,85 @@
 """Composer's Trainer, able to run a step or an evaluation again. This file has every private name of Composer's."""
 
 import contextlib
+import datetime
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
-from unittest import mock
 
 import composer
 import torch
-from composer.utils import dist
+from composer import Event
 
 from llmft.algorithms import AutoMicrobatching
 from llmft.algorithms.retry import Retry
+from llmft.data.collate import Microbatch
+from llmft.errors import RunError
+from llmft.parallel import ranks
+from llmft.parallel.readback import Readback
 
 Result = TypeVar("Result")
 
 
 class Trainer(composer.Trainer):
-    """An event cannot catch an error, so these overrides do it for the algorithms."""
+    """An event cannot catch an error, so these overrides do it for the algorithms.
+
+    They also keep Composer from waiting for the update, so that the host prepares the next step while that runs.
+    """
 
     def _train_loop(self) -> None:
-        """Without two of Composer's chores, for which the GPU would wait milliseconds at each step."""
         self.state.__class__ = _SettledState
-        with _without_collectives() if dist.get_world_size() == 1 else contextlib.nullcontext():
-            super()._train_loop()
+        super()._train_loop()
+
+    def _train_batch(self, use_grad_scaling: bool) -> None:  # type: ignore[override]
+        """Given the losses, Composer would read them from the device."""
+        self._loss_names: list[str] = []
+        super()._train_batch(use_grad_scaling)
+        if not self._loss_names:
+            raise RunError(
+                f"optimizer: {type(self.state.optimizers[0]).__name__}.step has not called its closure, which runs "
+                "forward and backward; call it first, under torch.enable_grad()."
+            )
+        means = (self._loss_sums.result() / ranks.world_size()).tolist()
+        self.state.total_loss_dict = dict(zip(self._loss_names, means, strict=True))
+        self.logger.log_metrics(self.state.total_loss_dict)
 
     def _train_microbatches(
         self, microbatches: Sequence[Any], total_loss_dict: dict[str, torch.Tensor], ddp_sync: bool = True
     ) -> torch.Tensor:
         # This runs inside the optimizer's closure, so a failed attempt never reaches the update.
-        share, train = self.state.batch, super()._train_microbatches
+        share = self.state.batch
         while True:
             with contextlib.suppress(Retry):
-                return self._attempt(functools.partial(train, microbatches, total_loss_dict, ddp_sync))
+                return self._attempt(functools.partial(self._accumulate_gradients, microbatches))
             self.state.batch = share
-            for loss in total_loss_dict.values():
-                loss.zero_()
             assert self._train_data_spec is not None
             assert self.state.device_train_microbatch_size is not None
             microbatches = self._train_data_spec.split_batch(share, self.state.device_train_microbatch_size)
+
+    def _accumulate_gradients(self, microbatches: Sequence[Microbatch]) -> torch.Tensor:
+        """Returns this rank's loss, on the host."""
+        state, share = self.state, self.state.batch
+        self.engine.run_event(Event.BEFORE_TRAIN_BATCH)
+        state.optimizers[0].zero_grad()
+        [targets] = ranks.totals([sum(microbatch["num_targets"] for microbatch in microbatches)])
+        losses: dict[str, torch.Tensor] = {}
+        for number, microbatch in enumerate(microbatches, 1):
+            state.batch = state.device.batch_to_device(microbatch)
+            weighted = self._train_microbatch(False, targets / ranks.world_size(), number == len(microbatches))
+            losses |= {name: loss + losses.get(name, 0) for name, loss in weighted.items()}
+        state.batch, own_loss = share, Readback(losses["total"])
+        self.engine.run_event(Event.AFTER_TRAIN_BATCH)
+        # Only now is it known that no rank has run out of memory.
+        self._loss_names = [f"loss/train/{name}" for name in losses]
+        self._loss_sums = Readback.of_sum_over_ranks(torch.stack([loss.float() for loss in losses.values()]))
+        return own_loss.result()
+
+    def _accumulate_time_across_ranks(
+        self, num_samples: float, num_tokens: int, batch_time: datetime.timedelta
+    ) -> tuple[int, int, datetime.timedelta]:
+        own_seconds = batch_time.total_seconds() if ranks.rank() == 0 else 0
+        samples, tokens, seconds = ranks.totals([num_samples, num_tokens, own_seconds])
+        return int(samples), int(tokens), datetime.timedelta(seconds=seconds)
 
     def _eval_loop(self, evaluator: composer.Evaluator, metrics: Any, subset_num_batches: int | None = None) -> None:
         state, evaluate = self.state, super()._eval_loop
@@ -63,8 +104,3 @@ class _SettledState(composer.State):
     def fsdp_enabled(self) -> bool:
         """Composer would search all of the model's modules again at each step."""
         return super().fsdp_enabled
-
-
-def _without_collectives() -> contextlib.AbstractContextManager[Any]:
-    """A lone rank's change nothing, but gloo takes each of Composer's counts through the host and back."""
-    return mock.patch.multiple(dist, all_reduce=lambda *args, **kwargs: None, broadcast=lambda *args, **kwargs: None)

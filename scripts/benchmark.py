@@ -15,7 +15,8 @@ import torch
 import transformers
 from benchmarking.chart import bar_chart
 from benchmarking.limit import card_flops, flops_a_token
-from benchmarking.work import WARM_UP_STEPS, WORKS, Stopwatch, Work
+from benchmarking.stopwatch import WARM_UP_STEPS, Stopwatch
+from benchmarking.work import WORKS, Work
 
 TUNED_TRL = ("trl-tuned", "trl-grouped-experts")
 # Name: the module that trains, and its arguments.

@@ -17,7 +17,8 @@ import torch
 import transformers
 from benchmarking.memory_cases import ARCHITECTURES, CASES, Case
 from benchmarking.random_model import quick_random_model
-from benchmarking.work import LEARNING_RATE, Stopwatch, random_rows
+from benchmarking.stopwatch import Stopwatch
+from benchmarking.work import LEARNING_RATE, random_rows
 
 import llmft
 from llmft.config.size import GIB, parse_size

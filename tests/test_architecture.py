@@ -82,7 +82,9 @@ def test_private_names_of_torch_and_composer_are_used_in_two_files():
     assert [source.name for source in sources if private.search(source.read_text())] == ["compat.py", "trainer.py"]
 
 
-@pytest.mark.parametrize("method", ["_train_loop", "_train_microbatches", "_eval_loop"])
+@pytest.mark.parametrize(
+    "method", ["_train_loop", "_train_batch", "_train_microbatches", "_accumulate_time_across_ranks", "_eval_loop"]
+)
 def test_the_trainers_overrides_take_composers_arguments(method):
     ours, theirs = (inspect.signature(getattr(owner, method)) for owner in (Trainer, composer.Trainer))
 

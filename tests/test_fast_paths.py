@@ -1,5 +1,7 @@
 """The start-up checks keep what is right for a model, and catch what is not, even below bf16's rounding."""
 
+import functools
+
 import pytest
 import torch
 import transformers
@@ -195,6 +197,25 @@ def test_a_compiler_that_fails_or_is_wrong_is_caught(compiler, message, monkeypa
 
     with pytest.raises(ConfigError, match=f"compile: true cannot be used .*{message}"):
         choose(tiny_model("llama"), compile=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "norm"),
+    [("llama", "model.norm"), ("opt", "model.decoder.final_layer_norm"), ("gpt2", "transformer.ln_f")],
+)
+def test_the_final_norm_is_compiled_and_checked_like_a_block(family, norm, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **options: functools.partial(function))
+    model, _ = choose(tiny_model(family), compile=True)
+
+    compiled = {name for name, part in model.model.named_modules() if isinstance(part.forward, functools.partial)}
+    assert compiled == {*find_blocks(model.model), norm}
+
+    def wrong_for_norms(function, **options):
+        return (lambda states: 1.01 * function(states)) if "Norm" in function.__qualname__ else function
+
+    monkeypatch.setattr(torch, "compile", wrong_for_norms)
+    with pytest.raises(ConfigError, match="Norm gives other results"):
+        choose(tiny_model(family), compile=True)
 
 
 @pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(0.5, 2.0)])

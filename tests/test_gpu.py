@@ -155,26 +155,29 @@ def test_the_flash_kernel_equals_attention_example_by_example(window, dropout):
 
 
 class NoWaiting(RecordingRecipe):
-    """Makes any wait for the GPU between a microbatch's forward and the end of its backward an error."""
+    """Makes any wait for the GPU an error, from the start of a step's update to the next step's last backward pass."""
 
     def build_callbacks(self):
         class Forbid(composer.Callback):
-            def before_forward(self, state, logger):
-                if state.timestamp.batch > 0:
+            def after_train_batch(self, state, logger):
+                # The first update makes the optimizer's state, and the last is followed by the export.
+                if 0 < state.timestamp.batch.value < 5:
                     torch.cuda.set_sync_debug_mode("error")
 
             def after_backward(self, state, logger):
-                torch.cuda.set_sync_debug_mode("default")
+                if state.batch["is_last"]:
+                    torch.cuda.set_sync_debug_mode("default")
 
         return [*super().build_callbacks(), Forbid()]
 
 
-@pytest.mark.parametrize(("family", "strategy"), [("llama", "auto"), ("opt", "FULL_SHARD")])
-def test_a_microbatch_never_waits_for_the_gpu(family, strategy, saved_model, tmp_path):
+@pytest.mark.parametrize(("family", "strategy", "ranks"), [("llama", "auto", 1), ("opt", "FULL_SHARD", 2)])
+def test_a_step_waits_for_the_gpu_only_to_check_its_gradients(family, strategy, ranks, saved_model, tmp_path):
     settings = ["compile=false", "device_train_microbatch_tokens=48", f"fsdp_config.sharding_strategy={strategy}"]
-    job = train(job_config(tmp_path, saved_model(family)), *settings, recipe=NoWaiting, gpu=True)
+    config = job_config(tmp_path, saved_model(family)) | {"optimizer": {"name": "adamw"}, "max_duration": "2ep"}
+    job = train(config, *settings, ranks=ranks, recipe=NoWaiting, gpu=True)
 
-    assert len(job.steps) == 3
+    assert len(job.steps) == 6
 
 
 def _peak_bytes_of_loading_and_export(config):

@@ -10,6 +10,7 @@ from composer.utils import dist
 
 from llmft.parallel import ranks
 from llmft.parallel.device_memory import peak_bytes
+from llmft.parallel.readback import Readback
 
 Record = dict[str, Any]
 
@@ -35,11 +36,12 @@ class MetricsRecorder(LoggerDestination):
         self._loss_sums.append(torch.stack([outputs["cross_entropy_sum"], *balancing]))
         self._targets += outputs["num_targets"]
 
-    def batch_end(self, state: State, logger: Logger) -> None:
+    def after_train_batch(self, state: State, logger: Logger) -> None:
         sums = torch.nn.functional.pad(torch.stack(self._loss_sums).double().sum(0), (1, 0), value=self._targets)
-        if ranks.world_size() > 1:
-            dist.all_reduce(sums)
-        targets, total, *balancing = sums.tolist()
+        self._step_sums = Readback.of_sum_over_ranks(sums)
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        targets, total, *balancing = self._step_sums.result().tolist()
         now, before = state.timestamp, state.previous_timestamp
         assert before is not None
         tokens = now.token.value - before.token.value

@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -102,6 +102,14 @@ def largest(number: int) -> int:
     if world_size() > 1:
         dist.all_reduce(numbers, dist.ReduceOp.MAX, group=_host_group(dist.group.WORLD))
     return int(numbers)
+
+
+def totals(numbers: Sequence[float]) -> list[float]:
+    """Each number's sum over the ranks."""
+    sums = torch.tensor(numbers, dtype=torch.float64)
+    if world_size() > 1:
+        dist.all_reduce(sums, group=_host_group(dist.group.WORLD))
+    return sums.tolist()
 
 
 def from_rank_zero(value: Value) -> Value:

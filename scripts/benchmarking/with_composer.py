@@ -9,7 +9,8 @@ from composer.algorithms import GradientClipping
 from composer.models import HuggingFaceModel
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarking.work import LEARNING_RATE, LORA, Stopwatch, Work
+from benchmarking.stopwatch import Stopwatch
+from benchmarking.work import LEARNING_RATE, LORA, Work
 
 
 class TimeSteps(composer.Callback):

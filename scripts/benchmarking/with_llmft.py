@@ -8,8 +8,9 @@ import composer
 
 import llmft
 from benchmarking.random_model import quick_random_model
+from benchmarking.stopwatch import Stopwatch
 from benchmarking.with_composer import TimeSteps
-from benchmarking.work import LEARNING_RATE, LORA, Stopwatch, Work
+from benchmarking.work import LEARNING_RATE, LORA, Work
 
 
 class TimeLastSave(composer.Callback):

@@ -13,13 +13,14 @@ import transformers
 import trl
 from torch.nn.utils import parametrize
 
-from benchmarking.work import LEARNING_RATE, LORA, Stopwatch, Work
+from benchmarking.stopwatch import Stopwatch
+from benchmarking.work import LEARNING_RATE, LORA, Work
 
 _DEFAULT_MICROBATCH = 8
 
 
 class _TimedTrainer(trl.SFTTrainer):
-    """Counts real tokens in a tensor, so that timing adds no wait for the GPU within a step."""
+    """Counts real tokens in a tensor, so that timing adds no wait for the GPU."""
 
     tokens = 0
 
@@ -97,7 +98,7 @@ def train(
 
     class TimeSteps(transformers.TrainerCallback):
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            stopwatch.step_ended(int(trainer.tokens))
+            stopwatch.step_ended(trainer.tokens)
 
     vocabulary = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "<s>": 1, "</s>": 2}))
     model = work.model(attn_implementation=_fastest_attention() if tuned else None)

@@ -1,8 +1,6 @@
-"""What every contender trains on, and how its steps are timed."""
+"""What every contender trains on."""
 
-import statistics
-import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +9,6 @@ import transformers
 
 MAX_SEQ_LEN = 2048
 LEARNING_RATE = 1e-5
-WARM_UP_STEPS = 3
 LORA: dict[str, Any] = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 
 
@@ -101,24 +98,3 @@ WORKS = {
     "tiny-opt": Work(_opt(32, 1, 2, 256), 8, (4096,)),
     "tiny-experts": Work(_with_experts(_TINY, 4), 8, (4096,), fixed_length=64),
 }
-
-
-@dataclass
-class Stopwatch:
-    """Call `step_ended` after each optimizer step, with that step's real tokens."""
-
-    timed_steps: int
-    steps: list[tuple[int, float]] = field(default_factory=list)
-    """Each one's tokens and seconds."""
-    blocking_save_seconds: float | None = None
-    _last: float = field(default_factory=time.perf_counter)
-
-    def step_ended(self, tokens: int) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        now = time.perf_counter()
-        self.steps.append((tokens, now - self._last))
-        self._last = now
-
-    def tokens_per_second(self) -> float:
-        return statistics.median(tokens / seconds for tokens, seconds in self.steps[WARM_UP_STEPS : self.timed_steps])

@@ -1,4 +1,4 @@
-"""Compiles the blocks and the loss, after comparing a compiled block's output and gradients with its own."""
+"""Compiles the blocks, the final norm and the loss, after comparing compiled outputs and gradients with their own."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ _FP8_ROUNDING = 0.25
 
 
 def compile_model(model: LanguageModel, blocks: Sequence[nn.Module], device: torch.device) -> None:
-    for block in blocks:
+    for block in [*blocks, *_outer_norms(model, blocks)]:
         fuse_adapters(block)
         owner = forward_owner(block)
         # The method alone, so that FSDP's hooks stay outside the graph and all blocks of a class share it.
@@ -35,7 +35,8 @@ def compile_model(model: LanguageModel, blocks: Sequence[nn.Module], device: tor
 
 def check_compiler(probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch) -> None:
     """`batch` should be of the usual size: the compiler tunes its kernels to the first shapes that it sees."""
-    compat.keep_settings_static(blocks)
+    norms = _outer_norms(probe.model, blocks)
+    compat.keep_settings_static([*blocks, *norms])
     compat.recompute_cheap_values()
     compat.compile_once_for_all_lengths(batch["input_ids"].numel())
     rounding = _FP8_ROUNDING if probe.model.trains_in_fp8 else probe.rounding
@@ -46,7 +47,7 @@ def check_compiler(probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch)
     # The first of each class, and the last, whose MLP or adapters may be unlike the others'.
     tried = {type(block): block for block in reversed(blocks)}.values()
     with contextlib.ExitStack() as stack:
-        for block in {*tried, *blocks[-1:]}:
+        for block in {*tried, *blocks[-1:], *norms}:
             owner = forward_owner(block)
             trial = functools.partial(_try_block, block, owner.forward, rounding, problems)
             stack.enter_context(setting(owner, "forward", trial))
@@ -58,6 +59,13 @@ def check_compiler(probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch)
         check_float8_casts(probe.device)
     if probe.model.uses_loss_kernel:
         _check_loss_kernel(probe, len(batch["target_positions"]))
+
+
+def _outer_norms(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
+    """Layers outside the blocks with only vectors for weights, of a class that the blocks use too."""
+    inside = {part for block in blocks for part in block.modules()}
+    classes = {type(part) for part in inside if {weight.ndim for weight in part.parameters()} == {1}}
+    return [part for part in model.modules() if type(part) in classes and part not in inside]
 
 
 def _compiled(function: Forward) -> Forward:

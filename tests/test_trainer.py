@@ -1,0 +1,54 @@
+"""What our Trainer takes over from Composer's: the losses that it logs, the clock and the optimizer's closure."""
+
+import composer
+import pytest
+import torch
+
+import llmft
+from llmft.errors import RunError
+from llmft.parallel import ranks
+from tests.support.jobs import LR, RecordingRecipe, batches_of, job_config, token_rows, train
+from tests.support.reference import load_plain, plain_steps
+
+
+class InTwoParts(llmft.CausalLM):
+    def loss(self, outputs, batch):
+        return {"small": 0.25 * outputs["loss"], "large": 0.75 * outputs["loss"]}
+
+
+class NotesState(RecordingRecipe):
+    """`probe` has, for each step, each rank's losses and clock."""
+
+    def build_callbacks(self):
+        steps = self.probe = []
+
+        class Note(composer.Callback):
+            def batch_end(self, state, logger):
+                steps.append(ranks.gather((state.total_loss_dict, state.timestamp.state_dict())))
+
+        return [*super().build_callbacks(), Note()]
+
+
+@pytest.mark.parametrize("world_size", [1, 3])
+def test_every_rank_has_the_whole_steps_named_losses_and_one_clock(world_size, saved_model, tmp_path):
+    settings = [f"model.name={__name__}.InTwoParts", "device_train_microbatch_tokens=48"]
+    job = train(job_config(tmp_path, saved_model("llama")), *settings, ranks=world_size, recipe=NotesState)
+    model = load_plain(saved_model("llama"))
+    expected = plain_steps(model, batches_of(token_rows()), torch.optim.SGD(model.parameters(), LR))
+
+    shares = {"loss/train/small": 0.25, "loss/train/large": 0.75, "loss/train/total": 1}
+    for (first, *others), plain in zip(job.probe, expected, strict=True):
+        assert first[0] == pytest.approx({name: share * plain["loss"] for name, share in shares.items()}, abs=1e-5)
+        assert others == [first] * (world_size - 1)
+    _, clock = job.probe[-1][0]
+    assert (clock["sample"], clock["token"]) == (len(token_rows()), sum(len(row["input_ids"]) for row in token_rows()))
+
+
+class IgnoresItsClosure(torch.optim.SGD):
+    def step(self, closure=None):
+        super().step()
+
+
+def test_an_optimizer_that_never_runs_the_model_is_told_so(saved_model, tmp_path):
+    with pytest.raises(RunError, match=r"IgnoresItsClosure\.step has not called its closure"):
+        train(job_config(tmp_path, saved_model("llama")), f"optimizer={{name: {__name__}.IgnoresItsClosure, lr: 0.1}}")

@@ -3,12 +3,14 @@
 import contextlib
 import datetime
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import composer
 import torch
 from composer import Event
+from composer.core import TrainerMode
 
 from llmft.algorithms import AutoMicrobatching
 from llmft.algorithms.retry import Retry
@@ -29,6 +31,21 @@ class Trainer(composer.Trainer):
     def _train_loop(self) -> None:
         self.state.__class__ = _SettledState
         super()._train_loop()
+
+    def _iter_dataloader(self, trainer_mode: TrainerMode) -> Iterator[Any]:
+        """All ranks have equally many steps, so they need not ask each other whether one has run out."""
+        loader, length, trains = self.state.dataloader, self.state.dataloader_len, trainer_mode == TrainerMode.TRAIN
+        assert loader is not None
+        shares = itertools.islice(loader, None if length is None else length.value)
+        while True:
+            if trains:
+                self.engine.run_event(Event.BEFORE_DATALOADER)
+            if (share := next(shares, None)) is None:
+                break
+            yield share
+        if trains:
+            # A profiler waits for the end of what has begun.
+            self.engine.run_marker_only_event(Event.AFTER_DATALOADER)
 
     def _train_batch(self, use_grad_scaling: bool) -> None:  # type: ignore[override]
         """Given the losses, Composer would read them from the device."""

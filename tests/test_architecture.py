@@ -82,13 +82,13 @@ def test_private_names_of_torch_and_composer_are_used_in_two_files():
     assert [source.name for source in sources if private.search(source.read_text())] == ["compat.py", "trainer.py"]
 
 
-@pytest.mark.parametrize(
-    "method", ["_train_loop", "_train_batch", "_train_microbatches", "_accumulate_time_across_ranks", "_eval_loop"]
-)
-def test_the_trainers_overrides_take_composers_arguments(method):
-    ours, theirs = (inspect.signature(getattr(owner, method)) for owner in (Trainer, composer.Trainer))
+def test_the_trainers_overrides_take_composers_arguments():
+    overrides = [name for name in vars(Trainer) if hasattr(composer.Trainer, name) and not name.startswith("__")]
 
-    assert list(ours.parameters) == list(theirs.parameters)
+    assert len(overrides) == 6
+    for name in overrides:
+        ours, theirs = (inspect.signature(getattr(owner, name)) for owner in (Trainer, composer.Trainer))
+        assert list(ours.parameters) == list(theirs.parameters)
 
 
 def test_the_flash_kernel_takes_the_arguments_that_compat_gives_it():

@@ -1,17 +1,21 @@
-"""Wherever a rank dies, the others see that they have lost contact, and so leave the last word to the launcher."""
+"""Wherever a rank dies, the others see that they have lost contact. Where it hangs, they wait for `dist_timeout`."""
 
 import contextlib
 import os
 import socket
+import threading
 import traceback
 
+import composer
 import psutil
 import pytest
 
 import llmft
+from llmft.errors import RunError
 from llmft.lifetime import is_lost_contact
+from llmft.parallel import ranks
 from tests.support import faults
-from tests.support.jobs import job_config
+from tests.support.jobs import job_config, train
 from tests.support.ranks import run_ranks
 
 
@@ -63,3 +67,24 @@ def test_the_survivors_error_is_the_lost_connection(strategy, place, saved_model
     }
 
     assert run_ranks(2, _misread_error, config) == [None, None]
+
+
+class HangingRecipe(llmft.Recipe):
+    def build_callbacks(self):
+        place = self.config.variables["place"]
+
+        class Hang(composer.Callback):
+            def run_event(self, event, state, logger):
+                if event.value == place and ranks.rank() == 1:
+                    threading.Event().wait()
+
+        return [Hang()]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("place", ["before_dataloader", "before_train_batch", "after_backward", "batch_end"])
+def test_a_rank_that_hangs_is_given_up_after_the_timeout(place, saved_model, tmp_path):
+    config = job_config(tmp_path, saved_model("llama")) | {"dist_timeout": 8, "variables": {"place": place}}
+
+    with pytest.raises(RunError, match="dist_timeout: rank 0 has waited 8 s for another rank"):
+        train(config, ranks=2, recipe=HangingRecipe)

@@ -1,4 +1,4 @@
-"""What our Trainer takes over from Composer's: the losses that it logs, the clock and the optimizer's closure."""
+"""What our Trainer takes over from Composer's: the events, the losses, the clock and the optimizer's closure."""
 
 import composer
 import pytest
@@ -7,7 +7,8 @@ import torch
 import llmft
 from llmft.errors import RunError
 from llmft.parallel import ranks
-from tests.support.jobs import LR, RecordingRecipe, batches_of, job_config, token_rows, train
+from tests.support.jobs import LR, RecordingRecipe, batches_of, job_config, token_rows, train, write_rows
+from tests.support.ranks import run_ranks
 from tests.support.reference import load_plain, plain_steps
 
 
@@ -52,3 +53,46 @@ class IgnoresItsClosure(torch.optim.SGD):
 def test_an_optimizer_that_never_runs_the_model_is_told_so(saved_model, tmp_path):
     with pytest.raises(RunError, match=r"IgnoresItsClosure\.step has not called its closure"):
         train(job_config(tmp_path, saved_model("llama")), f"optimizer={{name: {__name__}.IgnoresItsClosure, lr: 0.1}}")
+
+
+class NotesEvents(composer.Callback):
+    def __init__(self):
+        self.events = []
+
+    def run_event(self, event, state, logger):
+        self.events.append(event.value)
+
+
+class OnOurTrainer(llmft.Recipe):
+    def build_callbacks(self):
+        notes = NotesEvents()
+        self.probe = notes.events
+        return [notes]
+
+
+def _events_of_composers_own(folder):
+    notes, model = NotesEvents(), llmft.CausalLM(load_plain(folder))
+    batch = {key: torch.arange(8).view(2, 4) for key in ("input_ids", "labels")}
+    composer.Trainer(
+        model=model,
+        optimizers=torch.optim.SGD(model.parameters(), LR),
+        train_dataloader=[batch] * 2,
+        eval_dataloader=composer.Evaluator(label="eval", dataloader=[batch], device_eval_microbatch_size=2),
+        eval_interval="1ep",
+        max_duration="4ba",
+        device_train_microbatch_size=1,
+        callbacks=notes,
+        progress_bar=False,
+    ).fit()
+    return notes.events
+
+
+def test_callbacks_hear_the_events_of_composers_own_trainer_in_its_order(saved_model, tmp_path):
+    config = job_config(tmp_path, saved_model("llama"), token_rows(4))
+    config |= {"global_train_batch_size": 2, "device_train_microbatch_size": 1, "max_duration": "2ep"}
+    config |= {"eval_loader": {"dataset": {"path": write_rows(tmp_path / "eval.jsonl", token_rows(1, seed=1))}}}
+
+    job = train(config, "eval_interval=1ep", "eval_first=false", recipe=OnOurTrainer)
+
+    [expected] = run_ranks(1, _events_of_composers_own, saved_model("llama"))
+    assert job.probe == expected

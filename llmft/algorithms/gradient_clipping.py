@@ -44,8 +44,8 @@ class GradientClipping(Algorithm):
         gradients = gradients_of(state.optimizers[0])
         norm, limit = gradient_norm(gradients), self.clipping_threshold
         # After the norm, which has waited for the GPU already.
-        has_bad_loss = ranks.largest(not all(map(math.isfinite, torch.stack(self._losses).tolist())))
-        if has_bad_loss or not math.isfinite(norm):
+        has_bad_loss = not all(map(math.isfinite, torch.stack(self._losses).tolist()))
+        if ranks.largest(has_bad_loss, within_step=True) or not math.isfinite(norm):
             problem = "the loss is not finite" if math.isfinite(norm) else f"the gradient norm is {norm}"
             raise RunError(
                 f"step {state.timestamp.batch.value + 1}: {problem}, so the run stops before that step's update; "

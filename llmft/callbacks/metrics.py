@@ -54,7 +54,7 @@ class MetricsRecorder(LoggerDestination):
             "tokens": tokens,
             "target_tokens": int(targets),
             "tokens_per_second": round(tokens / now.batch_wct.total_seconds(), 1),
-            "peak_memory_bytes": ranks.largest(peak_bytes()),
+            "peak_memory_bytes": ranks.largest(peak_bytes(), within_step=True),
             "world_size": dist.get_world_size(),
         }
         if balancing:

@@ -25,7 +25,7 @@ class Splitter:
     def __call__(self, share: list[Example], max_tokens: float) -> list[Microbatch]:
         """This rank's microbatches. All ranks get equally many, since each microbatch gathers the weights."""
         groups = split_share(share, self.layout, int(max_tokens), self.max_examples)
-        groups = extend_to(groups, ranks.largest(len(groups)))
+        groups = extend_to(groups, ranks.largest(len(groups), within_step=True))
         return [
             self.collate(group) | {"is_first": number == 1, "is_last": number == len(groups)}
             for number, group in enumerate(groups, 1)

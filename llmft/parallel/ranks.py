@@ -18,10 +18,13 @@ Value = TypeVar("Value")
 
 # Ranks wait this long while rank 0 downloads or exports a model. A dead rank is noticed at once all the same.
 _PATIENCE = datetime.timedelta(hours=12)
+_step_patience = _PATIENCE
 
 
 def start_rank(timeout: float) -> Device:
     """Pick this rank's device and join the job's process group."""
+    global _step_patience
+    _step_patience = datetime.timedelta(seconds=timeout)
     ranks_here = composer_dist.get_local_world_size()
     device: Device
     if torch.cuda.is_available():
@@ -96,20 +99,30 @@ def deal(values: list[Value]) -> Value:
     return own[0]
 
 
-def largest(number: int) -> int:
-    """The largest of the ranks' numbers."""
-    numbers = torch.tensor(int(number))
-    if world_size() > 1:
-        dist.all_reduce(numbers, dist.ReduceOp.MAX, group=_host_group(dist.group.WORLD))
-    return int(numbers)
+def largest(number: int, within_step: bool = False) -> int:
+    """The largest of the ranks' numbers. Within a step, a rank waits for the others only up to `dist_timeout`."""
+    return int(_reduced(torch.tensor(int(number)), dist.ReduceOp.MAX, _step_patience if within_step else _PATIENCE))
 
 
 def totals(numbers: Sequence[float]) -> list[float]:
-    """Each number's sum over the ranks."""
-    sums = torch.tensor(numbers, dtype=torch.float64)
-    if world_size() > 1:
-        dist.all_reduce(sums, group=_host_group(dist.group.WORLD))
-    return sums.tolist()
+    """Each number's sum over the ranks, within a step."""
+    return _reduced(torch.tensor(numbers, dtype=torch.float64), dist.ReduceOp.SUM, _step_patience).tolist()
+
+
+def _reduced(numbers: torch.Tensor, operation: Any, patience: datetime.timedelta) -> torch.Tensor:
+    if world_size() == 1:
+        return numbers
+    work = dist.all_reduce(numbers, operation, group=_host_group(dist.group.WORLD), async_op=True)
+    try:
+        work.wait(patience)
+    except RuntimeError:
+        if work.is_completed():
+            raise
+        raise RunError(
+            f"dist_timeout: rank {rank()} has waited {patience.total_seconds():.0f} s for another rank; look for one "
+            "that is stuck, as on its data or in a callback, or raise dist_timeout."
+        ) from None
+    return numbers
 
 
 def from_rank_zero(value: Value) -> Value:

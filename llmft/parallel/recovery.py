@@ -46,7 +46,7 @@ class Recovery:
         if self._kind is None:
             return
         kind, entries = self._close()
-        if ranks.largest(False):
+        if ranks.largest(False, within_step=True):
             raise PassFailed(on_this_rank=False)
         self._whole_passes[kind] = entries
 
@@ -65,7 +65,7 @@ class Recovery:
         if remaining is not None:
             for collective in remaining:
                 collective.join_with_zeros()
-            ranks.largest(True)
+            ranks.largest(True, within_step=True)
         raise PassFailed(on_this_rank=remaining is not None)
 
     def _close(self) -> tuple[Hashable, list[Collective]]:

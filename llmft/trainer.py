@@ -77,18 +77,19 @@ class Trainer(composer.Trainer):
         """Returns this rank's loss, on the host."""
         state, share = self.state, self.state.batch
         self.engine.run_event(Event.BEFORE_TRAIN_BATCH)
-        state.optimizers[0].zero_grad()
+        state.optimizers[0].zero_grad(set_to_none=True)
         [targets] = ranks.totals([sum(microbatch["num_targets"] for microbatch in microbatches)])
         losses: dict[str, torch.Tensor] = {}
         for number, microbatch in enumerate(microbatches, 1):
             state.batch = state.device.batch_to_device(microbatch)
             weighted = self._train_microbatch(False, targets / ranks.world_size(), number == len(microbatches))
-            losses |= {name: loss + losses.get(name, 0) for name, loss in weighted.items()}
+            losses |= {name: loss.float() + losses.get(name, 0) for name, loss in weighted.items()}
         state.batch, own_loss = share, Readback(losses["total"])
         self.engine.run_event(Event.AFTER_TRAIN_BATCH)
-        # Only now is it known that no rank has run out of memory.
-        self._loss_names = [f"loss/train/{name}" for name in losses]
-        self._loss_sums = Readback.of_sum_over_ranks(torch.stack([loss.float() for loss in losses.values()]))
+        # Only now is it known that no rank has run out of memory. An optimizer's later calls are at other weights.
+        if not self._loss_names:
+            self._loss_names = [f"loss/train/{name}" for name in losses]
+            self._loss_sums = Readback.of_sum_over_ranks(torch.stack(list(losses.values())))
         return own_loss.result()
 
     def _accumulate_time_across_ranks(

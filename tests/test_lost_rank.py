@@ -15,7 +15,7 @@ from llmft.errors import RunError
 from llmft.lifetime import is_lost_contact
 from llmft.parallel import ranks
 from tests.support import faults
-from tests.support.jobs import job_config, train
+from tests.support.jobs import job_config, token_rows, train, write_rows
 from tests.support.ranks import run_ranks
 
 
@@ -82,9 +82,12 @@ class HangingRecipe(llmft.Recipe):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("place", ["before_dataloader", "before_train_batch", "after_backward", "batch_end"])
+@pytest.mark.parametrize(
+    "place", ["before_dataloader", "before_train_batch", "after_backward", "batch_end", "eval_start"]
+)
 def test_a_rank_that_hangs_is_given_up_after_the_timeout(place, saved_model, tmp_path):
     config = job_config(tmp_path, saved_model("llama")) | {"dist_timeout": 8, "variables": {"place": place}}
+    config["eval_loader"] = {"dataset": {"path": write_rows(tmp_path / "eval.jsonl", token_rows(seed=1))}}
 
     with pytest.raises(RunError, match="dist_timeout: rank 0 has waited 8 s for another rank"):
         train(config, ranks=2, recipe=HangingRecipe)

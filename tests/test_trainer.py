@@ -3,13 +3,14 @@
 import composer
 import pytest
 import torch
+from composer.algorithms.sam.sam import SAMOptimizer
 
 import llmft
 from llmft.errors import RunError
 from llmft.parallel import ranks
 from tests.support.jobs import LR, RecordingRecipe, batches_of, job_config, token_rows, train, write_rows
 from tests.support.ranks import run_ranks
-from tests.support.reference import load_plain, plain_steps
+from tests.support.reference import load_plain, plain_loss, plain_steps
 
 
 class InTwoParts(llmft.CausalLM):
@@ -43,6 +44,35 @@ def test_every_rank_has_the_whole_steps_named_losses_and_one_clock(world_size, s
         assert others == [first] * (world_size - 1)
     _, clock = job.probe[-1][0]
     assert (clock["sample"], clock["token"]) == (len(token_rows()), sum(len(row["input_ids"]) for row in token_rows()))
+
+
+class WithBF16Part(llmft.CausalLM):
+    def loss(self, outputs, batch):
+        return {"total": outputs["loss"], "part": torch.ones((), dtype=torch.bfloat16)}
+
+
+def test_a_named_loss_in_bf16_is_added_up_in_fp32(saved_model, tmp_path):
+    config = job_config(tmp_path, saved_model("llama"), token_rows(1) * 320)
+    settings = [f"model.name={__name__}.WithBF16Part", "device_train_microbatch_size=1", "global_train_batch_size=320"]
+
+    [[(losses, _)]] = train(config, *settings, recipe=NotesState).probe
+
+    # Each microbatch's share is rounded to bf16 once.
+    assert losses["loss/train/part"] == pytest.approx(1, rel=2**-8)
+
+
+class WithSAM(NotesState):
+    def build_optimizer(self, model):
+        return SAMOptimizer(super().build_optimizer(model), rho=0.5)
+
+
+def test_an_optimizer_that_goes_over_a_step_twice_logs_the_first_pass(saved_model, tmp_path):
+    job = train(job_config(tmp_path, saved_model("llama")), "max_duration=1ba", "save_interval=never", recipe=WithSAM)
+    expected = plain_loss(load_plain(saved_model("llama")), batches_of(token_rows())[0])[0].item()
+
+    [[(losses, _)]] = job.probe
+    assert len(job.gradients) == 2
+    assert [job.steps[0]["loss"], losses["loss/train/total"]] == pytest.approx([expected] * 2, abs=1e-5)
 
 
 class IgnoresItsClosure(torch.optim.SGD):

@@ -91,7 +91,8 @@ class Checkpoints(Callback):
 
     def eval_batch_start(self, state: State, logger: Logger) -> None:
         # An evaluation can take longer than a signal leaves.
-        if ranks.largest(bool(signals.stop_requests)) and not ranks.largest(self._would_save_other_weights(state)):
+        should_stop = ranks.largest(bool(signals.stop_requests), within_step=True)
+        if should_stop and not ranks.largest(self._would_save_other_weights(state)):
             self._stop(state, owes_evaluation=True)
 
     def batch_checkpoint(self, state: State, logger: Logger) -> None:

@@ -23,6 +23,7 @@ class MetricsRecorder(LoggerDestination):
         self._logged: dict[str, Any] = {}
         self._loss_sums: list[torch.Tensor] = []
         self._targets = 0
+        self._passes: list[Readback] = []
 
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
         self._logged.update(metrics)
@@ -38,10 +39,12 @@ class MetricsRecorder(LoggerDestination):
 
     def after_train_batch(self, state: State, logger: Logger) -> None:
         sums = torch.nn.functional.pad(torch.stack(self._loss_sums).double().sum(0), (1, 0), value=self._targets)
-        self._step_sums = Readback.of_sum_over_ranks(sums)
+        self._passes.append(Readback.of_sum_over_ranks(sums))
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        targets, total, *balancing = self._step_sums.result().tolist()
+        # An optimizer such as SAM goes over the step again, at other weights.
+        targets, total, *balancing = self._passes[0].result().tolist()
+        self._passes.clear()
         now, before = state.timestamp, state.previous_timestamp
         assert before is not None
         tokens = now.token.value - before.token.value

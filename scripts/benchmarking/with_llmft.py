@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import composer
+import torch
 
 import llmft
 from benchmarking.random_model import quick_random_model
@@ -26,6 +27,8 @@ class TimeLastSave(composer.Callback):
         deadline = time.monotonic() + 300
         while not self.earlier_checkpoint.exists() and time.monotonic() < deadline:
             time.sleep(0.01)
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
         self.started = time.perf_counter()
 
     def close(self, state: composer.State, logger: composer.Logger) -> None:

@@ -64,7 +64,7 @@ def check_compiler(probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch)
 def _outer_norms(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
     """Layers outside the blocks with only vectors for weights, of a class that the blocks use too."""
     inside = {part for block in blocks for part in block.modules()}
-    classes = {type(part) for part in inside if {weight.ndim for weight in part.parameters()} == {1}}
+    classes = {type(part) for part in inside if {weight.ndim for weight in part.parameters(recurse=False)} == {1}}
     return [part for part in model.modules() if type(part) in classes and part not in inside]
 
 

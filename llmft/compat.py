@@ -179,6 +179,18 @@ def allow_frozen_weights_of_other_dtypes(unit: Any) -> None:
     weights._init_mp_dtypes = find_dtypes
 
 
+def gather_as_stored(unit: Any) -> None:
+    """Have an FSDP unit leave the type of each weight that its layer names in `gathered_as_stored`."""
+
+    def keep_dtype(weight: Any, policy: Any) -> None:
+        type(weight).init_dtype_attrs(weight, policy)
+        weight.param_dtype = None
+
+    for weight in getattr(unit._get_fsdp_state()._fsdp_param_group, "fsdp_params", ()):
+        if weight._module_info.param_name in getattr(weight._module_info.module, "gathered_as_stored", ()):
+            weight.init_dtype_attrs = types.MethodType(keep_dtype, weight)
+
+
 def abandon_pass(unit: Any) -> None:
     """Make an FSDP unit forget a pass that an error has cut short, and free its buffers."""
     state = unit._get_fsdp_state()

@@ -5,10 +5,12 @@ import logging
 import os
 from collections.abc import Iterator
 
+from llmft.redaction import redacted
+
 
 def say(message: str) -> None:
     if os.environ.get("RANK", "0") == "0":
-        print(message, flush=True)
+        print(redacted(message), flush=True)
 
 
 @contextlib.contextmanager

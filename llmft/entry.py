@@ -1,6 +1,7 @@
 """`llmft.main`: runs a recipe as a program, with the documented exit statuses."""
 
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -9,12 +10,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from llmft import lifetime, signals
 from llmft.config import Config, load_config
-from llmft.errors import ConfigError, RunError
+from llmft.errors import ConfigError, RunError, disk_problem, first_line
+from llmft.redaction import redacted
 
 if TYPE_CHECKING:
     from llmft.recipe import Recipe
 
 FAILED, WRONG_INPUT = 1, 2
+_FULL_DISK = re.compile("No space left|quota exceeded|File too large|No usable temporary directory")
 _HARMLESS_WARNINGS = (
     r"barrier\(\): using the device under current context|Attempting to run cuBLAS, but there was no current"
     r"|TypedStorage is deprecated|\s*Online softmax is disabled"
@@ -48,8 +51,11 @@ def exit_for(error: Exception) -> NoReturn:
     signals.ignore_stop_signals()
     if isinstance(error, ConfigError | RunError):
         print(f"error: {error}", file=sys.stderr)
+    elif _FULL_DISK.search(cause := disk_problem(error) or ""):
+        places = "in TMPDIR, LLMFT_CACHE and the folder that is written to"
+        print(f"error: a disk is full ({cause}); make room {places}, and run the command again.", file=sys.stderr)
     else:
-        traceback.print_exception(error)
+        print(redacted("".join(traceback.format_exception(error))), end="", file=sys.stderr)
     lifetime.exit_soon(WRONG_INPUT if isinstance(error, ConfigError) else FAILED)
 
 
@@ -65,6 +71,7 @@ def _run(recipe_class: "type[Recipe] | None", config: Config) -> None:
     # Imported only now, so that a wrong config fails before the seconds that these take.
     import torch
 
+    from llmft.parallel.device_memory import is_out_of_driver_memory
     from llmft.parallel.nodes import roll_call
     from llmft.recipe import Recipe
 
@@ -77,9 +84,16 @@ def _run(recipe_class: "type[Recipe] | None", config: Config) -> None:
     except torch.OutOfMemoryError as error:
         error.add_note("No smaller microbatch helps here. `llmft plan` shows the settings that make a model fit.")
         raise
+    except RuntimeError as error:
+        if not is_out_of_driver_memory(error):
+            raise
+        raise RunError(
+            f"CUDA or NCCL itself is out of memory on rank {os.environ.get('RANK', 0)} ({first_line(error)}); leave it "
+            "more of the GPU with a lower max_device_memory, and run the same command again."
+        ) from None
     torch.distributed.destroy_process_group()
 
 
 def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
     if os.environ.get("RANK", "0") == "0":
-        print(f"warning: {message}", file=sys.stderr)
+        print(redacted(f"warning: {message}"), file=sys.stderr)

@@ -3,12 +3,19 @@
 import difflib
 from collections.abc import Iterable
 
+from llmft.redaction import redacted
 
-class ConfigError(ValueError):
+
+class _Explained(Exception):
+    def __init__(self, message: str):
+        super().__init__(redacted(message))
+
+
+class ConfigError(_Explained, ValueError):
     """The config or the data is wrong. Commands print the message alone and exit with status 2."""
 
 
-class RunError(RuntimeError):
+class RunError(_Explained, RuntimeError):
     """The run cannot go on, as with a full disk. Commands print the message alone and exit with status 1."""
 
 
@@ -29,5 +36,17 @@ def listed(words: Iterable[object], last: str = "or", limit: int = 12) -> str:
 
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to stand inside one of our messages."""
-    lines = str(error).strip().splitlines()
+    lines = redacted(str(error)).strip().splitlines()
     return lines[0].strip()[:300].rstrip(".") if lines else type(error).__name__
+
+
+def disk_problem(error: BaseException | None) -> str | None:
+    """The words of the failure to read or write that lies behind `error`, if one does."""
+    # torch.save hides the OSError behind its own failure to close the file; safetensors and tokenizers only quote it.
+    while error is not None:
+        if isinstance(error, OSError):
+            return error.strerror or first_line(error)
+        if "(os error" in str(error):
+            return first_line(error)
+        error = error.__context__
+    return None

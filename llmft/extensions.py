@@ -61,11 +61,11 @@ _REASONS = {
 _LEAST = {"flush_interval": 1, "log_duplicated_metric_every_n_steps": 0, "skip_batches": 0, "window_size": 1}
 
 
-def check_extensions(config: Config) -> None:
+def check_extensions(config: Config, own_too: bool = False) -> None:
     """What can be said before the data is read. Names of the user's own wait, since a recipe may build those itself."""
     for key, (built_ins, _) in _SECTIONS.items():
         for name, arguments in getattr(config, key).items():
-            if name in built_ins or name.startswith("composer.") or _composers_class(name, key):
+            if own_too or name in built_ins or name.startswith("composer.") or _composers_class(name, key):
                 _checked_class(name, key, arguments or {})
 
 

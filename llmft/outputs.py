@@ -1,6 +1,7 @@
 """What a run leaves in its folder beside the metrics, and its last words about that."""
 
 import datetime
+import functools
 import shlex
 from collections.abc import Mapping
 from typing import Any
@@ -13,15 +14,20 @@ from llmft.callbacks import Checkpoints, Export
 from llmft.callbacks.best import Best
 from llmft.callbacks.export import ExportBest
 from llmft.callbacks.samples import Samples
+from llmft.checkpoint.export import Precision, Target
+from llmft.checkpoint.export_live import export_model
 from llmft.checkpoint.model_card import ModelCard, describe_origin
+from llmft.checkpoint.model_files import ModelFiles
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.start import Start
+from llmft.checkpoint.storage import writing_scratch
 from llmft.config import Config
-from llmft.config.schema import ExportConfig
 from llmft.console import say
 from llmft.data.sets import summary
 from llmft.data.steps import BaseSteps
-from llmft.model.source_files import export_dtype
+from llmft.model.adapter import adapter_of
+from llmft.model.language_model import LanguageModel
+from llmft.model.source_files import named_dtype
 from llmft.parallel import ranks
 
 
@@ -34,15 +40,19 @@ class Outputs:
         folder: RunFolder,
         start: Start,
         architecture: PretrainedConfig,
+        model: LanguageModel,
         steps: Mapping[str, BaseSteps],
         samples: Samples | None,
     ):
         self._config, self._folder, self._start, self._steps = config, folder, start, steps
         self._best = Best(start, config.early_stopping) if config.keeps_best else None
-        dtype = export_dtype(config.export or ExportConfig(), config.model, architecture)
-        stop_token_ids = steps["train_loader"].dataset.account.stop_token_ids
-        self.checkpoints = Checkpoints(config, folder, start, dtype, stop_token_ids, self._best)
-        self._export = self._build_export(dtype, stop_token_ids)
+        files, stop_token_ids = None, steps["train_loader"].dataset.account.stop_token_ids
+        with ranks.together(), writing_scratch():
+            if ranks.rank() == 0 and (config.export is not None or config.save_interval != "never"):
+                files = ModelFiles.of(model.model, model.kind, model.tokenizer, config.model, stop_token_ids)
+        dtype = _export_dtype(config, architecture, files)
+        self.checkpoints = Checkpoints(config, folder, start, dtype, files, steps["train_loader"], self._best)
+        self._export = self._build_export(model, files, dtype)
         # Samples come after the last weights are saved, and before the best ones replace them.
         last = [samples, self._export] if self._best else [self._export, samples]
         self.callbacks: list[composer.Callback] = [each for each in (self._best, self.checkpoints, *last) if each]
@@ -84,14 +94,21 @@ class Outputs:
             say(f"  Try it:      llmft generate {folder} 'your prompt'")
         say(f"  See the run: llmft report {folder}")
 
-    def _build_export(self, dtype: torch.dtype, stop_token_ids: set[int]) -> Export | None:
-        if (export := self._config.export) is None:
+    def _build_export(self, model: LanguageModel, files: ModelFiles | None, dtype: torch.dtype) -> Export | None:
+        if (settings := self._config.export) is None:
             return None
-        keeps_masters = export.dtype == "auto" and not export.merge_adapter
-        dtype = torch.float32 if keeps_masters else dtype
-        card = ModelCard(self._start.identity, describe_origin(self._config))
-        settings = self._folder.export, dtype, stop_token_ids, export.merge_adapter, card
-        return Export(*settings) if self._best is None else ExportBest(self._best, self._folder.checkpoints, *settings)
+        card, has_adapter = (
+            ModelCard(self._start.identity, describe_origin(self._config)),
+            adapter_of(model) is not None,
+        )
+
+        def export(step: int) -> None:
+            merges = settings.merge_adapter
+            precision = Precision.of_export(dtype, settings.dtype == "auto", model.compute_dtype, has_adapter, merges)
+            add_card = functools.partial(card.write, kind=model.kind, step=step, is_adapter=not merges)
+            export_model(model, Target(self._folder.export, files, precision, add_card), merges)
+
+        return Export(export) if self._best is None else ExportBest(export, self._best, self._folder.checkpoints)
 
     def _data_lines(self) -> list[str]:
         return [line for key, steps in self._steps.items() for line in summary(key, steps.dataset).splitlines()]
@@ -99,3 +116,11 @@ class Outputs:
 
 def result_of(config: Config, folder: RunFolder) -> str:
     return str(folder.export) if config.export else f"{folder}/metrics.jsonl"
+
+
+def _export_dtype(config: Config, architecture: PretrainedConfig, files: ModelFiles | None) -> torch.dtype:
+    """Every rank must call this."""
+    if config.export is not None and config.export.dtype != "auto":
+        return named_dtype(config.export.dtype)
+    stated = architecture.dtype if isinstance(architecture.dtype, torch.dtype) else torch.float32
+    return ranks.from_rank_zero(files and files.source_dtype) or stated

@@ -1,9 +1,11 @@
 """`Recipe`: the whole job, as short `build_*` methods that research code overrides."""
 
 import contextlib
+import copy
 import dataclasses
+import datetime
 import functools
-from collections.abc import Mapping
+from typing import Any
 
 import composer
 import torch
@@ -16,14 +18,17 @@ from llmft.algorithms import AutoMicrobatching, LearningRate, LossScaling, StepS
 from llmft.callbacks import MetricsRecorder, Progress
 from llmft.callbacks.intervals import EvaluationSchedule, Interval
 from llmft.callbacks.samples import build_samples
-from llmft.checkpoint.identity import run_identity
+from llmft.checkpoint.adapter_rows import train_unlearned_tokens
+from llmft.checkpoint.carried_over import earlier_identity, pin_commits
+from llmft.checkpoint.identity import COMMITS, TEMPLATE_DATE, run_identity
 from llmft.checkpoint.run_folder import RunFolder
-from llmft.checkpoint.start import TEMPLATE_DATE, Start, find_start, first_template_date
+from llmft.checkpoint.start import Start, find_start, require_same_examples
 from llmft.checkpoint.training_state import load_weights
 from llmft.config import Config
 from llmft.config.duration import Duration
 from llmft.config.schema import LoaderConfig
 from llmft.console import say
+from llmft.data.kinds import Kind
 from llmft.data.sets import Data, build_datasets, masking_of, read_dataset, steps_of
 from llmft.data.spec import Splitter, build_data_spec
 from llmft.data.steps import BaseSteps, StepLoader
@@ -35,7 +40,6 @@ from llmft.data.tokenizer import (
     template_date,
     tokenizer_fingerprint,
 )
-from llmft.errors import ConfigError
 from llmft.loggers import Place, Relay, saved_run_ids
 from llmft.memory.advice import require_room, tokens_for_checks
 from llmft.memory.footprint import Footprint
@@ -48,12 +52,13 @@ from llmft.model.fingerprint import model_fingerprint
 from llmft.model.kinds import model_class
 from llmft.model.language_model import LanguageModel
 from llmft.optim.optimizers import build_optimizer, check_optimizer, state_bytes
-from llmft.optim.schedules import build_schedule
+from llmft.optim.schedules import build_schedule, require_warmup_to_end
 from llmft.optim.streamed import step_on_device
 from llmft.outputs import Outputs, result_of
 from llmft.parallel import ranks
 from llmft.parallel.device_memory import prepare_allocator
 from llmft.parallel.hardware import Hardware, usual_flops
+from llmft.parallel.nodes import require_the_same_inputs
 from llmft.parallel.plan import FSDPPlan, build_fsdp_plan
 from llmft.parallel.prefetch import prefetch_in_running_order
 from llmft.parallel.shard import apply_fsdp_plan
@@ -64,20 +69,22 @@ class Recipe:
     """Every rank makes one and calls `run`."""
 
     def __init__(self, config: Config):
-        self.config = config
+        self.config = config = copy.copy(config)
         for notice in config.notices:
             say(notice)
         self.folder = RunFolder(config.save_folder)
         self.device = ranks.start_rank(config.dist_timeout)
         with ranks.together():
             self._check_components()
-            self.hardware = Hardware.resolve(config, ranks.torch_device(self.device))
+        self.hardware = Hardware.resolve(config, ranks.torch_device(self.device))
+        self._earlier = earlier_identity(self.folder, config)
+        self._commits = pin_commits(config, self._earlier)
+        with ranks.together():
             prepare_allocator(self.hardware.device, config.max_device_memory)
             self.architecture = load_architecture(config.model)
             self.model_class = model_class(config.model, self.architecture)
             self.kind = self.model_class.kind
-            max_seq_len = resolve_max_seq_len(self.architecture, config.max_seq_len, self.kind)
-            self.config = dataclasses.replace(config, max_seq_len=max_seq_len)
+            config.max_seq_len = resolve_max_seq_len(self.architecture, config.max_seq_len, self.kind)
 
     def run(self) -> None:
         with contextlib.closing(self.folder):
@@ -100,17 +107,24 @@ class Recipe:
         with ranks.together():
             day = template_date(self.tokenizer)
         if (day := ranks.from_rank_zero(day)) is not None:
-            set_template_date(self.tokenizer, day := first_template_date(self.folder, self.config) or day)
+            # A template that writes today's date keeps the first, or a resume would be refused.
+            day = datetime.date.fromisoformat(self._earlier.get(TEMPLATE_DATE, day.isoformat()))
+            set_template_date(self.tokenizer, day)
         with ranks.together():
-            fingerprints: dict[str, str | None] = {
+            fingerprints: dict[str, Any] = {
                 f"{key}.dataset": steps.dataset.fingerprint() for key, steps in self.steps.items()
             }
             fingerprints["tokenizer"] = tokenizer_fingerprint(self.tokenizer)
             fingerprints |= {TEMPLATE_DATE: day.isoformat()} if day else {}
+            fingerprints |= {COMMITS: self._commits} if self._commits else {}
             fingerprints["model"] = model_fingerprint(self.config.model) if ranks.rank() == 0 else None
-        _require_same_data(fingerprints)
+        require_the_same_inputs(fingerprints, self.architecture)
         identity = ranks.from_rank_zero(run_identity(self.config, fingerprints))
-        return find_start(self.folder, self.config, identity, self.total_steps)
+        start = find_start(self.folder, self.config, identity, self.total_steps)
+        # A run that is under way keeps the schedule that it began with.
+        if start.state is None and not start.is_finished:
+            require_warmup_to_end(self.config.scheduler, self.total_steps, self.train_steps.count)
+        return start
 
     @functools.cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
@@ -144,11 +158,12 @@ class Recipe:
         for steps in self.steps.values():
             if isinstance(steps.dataset, Mixture):
                 steps.dataset.open()
+        require_same_examples(start, self.config, self.train_steps)
         with ranks.together():
             samples = build_samples(self.config, self.kind, self.tokenizer, self.steps, self.folder)
 
         model = self.build_model()
-        self._outputs = Outputs(self.config, self.folder, start, self.architecture, self.steps, samples)
+        self._outputs = Outputs(self.config, self.folder, start, self.architecture, model, self.steps, samples)
         plan = self.build_fsdp_plan(model)
         model.compute_dtype = plan.compute_dtype
         setup = {
@@ -215,6 +230,8 @@ class Recipe:
         model = build_model(
             config.model, self.architecture, self.kind, config.seed, new_tokens, hardware.compute_dtype, hardware.device
         )
+        if self.kind is Kind.CAUSAL and config.model.peft_config is not None:
+            train_unlearned_tokens(model, self.train_steps.dataset, self.tokenizer, self.start)
         return self.model_class(model, self.tokenizer)
 
     def build_fsdp_plan(self, model: LanguageModel) -> FSDPPlan:
@@ -313,16 +330,6 @@ class Recipe:
         return composer.Evaluator(
             label="eval",
             dataloader=self._data_spec("eval_loader"),
-            eval_interval=EvaluationSchedule(Interval(self.config.eval_interval, self.start.clock)),
+            eval_interval=EvaluationSchedule(Interval(self.config.eval_interval, self.start.clock(self.train_steps))),
             device_eval_microbatch_size=1,
         )
-
-
-def _require_same_data(fingerprints: Mapping[str, str | None]) -> None:
-    everyones = ranks.gather(fingerprints)
-    for key in (key for key in fingerprints if key.endswith(".dataset")):
-        if others := [rank for rank, theirs in enumerate(everyones) if theirs[key] != everyones[0][key]]:
-            raise ConfigError(
-                f"{key}: rank {others[0]} has other examples than rank 0; give all nodes the same files, and have "
-                "preprocessing_fn give the same row each time."
-            )

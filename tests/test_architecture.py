@@ -46,6 +46,7 @@ LAYERS = [
     "signals",
     "console",
     "errors",
+    "redaction",
 ]
 
 

@@ -215,3 +215,53 @@ def test_loading_a_config_imports_no_torch():
     code = "import sys, llmft.cli, llmft.config.components, llmft.config.dump; sys.exit('torch' in sys.modules)"
 
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def doubling(first, double):
+    lines = [f"  v0: {first}", *(f"  v{number + 1}: {double(number)}" for number in range(40))]
+    return "variables:\n" + "\n".join(lines) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('variables: {a: {x: "${variables.b}"}, b: {x: "${variables.a}"}}', "variables.a.*32 levels deep, or holds"),
+        ('variables: {a: "${variables.b}", b: "${variables.a}"}', "variables.a: "),
+        ("variables: &a {x: *a}", "32 levels deep, or holds itself"),
+        ("variables: {a: " + "[" * 2000 + "]" * 2000 + "}", "train.yaml: it is nested more than 32 levels"),
+        (doubling("abcdefgh", lambda at: f'"${{variables.v{at}}}${{variables.v{at}}}"'), "variables.v.*1,000,000 char"),
+        (doubling('""', lambda at: f'"${{.v{at}}}${{oc.select:variables.v{at}}}"'), "more than 10,000 values"),
+        (doubling("[1]", lambda at: f'["${{variables.v{at}}}", "${{variables.v{at}}}"]'), "more than 10,000 values"),
+        (doubling("&v0 [1]", lambda at: f"&v{at + 1} [*v{at}, *v{at}]"), "train.yaml: .*more than 10,000 values"),
+        ("run_name: " + "x" * 10**6, "more than 10,000 values or 1,000,000 characters"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_config_past_its_limits_gets_one_message(load, text, message):
+    with pytest.raises(ConfigError, match=message):
+        load(text=MINIMAL + text)
+
+
+def test_an_override_has_the_same_limits(load):
+    with pytest.raises(ConfigError, match=r"variables\.a: it is nested more than 32"):
+        load("variables.a=" + "[" * 2000 + "]" * 2000)
+    with pytest.raises(ConfigError, match="it is nested more than 32"):
+        load("variables" + ".a" * 2000 + "=1")
+
+
+def test_references_may_be_relative_nested_or_to_a_section(load):
+    text = """
+variables: {size: big, big: {lr: 0.1, eps: "${.lr}"}, chosen: "${variables.${variables.size}}"}
+optimizer: ${variables.chosen}
+seed: ${oc.select:variables.none,5}
+run_name: at-${optimizer.eps}
+"""
+    config = load(text=MINIMAL + text)
+
+    assert (config.optimizer.lr, config.optimizer.eps, config.seed, config.run_name) == (0.1, 0.1, 5, "at-0.1")
+
+
+@pytest.mark.parametrize("prompt", ["It costs ${price}", "It costs ${5 or so"])
+def test_a_dollar_and_a_brace_in_a_prompt_are_told_how_to_be_plain(load, prompt):
+    with pytest.raises(ConfigError, match=r"samples\.prompts.*write \\\$\{ for a plain"):
+        load(text=f"{MINIMAL}samples:\n  prompts:\n    - {prompt}\n")

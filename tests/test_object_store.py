@@ -136,7 +136,7 @@ def test_a_refusal_to_read_is_not_taken_for_damage(remote, monkeypatch):
     monkeypatch.setenv("S3_ENDPOINT_URL", f"http://127.0.0.1:{remote.port}")
     storage = object_store.S3Storage.from_url(remote.config["save_folder"])
 
-    with botocore.stub.Stubber(storage._bucket.store.client) as server:
+    with botocore.stub.Stubber(storage.bucket.client) as server:
         server.add_client_error("head_object", "403", http_status_code=403)
         with pytest.raises(ConfigError, match=r"cannot read .*manifest\.json \(access is denied\)"):
             Checkpoint(storage)

@@ -7,16 +7,19 @@ from composer import Callback, Logger, State
 
 from llmft.checkpoint.start import Start
 from llmft.config.schema import EarlyStoppingConfig
+from llmft.parallel import ranks
 
 
 class Best(Callback):
     """It saves no state: all follows from the evaluations' records, so a resumed run comes to the same decisions."""
 
     def __init__(self, start: Start, early_stopping: EarlyStoppingConfig | None):
-        self._early_stopping = early_stopping
+        self._early_stopping, self._compares_after = early_stopping, start.compares_after
         self.saved_steps = set(start.saved)
         records = (json.loads(line) for line in start.metrics.splitlines() if b'"eval_loss"' in line)
-        self.losses = {record["step"]: record["eval_loss"] for record in records if record["step"]}
+        self.losses = {
+            record["step"]: record["eval_loss"] for record in records if record["step"] > start.compares_after
+        }
         """Of the trained model, by step."""
 
     @property
@@ -35,7 +38,8 @@ class Best(Callback):
         return waited >= self._early_stopping.patience
 
     def eval_end(self, state: State, logger: Logger) -> None:
-        if step := state.timestamp.batch.value:
-            self.losses[step] = float(state.eval_metric_values["CrossEntropy"])
+        if (step := state.timestamp.batch.value) > self._compares_after:
+            # Rank 0's, as recorded: a last bit of difference must not stop one rank alone.
+            self.losses[step] = ranks.from_rank_zero(float(state.eval_metric_values["CrossEntropy"]))
         if self.is_out_of_patience:
             state.stop_training()

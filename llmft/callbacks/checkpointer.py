@@ -1,16 +1,21 @@
 """llmft's checkpoints for a Trainer that no recipe has built."""
 
+import contextlib
 import sys
+from typing import Any
 
 import torch
 from composer import Logger, State
 
 from llmft.callbacks.checkpoints import Checkpoints
+from llmft.checkpoint.model_files import ModelFiles
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.start import find_start
 from llmft.checkpoint.training_state import load_weights
 from llmft.config import load_config
+from llmft.config.schema import ModelConfig
 from llmft.errors import ConfigError
+from llmft.model.architecture import load_architecture
 from llmft.parallel import ranks
 
 
@@ -33,7 +38,7 @@ class Checkpointer(Checkpoints):
         folder = RunFolder(save_folder)
         # It names no setting of a recipe's, so that neither resumes from the other's checkpoints.
         start = find_start(folder, config, {"model": "hand-built"}, total_steps=sys.maxsize)
-        super().__init__(config, folder, start, torch.float32, stop_token_ids=())
+        super().__init__(config, folder, start, torch.float32, model_files=None)
 
     def after_load(self, state: State, logger: Logger) -> None:
         if self._start.weights is not None:
@@ -49,7 +54,22 @@ class Checkpointer(Checkpoints):
         with ranks.together():
             if ranks.rank() == 0:
                 self._folder.start(None, self._start.identity, b"")
+                model: Any = state.model
+                self._model_files = ModelFiles.of(model.model, model.kind, model.tokenizer, _source_of(model.model))
         super().fit_start(state, logger)
 
     def close(self, state: State, logger: Logger) -> None:
         self._folder.close()
+
+
+def _source_of(model: Any) -> ModelConfig | None:
+    """None for a model that was built from a config in memory."""
+    source = ModelConfig(
+        pretrained_model_name_or_path=model.name_or_path,
+        revision=getattr(model.config, "_commit_hash", None),
+        # Its code is running already.
+        trust_remote_code=type(model).__module__.startswith("transformers_modules."),
+    )
+    with contextlib.suppress(ConfigError):
+        return source if model.name_or_path and load_architecture(source) else None
+    return None

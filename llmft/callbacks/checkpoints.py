@@ -2,9 +2,7 @@
 
 import contextlib
 import enum
-import tempfile
-from collections.abc import Collection, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any, cast
 
 import torch
@@ -16,19 +14,19 @@ from llmft.callbacks.intervals import Interval, is_last_step, is_within_epoch
 from llmft.checkpoint import training_state, tree
 from llmft.checkpoint.base_model import describe_base
 from llmft.checkpoint.model_card import describe_origin
-from llmft.checkpoint.model_files import write_model_files
+from llmft.checkpoint.model_files import ModelFiles
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.saver import Contents, Saver
 from llmft.checkpoint.start import Start
-from llmft.checkpoint.storage import storage_errors
+from llmft.checkpoint.storage import writing_scratch
 from llmft.config import Config
 from llmft.console import say
+from llmft.data.steps import BaseSteps
 from llmft.errors import RunError
 from llmft.model.adapter import adapter_of
 from llmft.model.language_model import LanguageModel
 from llmft.parallel import ranks
 from llmft.parallel.tensors import are_finite
-from llmft.scratch import scratch_folder
 
 
 class _Need(enum.IntEnum):
@@ -46,27 +44,29 @@ class Checkpoints(Callback):
         folder: RunFolder,
         start: Start,
         export_dtype: torch.dtype,
-        stop_token_ids: Collection[int],
+        model_files: ModelFiles | None,
+        steps: BaseSteps | None = None,
         best: Best | None = None,
     ):
         self._config = config
         self._folder = folder
         self._start = start
         self._export_dtype = export_dtype
-        self._stop_token_ids = stop_token_ids
+        self._model_files = model_files
+        """Only rank 0 has them."""
+        self._steps = steps
         self._best = best
-        self._interval = None if config.save_interval == "never" else Interval(config.save_interval, start.clock)
+        self._interval = None if config.save_interval == "never" else Interval(config.save_interval, start.clock(steps))
         self._saver = Saver(
             folder, config.save_num_checkpoints_to_keep, start.damaged, may_stage=config.fsdp_config.offload != "nvme"
         )
-        self._model_files = Path(tempfile.mkdtemp(dir=scratch_folder()))
         self._saved_step = self._handled_step = start.step
         self._edits = 0
 
     def after_load(self, state: State, logger: Logger) -> None:
         self._optimizer = training_state.OptimizerState(state.optimizers[0], state.model)
         if (checkpoint := self._start.state) is not None:
-            state.timestamp = self._start.clock
+            state.timestamp = self._start.clock(self._steps)
             with ranks.together():
                 self._optimizer.load(checkpoint)
                 training_state.load_objects(checkpoint, _stateful_objects(state), state.model)
@@ -74,12 +74,10 @@ class Checkpoints(Callback):
             self._start.weights.storage.forget_copies()
 
     def fit_start(self, state: State, logger: Logger) -> None:
-        if self._interval is None:
-            return
-        assert isinstance(state.model, LanguageModel)
-        with ranks.together(), storage_errors(RunError, f"cannot write to {self._model_files}", "set TMPDIR"):
-            if ranks.rank() == 0:
-                write_model_files(state.model, self._model_files, self._export_dtype, self._stop_token_ids)
+        with ranks.together(), writing_scratch():
+            # An adapter's checkpoint needs its base anyway.
+            if self._interval is not None and self._model_files is not None and adapter_of(state.model) is None:
+                self._model_files.stand_alone()
 
     def eval_before_all(self, state: State, logger: Logger) -> None:
         # Before, because an evaluation may fail, and some models rescale their weights for one until the next step.
@@ -192,6 +190,10 @@ class Checkpoints(Callback):
                 "clock": tree.split(state.timestamp.state_dict(), "clock", tensors),
                 "owes_evaluation": owes_evaluation,
                 "export_dtype": str(self._export_dtype).removeprefix("torch."),
+                "compute_dtype": str(cast(LanguageModel, state.model).compute_dtype).removeprefix("torch."),
+                "follows_source": True,
+                "compares_after": self._start.compares_after,
+                "last_examples": self._steps and self._steps.checksum(state.timestamp.batch.value - 1),
                 "kind": cast(LanguageModel, state.model).kind.value,
                 "weights": training_state.capture_weights(state.model, tensors),
                 "objects": training_state.capture_objects(_stateful_objects(state), tensors),
@@ -201,7 +203,8 @@ class Checkpoints(Callback):
         values["optimizer"] = self._optimizer.capture(tensors)
         metrics = self._folder.metrics() if ranks.rank() == 0 else b""
         best_step = None if self._best is None else self._best.step
-        return Contents(state.timestamp.batch.value, tensors, values, metrics, self._model_files, best_step)
+        folder = self._model_files.folder if self._model_files else None
+        return Contents(state.timestamp.batch.value, tensors, values, metrics, folder, best_step)
 
 
 def _stateful_objects(state: State) -> dict[str, Any]:

@@ -1,16 +1,12 @@
 """Exports the model when training ends."""
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable
 
-import torch
 from composer import Callback, Logger, State
 
 from llmft.callbacks.best import Best
 from llmft.callbacks.intervals import is_last_step
-from llmft.checkpoint.export_live import export_model
 from llmft.checkpoint.manifest import DamagedCheckpoint
-from llmft.checkpoint.model_card import ModelCard
 from llmft.checkpoint.reader import Checkpoint
 from llmft.checkpoint.storage import Storage
 from llmft.checkpoint.training_state import load_weights
@@ -18,19 +14,10 @@ from llmft.errors import RunError
 
 
 class Export(Callback):
-    def __init__(
-        self,
-        destination: Storage,
-        dtype: torch.dtype = torch.float32,
-        stop_token_ids: Collection[int] = (),
-        merge_adapter: bool = True,
-        card: ModelCard | None = None,
-    ):
-        self.destination = destination
-        self.dtype = dtype
-        self.stop_token_ids = stop_token_ids
-        self.merge_adapter = merge_adapter
-        self.card = card
+    """`export` takes the step that the model's weights are of."""
+
+    def __init__(self, export: Callable[[int], None]):
+        self._write = export
         self._exported_step: int | None = None
 
     def eval_before_all(self, state: State, logger: Logger) -> None:
@@ -39,19 +26,19 @@ class Export(Callback):
             self.fit_end(state, logger)
 
     def fit_end(self, state: State, logger: Logger) -> None:
-        self._export(state.model, state.timestamp.batch.value)
+        self._export(state.timestamp.batch.value)
 
-    def _export(self, model: Any, step: int) -> None:
+    def _export(self, step: int) -> None:
         if self._exported_step != step:
             self._exported_step = step
-            export_model(model, self.destination, self.dtype, self.stop_token_ids, self.merge_adapter, self.card, step)
+            self._write(step)
 
 
 class ExportBest(Export):
     """Leaves the best checkpoint's weights in the model."""
 
-    def __init__(self, best: Best, checkpoints: Storage, *settings: Any):
-        super().__init__(*settings)
+    def __init__(self, export: Callable[[int], None], best: Best, checkpoints: Storage):
+        super().__init__(export)
         self._best, self._checkpoints = best, checkpoints
 
     def eval_before_all(self, state: State, logger: Logger) -> None:
@@ -68,4 +55,4 @@ class ExportBest(Export):
                     "command again."
                 ) from None
             storage.forget_copies()
-        self._export(state.model, self._best.step or state.timestamp.batch.value)
+        self._export(self._best.step or state.timestamp.batch.value)

@@ -77,7 +77,7 @@ class Samples(Callback):
         self._sample(state)
 
     def _from_data(self, prompt: list[int], reference: list[int]) -> _Question:
-        shown = [token for token in reference[: self._max_new_tokens] if token not in self._stop_token_ids]
+        shown = [token for token in reference if token not in self._stop_token_ids]
         return _Question(prompt, {"prompt": self._text(prompt), "reference": self._text(shown)})
 
     def _from_text(self, prompt: str) -> _Question:

@@ -1,6 +1,7 @@
-"""The frozen base of an adapter's checkpoint: what is noted of it, and how it is built again."""
+"""The model that a checkpoint's run started from: what is noted of an adapter's base, and how it is found again."""
 
 import dataclasses
+import os
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from llmft.config import Config
 from llmft.config.schema import ModelConfig
 from llmft.data.kinds import Kind
 from llmft.errors import ConfigError
-from llmft.model.adapter import Adapter
+from llmft.model.adapter import Adapter, train_token_rows
 from llmft.model.architecture import load_architecture
 from llmft.model.build import build_model
 from llmft.model.fingerprint import model_fingerprint
@@ -24,6 +25,7 @@ def describe_base(config: Config, adapter: Adapter) -> dict[str, Any]:
         "seed": config.seed,
         "dtype": str(adapter.frozen_dtype).removeprefix("torch."),
         "new_token_ids": adapter.new_token_ids,
+        "row_token_ids": adapter.row_token_ids,
     }
 
 
@@ -31,26 +33,46 @@ def stored_kind(checkpoint: Checkpoint) -> Kind:
     return Kind(checkpoint.state.get("kind", Kind.CAUSAL.value))
 
 
-def rebuild_model(checkpoint: Checkpoint, source: str | None, trust_remote_code: bool) -> PreTrainedModel:
-    """On the host, as the run had it before its first step. `source` is where the base is now, if it has moved."""
-    base = checkpoint.state["base"]
-    source = source or base["model"]["pretrained_model_name_or_path"]
-    # Not the run's word for it: a checkpoint must not be able to have code run.
-    config = ModelConfig(
-        **base["model"] | {"pretrained_model_name_or_path": source, "trust_remote_code": trust_remote_code}
+def stored_row_tokens(checkpoint: Checkpoint | None) -> list[int]:
+    return [] if checkpoint is None else checkpoint.state.get("base", {}).get("row_token_ids", [])
+
+
+def find_source(checkpoint: Checkpoint, place: str | None, trust_remote_code: bool) -> ModelConfig:
+    """`place` is where it is now, if it has moved."""
+    origin, is_adapter = checkpoint.state.get("origin") or {}, "base" in checkpoint.state
+    settings = (
+        checkpoint.state["base"]["model"]
+        if is_adapter
+        else {
+            "pretrained_model_name_or_path": origin.get("base"),
+            "pretrained": origin.get("is_pretrained", True),
+            "config_overrides": origin.get("settings", {}).get("model.config_overrides", {}),
+        }
     )
-    fix = "name the model that the run started from with --base, or add --no-merge-adapter"
+    if (place := place or settings["pretrained_model_name_or_path"]) is None:
+        raise ConfigError(f"{checkpoint} does not name the model that its run started from; name it with --base.")
+    # Not the run's word for it: a checkpoint must not be able to have code run.
+    config = ModelConfig(**settings | {"pretrained_model_name_or_path": place, "trust_remote_code": trust_remote_code})
+    if os.path.isdir(config.pretrained_model_name_or_path) or place != settings["pretrained_model_name_or_path"]:
+        config.revision = None
+    fix = "name the model that the run started from with --base" + ", or add --no-merge-adapter" * is_adapter
+    what = "an adapter" if is_adapter else "a model"
     try:
-        architecture, fingerprint = load_architecture(config), model_fingerprint(config)
+        load_architecture(config)
+        fingerprint = model_fingerprint(config)
     except ConfigError as error:
         if "trust_remote_code" in str(error):
-            raise ConfigError(
-                f"the base {source} brings its own code; read it, then add --trust-remote-code."
-            ) from None
-        raise ConfigError(f"{checkpoint} holds only an adapter, and its base {source} cannot be read; {fix}.") from None
+            raise ConfigError(f"the base {place} brings its own code; read it, then add --trust-remote-code.") from None
+        raise ConfigError(f"{checkpoint} holds {what} whose base, {place}, cannot be read; {fix}.") from None
     if fingerprint != checkpoint.state["identity"]["model"]:
-        raise ConfigError(f"{checkpoint} holds an adapter that was trained on other weights than {source}; {fix}.")
-    dtype = getattr(torch, base["dtype"])
-    return build_model(
-        config, architecture, stored_kind(checkpoint), base["seed"], base["new_token_ids"], dtype, torch.device("cpu")
-    )
+        raise ConfigError(f"{checkpoint} holds {what} that was trained on other weights than {place}; {fix}.")
+    return config
+
+
+def rebuild_model(checkpoint: Checkpoint, source: ModelConfig) -> PreTrainedModel:
+    """An adapter's, on the host, as the run had it before its first step."""
+    base, host = checkpoint.state["base"], torch.device("cpu")
+    kind, dtype = stored_kind(checkpoint), getattr(torch, base["dtype"])
+    model = build_model(source, load_architecture(source), kind, base["seed"], base["new_token_ids"], dtype, host)
+    train_token_rows(model, stored_row_tokens(checkpoint))
+    return model

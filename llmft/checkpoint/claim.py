@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import re
 import socket
 import time
 import uuid
@@ -16,12 +17,13 @@ from llmft.parallel import ranks
 
 # A network file system may show another node's new file late.
 SECONDS_TO_SHOW = 15
+LOCK = ".lock"
 
 
 def lock_folder(folder: Path) -> IO[str]:
     """The lock lasts until the returned file is closed or the process ends, however it ends."""
     folder.mkdir(parents=True, exist_ok=True)
-    file = (folder / ".lock").open("a+")
+    file = (folder / LOCK).open("a+", errors="replace")
     try:
         # Not flock, which a forked worker would keep after the job has died.
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -36,8 +38,11 @@ def lock_folder(folder: Path) -> IO[str]:
         warnings.warn(
             f"save_folder: {folder} cannot be locked, so a second job on it would go unnoticed.", stacklevel=1
         )
-    file.truncate(0)
-    print(f"process {os.getpid()} on {socket.gethostname()}", file=file, flush=True)
+    file.seek(0)
+    # Any other text is not ours to replace.
+    if re.fullmatch(r"(process \d+ on .*\n)?", file.read()):
+        file.truncate(0)
+        print(f"process {os.getpid()} on {socket.gethostname()}", file=file, flush=True)
     return file
 
 

@@ -1,47 +1,64 @@
 """Writes a folder that plain peft loads as an adapter."""
 
-import json
+import re
 import shutil
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Mapping
 
-import torch
 from safetensors.torch import save_file
 
-from llmft.checkpoint.export import Reader, require_finite, writing
-from llmft.checkpoint.storage import Storage
-from llmft.model.adapter import ADAPTER_CONFIG, NAME
-from llmft.parallel import ranks
+from llmft.checkpoint.export import Reader, Target, require_finite, writing
+from llmft.checkpoint.export_folder import ADAPTER_MARK, ADAPTER_WEIGHTS
+from llmft.checkpoint.settings_files import Values, editing
+from llmft.checkpoint.tree import Tensors
+from llmft.model.adapter import NAME
+from llmft.model.token_rows import ROWS
 
 
-def write_adapter(
-    names: Iterable[str],
-    destination: Storage,
-    dtype: torch.dtype,
-    read: Reader,
-    add_model_files: Callable[[Path], None],
-) -> None:
-    """Every rank must call this. `names` are those of the trained weights, within the transformers model."""
-    tensors = {_peft_name(name): read(name, dtype).clone() for name in names}
-    with writing(destination):
-        if ranks.rank() == 0:
-            require_finite(tensors, dtype)
-            draft = destination.draft()
-            add_model_files(draft)
-            # With the base's config, transformers would look for the base's weights here too.
-            (draft / "config.json").unlink()
-            save_file(tensors, draft / "adapter_model.safetensors", {"format": "pt"})
-            shutil.copymode(draft / ADAPTER_CONFIG, draft / "adapter_model.safetensors")
-            destination.remove(ADAPTER_CONFIG)
-            destination.commit(ADAPTER_CONFIG)
+def write_adapter(names: Mapping[str, str], read: Reader, target: Target) -> None:
+    """Every rank must call this. `names` are the `stored_names` of what trains, within the transformers model."""
+    # peft gives a tied head the embedding's rows by itself.
+    kept = [name for name, first in names.items() if first.endswith(name) or not name.endswith(ROWS)]
+    precision, folder = target.precision, target.folder
+    tensors = {name: precision.narrowed(name, read(name), precision.dtype).clone() for name in kept}
+    with writing(folder):
+        if target.files is None:
+            return
+        require_finite(tensors)
+        folder.storage.discard_draft()
+        draft = folder.storage.draft()
+        target.files.copy_to(draft, is_adapter=True)
+        target.add_card(draft)
+        if prefixes := target.files.prefixes:
+            with editing(draft / ADAPTER_MARK) as settings:
+                tensors = _for_both_classes(tensors, settings, prefixes)
+        save_file({_peft_name(name): tensors[name] for name in tensors}, draft / ADAPTER_WEIGHTS, {"format": "pt"})
+        shutil.copymode(draft / ADAPTER_MARK, draft / ADAPTER_WEIGHTS)
+        folder.publish(ADAPTER_MARK)
 
 
-def name_base(folder: Path, base: str) -> None:
-    settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-    (folder / ADAPTER_CONFIG).write_text(json.dumps(settings | {"base_model_name_or_path": base}, indent=2))
+def _for_both_classes(tensors: Tensors, settings: Values, prefixes: Mapping[str, str]) -> Tensors:
+    """peft goes by a layer's path, which differs between a text model and the one with its towers."""
+
+    def twin(name: str) -> str:
+        start = next((start for start in prefixes if f"{name}.".startswith(start)), "")
+        return (prefixes.get(start, "") + f"{name}.".removeprefix(start)).removesuffix(".")
+
+    layers = sorted({name.partition(".lora_")[0] for name in tensors if ".lora_" in name})
+    for key in ("rank_pattern", "alpha_pattern"):
+        patterns = list(settings[key].items())
+        for layer in layers:
+            values = [value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", layer)]
+            settings[key] |= {twin(layer): values[0]} if values else {}
+    settings |= {"target_modules": sorted({*layers, *map(twin, layers)}), "exclude_modules": None}
+    settings |= {"layers_to_transform": None, "layers_pattern": None}
+    if saved := settings.get("modules_to_save"):
+        settings["modules_to_save"] = list(dict.fromkeys([*saved, *map(twin, saved)]))
+    if rows := settings.get("trainable_token_indices"):
+        settings["trainable_token_indices"] = {layer.rpartition(".")[2]: ids for layer, ids in rows.items()}
+    return {twin(name): tensor.clone() for name, tensor in tensors.items()} | tensors
 
 
 def _peft_name(name: str) -> str:
     parts = name.split(".")
     kept = [part for before, part in zip(["", *parts], parts, strict=False) if part != NAME or "lora_" not in before]
-    return ".".join(["base_model.model", *kept])
+    return ".".join(["base_model.model", *kept]).replace(f".{ROWS}", ".token_adapter.trainable_tokens_delta")

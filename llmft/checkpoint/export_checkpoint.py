@@ -1,81 +1,135 @@
 """Exports a checkpoint in one CPU process, which needs the model that the run started from only to merge an adapter."""
 
-import copy
+import functools
 import json
-import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
-from transformers import AutoConfig, PreTrainedModel
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedModel
 
-from llmft.checkpoint.base_model import rebuild_model, stored_kind
-from llmft.checkpoint.export import SHARD_BYTES, Reader, write_export
-from llmft.checkpoint.export_adapter import name_base, write_adapter
+from llmft.checkpoint.base_model import find_source, rebuild_model, stored_kind
+from llmft.checkpoint.export import SHARD_BYTES, Precision, Target, write_export
+from llmft.checkpoint.export_adapter import write_adapter
+from llmft.checkpoint.export_folder import ADAPTER_MARK, MODEL_MARK, ExportFolder
 from llmft.checkpoint.manifest import MODEL_FILES
 from llmft.checkpoint.model_card import ModelCard
-from llmft.checkpoint.model_files import write_config
+from llmft.checkpoint.model_files import GENERATION, ModelFiles
 from llmft.checkpoint.reader import Checkpoint
-from llmft.checkpoint.storage import Storage
+from llmft.checkpoint.settings_files import editing
+from llmft.checkpoint.storage import copy_files
 from llmft.checkpoint.training_state import require_same_weights, saved_weights
-from llmft.console import muted
+from llmft.console import muted, say
 from llmft.errors import ConfigError, first_line
+from llmft.hub import loading_errors
 from llmft.model.adapter import adapter_of
 from llmft.model.loading import empty_model
 from llmft.model.merging import merged_weight
+from llmft.model.source_files import named_dtype
 from llmft.model.ties import tie
+from llmft.parallel.hardware import PRECISIONS
 from llmft.scratch import scratch_folder
 
 
 def export_checkpoint(
     checkpoint: Checkpoint,
-    destination: Storage,
+    destination: ExportFolder,
     dtype: torch.dtype | None = None,
     trust_remote_code: bool = False,
     shard_bytes: int = SHARD_BYTES,
     merge_adapter: bool | None = None,
     base: str | None = None,
 ) -> None:
-    """`dtype` and `merge_adapter` default to the run's own. `base` is where an adapter's base model is now."""
+    """`dtype` and `merge_adapter` default to the run's own. `base` is where the run's source is now."""
+    state, is_adapter = checkpoint.state, "base" in checkpoint.state
+    merges = state["identity"].get("export.merge_adapter", True) if merge_adapter is None else merge_adapter
+    if not is_adapter and (not merges or (base is not None and state.get("follows_source"))):
+        option = "--no-merge-adapter" if base is None else "--base"
+        raise ConfigError(f"{option}: {checkpoint} holds a whole model and no adapter; leave the option out.")
     # The checkpoint names weights from llmft's wrapper, which holds the transformers model as `model`.
     saved = {
-        name.removeprefix("model."): stored
-        for name, stored in checkpoint.state["weights"].items()
-        if name.startswith("model.")
+        name.removeprefix("model."): state["weights"][name] for name in state["weights"] if name.startswith("model.")
     }
-    files, settings = _copy_model_files(checkpoint), checkpoint.state["identity"]
-    merges = settings.get("export.merge_adapter", True) if merge_adapter is None else merge_adapter
-    if dtype is None:
-        keeps_masters = not merges and settings.get("export.dtype", "auto") == "auto"
-        dtype = torch.float32 if keeps_masters else getattr(torch, checkpoint.state["export_dtype"])
+    files = _stored_files(checkpoint)
+    if not state.get("follows_source"):
+        files = _from_the_source(checkpoint, files, base, trust_remote_code, must=base is not None and merges)
+    card = ModelCard(state["identity"], state.get("origin"))
+    add_card = functools.partial(card.write, kind=stored_kind(checkpoint), step=checkpoint.step, is_adapter=not merges)
+    target = Target(destination, files, _precision(state, dtype, merges), add_card)
 
-    def read(name: str, dtype: torch.dtype) -> torch.Tensor:
-        tensor = torch.empty(checkpoint.layout(saved[name])[0], dtype=dtype)
-        checkpoint.read_into({saved[name]: tensor})
+    def read(name: str) -> torch.Tensor:
+        shape, dtype = checkpoint.layout(saved[name])
+        checkpoint.read_into({saved[name]: (tensor := torch.empty(shape, dtype=dtype))})
         return tensor
 
-    def add_model_files(folder: Path) -> None:
-        shutil.copytree(files, folder, dirs_exist_ok=True)
-        card = ModelCard(settings, checkpoint.state.get("origin"))
-        card.write(folder, stored_kind(checkpoint), checkpoint.step, is_adapter=not merges)
-
-    destination.discard_draft()
-    if "base" not in checkpoint.state:
-        if base is not None or not merges:
-            option = "--no-merge-adapter" if base is None else "--base"
-            raise ConfigError(f"{option}: {checkpoint} holds a whole model and no adapter; leave the option out.")
-        model = _structure(checkpoint, files, dtype, trust_remote_code)
+    if not is_adapter:
+        model = _structure(checkpoint, files.folder, trust_remote_code)
         _tie_as_saved(model, saved)
         require_same_weights(checkpoint, saved, model.state_dict(keep_vars=True))
-        write_export(model, destination, dtype, read, add_model_files, shard_bytes)
+        write_export(model, read, target, shard_bytes)
     elif merges:
-        model, read_merged = _merged(checkpoint, saved, base, trust_remote_code)
-        write_config(copy.deepcopy(model.config), files, dtype)
-        write_export(model, destination, dtype, read_merged, add_model_files, shard_bytes)
+        source = find_source(checkpoint, base, trust_remote_code)
+        model = rebuild_model(checkpoint, source)
+        adapter, trained = adapter_of(model), saved_weights(model)
+        assert adapter is not None
+        require_same_weights(checkpoint, saved, trained)
+        checkpoint.read_into({saved[name]: weight for name, weight in trained.items()})
+        files.weights = ModelFiles.of(model, stored_kind(checkpoint), None, source).weights
+        write_export(
+            adapter.merged_structure, lambda name: merged_weight(model, name, torch.detach), target, shard_bytes
+        )
     else:
         if base is not None:
-            name_base(files, base)
-        write_adapter(saved, destination, dtype, read, add_model_files)
+            with editing(files.folder / ADAPTER_MARK) as settings:
+                settings |= {"base_model_name_or_path": base} | ({"revision": None} if Path(base).is_dir() else {})
+        write_adapter(saved, read, target)
+
+
+def _precision(state: dict[str, Any], dtype: torch.dtype | None, merges: bool) -> Precision:
+    identity = state["identity"]
+    is_auto = dtype is None and identity.get("export.dtype", "auto") == "auto"
+    computed_in = (
+        named_dtype(name) if (name := state.get("compute_dtype")) else PRECISIONS.get(identity.get("precision"))
+    )
+    return Precision.of_export(
+        dtype or named_dtype(state["export_dtype"]), is_auto, computed_in, "base" in state, merges
+    )
+
+
+def _stored_files(checkpoint: Checkpoint) -> ModelFiles:
+    folder = Path(tempfile.mkdtemp(dir=scratch_folder()))
+    copy_files(
+        {name: checkpoint.file(name) for name in checkpoint.names() if name.startswith(f"{MODEL_FILES}/")}, folder
+    )
+    return ModelFiles.read(folder / MODEL_FILES)
+
+
+def _from_the_source(
+    checkpoint: Checkpoint, stored: ModelFiles, base: str | None, trust_remote_code: bool, must: bool
+) -> ModelFiles:
+    """For a checkpoint that holds its config and tokenizer as transformers saves them, and nothing of its source's."""
+    try:
+        source = find_source(checkpoint, base, trust_remote_code)
+        model, tokenizer = _structure(checkpoint, stored.folder, trust_remote_code), None
+        with loading_errors(str(checkpoint), str(stored.folder)), muted("transformers"):
+            if (stored.folder / GENERATION).exists():
+                model.generation_config = GenerationConfig.from_pretrained(stored.folder)
+            if (stored.folder / "tokenizer_config.json").exists():
+                tokenizer = AutoTokenizer.from_pretrained(stored.folder, trust_remote_code=trust_remote_code)
+                tokenizer.name_or_path = source.pretrained_model_name_or_path
+        files = ModelFiles.of(model, stored_kind(checkpoint), tokenizer, source)
+    except ConfigError:
+        if must:
+            raise
+        say(
+            f"{checkpoint} lacks its source's own files, so the export has only the trained model, as transformers "
+            "saves it. For its towers, processor and licence too, name the model that the run started from with --base."
+        )
+        return stored
+    if (stored.folder / ADAPTER_MARK).exists():
+        copy_files({ADAPTER_MARK: stored.folder / ADAPTER_MARK}, files.folder)
+    return files
 
 
 def _tie_as_saved(model: PreTrainedModel, saved: dict[str, str]) -> None:
@@ -86,31 +140,10 @@ def _tie_as_saved(model: PreTrainedModel, saved: dict[str, str]) -> None:
     tie(model, list(tied.values()))
 
 
-def _merged(
-    checkpoint: Checkpoint, saved: dict[str, str], base: str | None, trust_remote_code: bool
-) -> tuple[PreTrainedModel, Reader]:
-    model = rebuild_model(checkpoint, base, trust_remote_code)
-    adapter, trained = adapter_of(model), saved_weights(model)
-    assert adapter is not None
-    require_same_weights(checkpoint, saved, trained)
-    checkpoint.read_into({saved[name]: weight for name, weight in trained.items()})
-    adapter.merged_structure.config.architectures = [type(model).__name__]
-    return adapter.merged_structure, lambda name, dtype: merged_weight(model, name, torch.detach).to(dtype).contiguous()
-
-
-def _copy_model_files(checkpoint: Checkpoint) -> Path:
-    folder = Path(tempfile.mkdtemp(dir=scratch_folder()))
-    for name in checkpoint.names():
-        if name.startswith(f"{MODEL_FILES}/"):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(checkpoint.file(name), folder / name)
-    return folder / MODEL_FILES
-
-
-def _structure(checkpoint: Checkpoint, files: Path, dtype: torch.dtype, trust_remote_code: bool) -> PreTrainedModel:
-    """The model without weights. Its config in `files` gets the export's dtype."""
+def _structure(checkpoint: Checkpoint, files: Path, trust_remote_code: bool) -> PreTrainedModel:
+    """The model without weights."""
     if (
-        "auto_map" in json.loads((files / "config.json").read_bytes())
+        "auto_map" in json.loads((files / MODEL_MARK).read_bytes())
         and any(files.glob("*.py"))
         and not trust_remote_code
     ):
@@ -120,7 +153,6 @@ def _structure(checkpoint: Checkpoint, files: Path, dtype: torch.dtype, trust_re
     try:
         with muted("transformers"):
             architecture = AutoConfig.from_pretrained(files, trust_remote_code=trust_remote_code)
-            write_config(architecture, files, dtype)
             # A config can name kernels on the hub, which are code too.
             return empty_model(architecture, stored_kind(checkpoint), trust_remote_code, attn_implementation="eager")
     except (ValueError, KeyError, TypeError) as error:

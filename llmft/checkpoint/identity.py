@@ -1,6 +1,7 @@
 """What decides a run's result, in a form that tells what has changed since a checkpoint."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,10 @@ from typing import Any
 from llmft.config import Config
 from llmft.config.dump import dump_config, flattened
 from llmft.model.kinds import BUILT_IN_MODELS
+from llmft.redaction import REDACTED, redacted
 
+# What a later start of the run takes over, and so never differs in.
+TEMPLATE_DATE, COMMITS = "tokenizer.template_date", "commits"
 # Compared by their content, so that files may move.
 _FINGERPRINTED = ("model", "tokenizer", "train_loader.dataset", "eval_loader.dataset", "max_seq_len")
 # With any of these changed, the saved state or the data's position would mean something else.
@@ -42,6 +46,7 @@ _NEUTRAL = (
     "loggers",
     "max_device_memory",
     "packing",
+    "resume_on_changed_data",
     "run_name",
     "samples",
     "save_folder",
@@ -59,6 +64,7 @@ _LEAVE_THE_WEIGHTS = (
     "keep_best",
     "max_duration",
 )
+_LEFT_OUT = re.compile(rf"{REDACTED}|(?<!\\)\$\{{.*\}}")
 
 Identity = dict[str, Any]
 
@@ -72,7 +78,8 @@ class Change:
     def __str__(self) -> str:
         if self.key in _FINGERPRINTED:
             return f"{self.key} (other content)"
-        before, now = ("unset" if value is None else json.dumps(value).strip('"') for value in (self.before, self.now))
+        shown = redacted([self.before, self.now])
+        before, now = ("unset" if value is None else json.dumps(value).strip('"') for value in shown)
         return f"{self.key} (was {before}, is {now})"
 
     @property
@@ -87,11 +94,11 @@ class Change:
         return not _is_under(self.key, _LEAVE_THE_WEIGHTS)
 
 
-def run_identity(config: Config, fingerprints: Mapping[str, str | None]) -> Identity:
+def run_identity(config: Config, fingerprints: Mapping[str, Any]) -> Identity:
     """JSON values by dotted keys. `fingerprints` are those of the model, the tokenizer and each dataset."""
     settings = {
         key: value
-        for key, value in flattened(dump_config(config))
+        for key, value in flattened(dump_config(config, keeps_settings=True))
         if _is_fixed(key) or not _is_under(key, _FINGERPRINTED + _NEUTRAL)
     }
     # Another kind has other examples.
@@ -102,8 +109,23 @@ def run_identity(config: Config, fingerprints: Mapping[str, str | None]) -> Iden
 
 def changes(before: Identity, now: Identity) -> list[Change]:
     """A `load_path` that has been taken out is none: it has done its work."""
-    keys = [key for key in now | before if now.get("load_path") or not key.startswith("load_")]
-    return [Change(key, before.get(key), now.get(key)) for key in keys if before.get(key) != now.get(key)]
+    keys = [key for key in now | before if key != COMMITS and (now.get("load_path") or not key.startswith("load_"))]
+    return [Change(key, before.get(key), now.get(key)) for key in keys if not _is_same(before.get(key), now.get(key))]
+
+
+def _is_same(before: Any, now: Any) -> bool:
+    """What is left out of one as a secret may be anything in the other."""
+    if isinstance(before, dict) and isinstance(now, dict):
+        return before.keys() == now.keys() and all(_is_same(before[key], now[key]) for key in now)
+    if isinstance(before, list) and isinstance(now, list):
+        return len(before) == len(now) and all(map(_is_same, before, now))
+    if before == now or before is None or now is None:
+        return before == now
+    pairs = (str(before), str(now)), (str(now), str(before))
+    return any(
+        len(parts := _LEFT_OUT.split(one)) > 1 and re.fullmatch(".*".join(map(re.escape, parts)), other, re.DOTALL)
+        for one, other in pairs
+    )
 
 
 def _is_fixed(key: str) -> bool:

@@ -1,5 +1,6 @@
 """A checkpoint's commit mark: its format version, and the size and checksum of each of its files."""
 
+import contextlib
 import hashlib
 import json
 import re
@@ -7,10 +8,13 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from llmft.checkpoint.storage import Storage
+from llmft.config.run_files import METRICS
 from llmft.errors import ConfigError
 
 FORMAT_VERSION = 1
-MANIFEST, STATE, METRICS, MODEL_FILES = "manifest.json", "state.json", "metrics.jsonl", "model"
+MANIFEST, STATE, MODEL_FILES = "manifest.json", "state.json", "model"
+# With what a desktop or NFS drops into any folder.
+_OWN_FILE = re.compile(rf"{MANIFEST}|{STATE}|{METRICS}|\.metadata(\.tmp)?|__\d+_\d+\.distcp|(.*/)?\.(DS_Store|nfs\w+)")
 
 Entry = dict[str, Any]
 
@@ -26,6 +30,15 @@ def saved_steps(checkpoints: Storage) -> list[int]:
 
 def begun_steps(checkpoints: Storage) -> list[int]:
     return sorted(int(name[2:]) for name in checkpoints.names() if re.fullmatch(r"ba[1-9][0-9]*", name))
+
+
+def foreign_files(checkpoint: Storage) -> list[str]:
+    """Those that someone else has put into a checkpoint's folder."""
+    others = sorted(name for name in checkpoint.files() if not _OWN_FILE.fullmatch(name))
+    with contextlib.suppress(FileNotFoundError, ConfigError):
+        listed = read_manifest(checkpoint.fetch(MANIFEST), str(checkpoint))
+        return [name for name in others if name not in listed]
+    return [name for name in others if not name.startswith(f"{MODEL_FILES}/")]
 
 
 def entry_of(path: Path) -> Entry:

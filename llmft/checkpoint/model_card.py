@@ -10,9 +10,10 @@ import yaml
 
 from llmft.checkpoint.identity import Identity
 from llmft.config import Config
-from llmft.config.dump import plain_config, without_secrets
+from llmft.config.dump import dump_config
 from llmft.config.schema import DatasetConfig, SourceConfig
 from llmft.data.kinds import Kind
+from llmft.redaction import redacted
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 # As an hf_name, these read the user's own files.
@@ -26,11 +27,12 @@ Origin = dict[str, Any]
 
 def describe_origin(config: Config) -> Origin:
     """JSON values for a checkpoint, whose identity has only checksums of the model and the data."""
-    values, model = plain_config(config), config.model
+    values, model = dump_config(config), config.model
     sources = _sources_of(config.train_loader.dataset)
     origin = {
         "name": config.run_name,
         "base": model.pretrained_model_name_or_path,
+        "revision": model.revision,
         "is_pretrained": model.pretrained,
         "is_on_hub": _is_hub_name(model.pretrained_model_name_or_path),
         "load_path": config.load_path,
@@ -40,7 +42,7 @@ def describe_origin(config: Config) -> Origin:
         "data": {key: _what_is_set(values[key]["dataset"]) for key in config.loaders()},
         "settings": _what_is_set({"max_seq_len": config.max_seq_len, "model.config_overrides": model.config_overrides}),
     }
-    return without_secrets(origin, config)
+    return redacted(origin)
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class ModelCard:
             "## Data",
             _block(origin["data"]) if "data" in origin else "The checkpoint does not name its data.",
             "## Settings",
-            _block(origin.get("settings", {}) | settings),
+            _block(redacted(origin.get("settings", {}) | settings)),
         ]
         (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
@@ -81,6 +83,7 @@ class ModelCard:
     def _summary(self, step: int, is_adapter: bool) -> str:
         origin = self.origin or {}
         base = _code(origin["base"]) if "base" in origin else "a model that the checkpoint does not name"
+        base += f" at {_code(origin['revision'])}" if origin.get("revision") else ""
         if not origin.get("is_pretrained", True):
             base = f"random weights in the architecture of {base}"
         what = "A LoRA adapter" if is_adapter else "A model with LoRA merged in" if self._has_adapter() else "A model"

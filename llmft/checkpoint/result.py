@@ -4,13 +4,13 @@ import tempfile
 from pathlib import Path
 
 from llmft.checkpoint.export_checkpoint import export_checkpoint
+from llmft.checkpoint.export_folder import ADAPTER_MARK, ADAPTER_WEIGHTS, MODEL_MARK, ExportFolder
 from llmft.checkpoint.locations import open_storage
 from llmft.checkpoint.manifest import saved_steps
 from llmft.checkpoint.reader import Checkpoint, find_checkpoint
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.storage import LocalStorage, Storage, storage_errors
 from llmft.errors import ConfigError
-from llmft.model.adapter import ADAPTER_CONFIG
 from llmft.scratch import scratch_folder
 
 _FIX = "name a run's save_folder, a checkpoint, or an exported model"
@@ -33,27 +33,29 @@ def local_result(location: str, key: str, base: str | None, trust_remote_code: b
             return _on_this_machine(export), base
     checkpoint, folder = result_checkpoint(location, key), _new_folder() / "hf"
     print(f"Reading {checkpoint}")
-    export_checkpoint(checkpoint, LocalStorage(folder), None, trust_remote_code, merge_adapter=True, base=base)
+    export_checkpoint(
+        checkpoint, ExportFolder(LocalStorage(folder)), None, trust_remote_code, merge_adapter=True, base=base
+    )
     return folder, None
 
 
 def _usable_export(location: str) -> Storage | None:
     storage, run = open_storage(location), RunFolder(location)
-    if storage.names() & {"config.json", ADAPTER_CONFIG}:
+    if storage.names() & {MODEL_MARK, ADAPTER_MARK}:
         return storage
-    if (status := run.status()) is None or not status.has_export:
+    if (status := run.status()) is None or not run.export.is_complete():
         return None
     # Only a checkpoint knows what the run did to an adapter's base, such as quantizing it.
-    is_whole = "adapter_model.safetensors" not in run.export.names()
-    return run.export if (status.is_finished and is_whole) or not saved_steps(run.checkpoints) else None
+    is_whole = ADAPTER_WEIGHTS not in run.export.storage.names()
+    return run.export.storage if (status.is_finished and is_whole) or not saved_steps(run.checkpoints) else None
 
 
 def _on_this_machine(storage: Storage) -> Path:
     if isinstance(storage, LocalStorage):
         return storage.path
     folder = _new_folder()
-    for name in storage.names():
-        if not (storage / name).names():
+    for name in storage.files():
+        if "/" not in name:
             (folder / name).symlink_to(storage.fetch(name))
     return folder
 

@@ -4,79 +4,103 @@ import contextlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any, cast
 
 from omegaconf import OmegaConf
 
 from llmft.checkpoint.claim import lock_folder
-from llmft.checkpoint.identity import Identity, changes
+from llmft.checkpoint.export_folder import ExportFolder
+from llmft.checkpoint.identity import Identity
 from llmft.checkpoint.locations import open_storage
-from llmft.checkpoint.manifest import METRICS
-from llmft.checkpoint.run_files import CONFIG, FORMAT_VERSION, SAMPLES, STARTS, STATUS
-from llmft.checkpoint.storage import LocalStorage, storage_errors
+from llmft.checkpoint.manifest import saved_steps
+from llmft.checkpoint.storage import LocalStorage, SharedFolder, storage_errors
 from llmft.config import Config
 from llmft.config.dump import dump_config
+from llmft.config.run_files import (
+    CHECKPOINTS,
+    CONFIG,
+    EXPORT,
+    FORMAT_VERSION,
+    METRICS,
+    SAMPLES,
+    SMALL_FILES,
+    STARTS,
+    STATUS,
+)
 from llmft.errors import ConfigError, RunError
+from llmft.redaction import redacted
 from llmft.scratch import scratch_folder
-
-_EXPORT = "hf"
 
 
 @dataclass
 class Status:
     identity: Identity
     is_finished: bool
-    has_export: bool
     stopped_early: bool = False
     best_step: int | None = None
-
-    def has_result_of(self, identity: Identity) -> bool:
-        lacks_export = "export.dtype" in identity and not self.has_export
-        return self.is_finished and not lacks_export and not changes(self.identity, identity)
 
 
 class RunFolder:
     def __init__(self, location: str):
         self.storage = open_storage(location)
-        self.checkpoints = self.storage / "checkpoints"
-        self.export = self.storage / _EXPORT
+        self.checkpoints = self.storage / CHECKPOINTS
         self.path = self.storage.path if isinstance(self.storage, LocalStorage) else None
         """None in an object store."""
+        self.export = ExportFolder(
+            SharedFolder(self.path / EXPORT) if self.path else self.storage / EXPORT, self.storage
+        )
         # An object cannot be appended to, so it is uploaded from a local file now and then.
         self._metrics = ((self.path or scratch_folder()) / METRICS).absolute()
-        self._lock: IO[str] | None = None
+        self._claim: Any = None
         self._samples: dict[int, dict[str, Any]] = {}
 
     def __str__(self) -> str:
         return str(self.storage)
 
+    def reading(self) -> contextlib.AbstractContextManager[None]:
+        """Turns a failure to reach the folder, at start-up, into its message."""
+        in_a_store = "check the bucket's name, the AWS credentials and, for a server of your own, S3_ENDPOINT_URL"
+        fix = in_a_store if self.path is None else "name a folder that you can write to"
+        return storage_errors(ConfigError, f"save_folder: cannot use {self}", fix)
+
     def claim(self) -> None:
-        """Keep other jobs out until `close`, where a file system allows that."""
+        """Keep other jobs out until `close`, where the file system or the store allows that."""
         if self.path is not None:
-            self._lock = lock_folder(self.path)
-            for folder in (self.path, self.path / "checkpoints"):
-                LocalStorage(folder).clear_leftovers()
+            self._claim = lock_folder(self.path)
+        else:
+            # boto3 takes a while to import.
+            from llmft.checkpoint.lease import Lease
+
+            self._claim = Lease(cast(Any, self.storage))
+
+    def require_claim(self) -> None:
+        """Before other ranks write. A lease can pass to another job while this one is stalled."""
+        if self._claim is not None and self.path is None:
+            self._claim.require()
 
     def close(self) -> None:
-        if self._lock is not None:
-            self._lock.close()
+        if self._claim is not None:
+            self._claim.close()
 
     def status(self) -> Status | None:
-        """None in a folder where no run has started."""
-        names = self.storage.names()
-        if STATUS not in names:
+        """None in a folder where no run has started, and where checkpoints make up for a damaged status."""
+        if STATUS not in self.storage.names():
             return None
-        try:
+        version = FORMAT_VERSION
+        with contextlib.suppress(ValueError, KeyError, TypeError):
             status = json.loads(self.storage.fetch(STATUS).read_bytes())
-        except ValueError:
-            status = None
-        if not isinstance(status, dict) or status.get("llmft_format") != FORMAT_VERSION:
-            raise ConfigError(f"save_folder: this llmft cannot read {self}/{STATUS}; name another folder.")
-        outcome = status.get("stopped_early", False), status.get("best_step")
-        return Status(status["identity"], status["finished"], _EXPORT in names, *outcome)
+            if (version := int(status["llmft_format"])) == FORMAT_VERSION:
+                outcome = status.get("stopped_early", False), status.get("best_step")
+                return Status(dict(status["identity"]), status["finished"], *outcome)
+        if version > FORMAT_VERSION:
+            raise ConfigError(f"save_folder: {self}/{STATUS} is from a newer llmft; upgrade llmft to read it.")
+        if not saved_steps(self.checkpoints):
+            raise ConfigError(f"save_folder: {self}/{STATUS} is damaged or not llmft's; name another folder.")
+        return None
 
     def require_nothing_to_lose(self) -> None:
-        if foreign := sorted(self.storage.names() & {CONFIG, METRICS, STARTS, SAMPLES, _EXPORT}):
+        foreign = sorted(self.storage.names() & SMALL_FILES) or [EXPORT] * bool(self.export.storage.names())
+        if foreign:
             raise ConfigError(
                 f"save_folder: {self}/{foreign[0]} is not from a run and would be lost; name another folder."
             )
@@ -84,6 +108,9 @@ class RunFolder:
     def start(self, config: Config | None, identity: Identity, metrics: bytes) -> None:
         """`metrics` are the lines up to the step that the run starts from."""
         with self._writing():
+            for folder in (self.storage, self.checkpoints):
+                if isinstance(folder, LocalStorage):
+                    folder.clear_leftovers()
             self._write_status(identity, finished=False)
             if config is not None:
                 self.storage.put(CONFIG, OmegaConf.to_yaml(dump_config(config)).encode())
@@ -97,7 +124,7 @@ class RunFolder:
 
     def add_start(self, start: dict[str, Any]) -> None:
         """The samples of steps that will be trained again go."""
-        self._write_lines(STARTS, [*self._read_lines(STARTS), start])
+        self._write_lines(STARTS, [*self._read_lines(STARTS), redacted(start)])
         before = self._read_lines(SAMPLES)
         self._samples = {line["step"]: line for line in before if start["step"] and line["step"] <= start["step"]}
         if len(self._samples) != len(before):

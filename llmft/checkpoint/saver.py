@@ -13,8 +13,9 @@ from typing import Any
 from llmft.checkpoint import manifest, write_shards
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.staging import Staging
-from llmft.checkpoint.storage import Storage, storage_errors
+from llmft.checkpoint.storage import Storage, files_in, storage_errors
 from llmft.checkpoint.tree import Tensors
+from llmft.config.run_files import METRICS
 from llmft.console import say
 from llmft.errors import RunError
 from llmft.parallel import ranks
@@ -32,7 +33,7 @@ class Contents:
     tensors: Tensors
     state: dict[str, Any]
     metrics: bytes
-    model_files: Path
+    model_files: Path | None
     best_step: int | None = None
     """Of an earlier checkpoint that must stay."""
 
@@ -89,9 +90,21 @@ class Saver:
             kept = whole if self._keep == -1 else whole[-self._keep :]
             for step in manifest.begun_steps(self._checkpoints):
                 if step < newest and step not in kept and step != best:
-                    (self._checkpoints / f"ba{step}").remove(manifest.MANIFEST)
+                    self._remove(self._checkpoints / f"ba{step}")
         except OSError as error:
             warnings.warn(f"cannot delete old checkpoints in {self._checkpoints} ({error.strerror}).", stacklevel=1)
+
+    def _remove(self, checkpoint: Storage) -> None:
+        if foreign := manifest.foreign_files(checkpoint):
+            warnings.warn(f"{checkpoint} is not deleted, because {foreign[0]} in it is not llmft's.", stacklevel=1)
+        else:
+            checkpoint.remove(manifest.MANIFEST)
+
+    def _make_way(self, name: str) -> None:
+        """For rank 0 alone. The step may have a damaged checkpoint already."""
+        self._folder.require_claim()
+        if manifest.foreign_files(self._checkpoints / name):
+            say(f"{self._checkpoints}/{name} holds files of yours, and is kept as {self._checkpoints.set_aside(name)}")
 
     def _plan(self, tensors: Tensors) -> write_shards.ShardPlan:
         layout = [(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()]
@@ -113,6 +126,9 @@ class Saver:
     def _write(self, contents: Contents, plan: write_shards.ShardPlan, parts: Tensors) -> None:
         storage = self._checkpoints / f"ba{contents.step}"
         try:
+            with self._failing_together(storage):
+                if ranks.rank() == 0:
+                    self._make_way(f"ba{contents.step}")
             with self._failing_together(storage), ThreadPoolExecutor(_files_at_once()) as threads:
                 written = list(threads.map(lambda file: _write_file(storage, file, parts), plan.files))
             by_rank = ranks.to_rank_zero(written, self._group)
@@ -157,11 +173,11 @@ def _write_file(storage: Storage, file: Any, parts: Tensors) -> _Written:
 def _commit(storage: Storage, contents: Contents, plan: write_shards.ShardPlan, written: list[_Written]) -> None:
     draft, entries = storage.draft(), {name: entry for name, entry, _ in written}
     assert plan.metadata is not None
+    assert contents.model_files is not None
     write_shards.write_index(draft, plan.metadata, [result for _, _, results in written for result in results])
     (draft / manifest.STATE).write_text(json.dumps({"step": contents.step} | contents.state))
-    (draft / manifest.METRICS).write_bytes(contents.metrics)
+    (draft / METRICS).write_bytes(contents.metrics)
     shutil.copytree(contents.model_files, draft / manifest.MODEL_FILES, dirs_exist_ok=True)
-    small = {path.relative_to(draft).as_posix(): path for path in sorted(draft.rglob("*")) if path.is_file()}
-    entries |= {name: manifest.entry_of(path) for name, path in small.items() if name not in entries}
+    entries |= {name: manifest.entry_of(path) for name, path in files_in(draft).items() if name not in entries}
     manifest.write_manifest(draft, entries)
     storage.commit(manifest.MANIFEST)

@@ -1,6 +1,5 @@
 """Decides where a run starts: anew, from its own newest checkpoint, from `load_path`, or not at all."""
 
-import datetime
 import json
 import shlex
 from dataclasses import dataclass, field
@@ -11,16 +10,17 @@ from llmft.checkpoint import tree
 from llmft.checkpoint.claim import require_shared
 from llmft.checkpoint.identity import Change, Identity, changes
 from llmft.checkpoint.locations import open_storage
-from llmft.checkpoint.manifest import MANIFEST, METRICS, saved_steps
+from llmft.checkpoint.manifest import MANIFEST, saved_steps
 from llmft.checkpoint.reader import Checkpoint, find_checkpoint, newest_whole
 from llmft.checkpoint.run_folder import RunFolder, Status
-from llmft.checkpoint.storage import storage_errors
 from llmft.config import Config
+from llmft.config.run_files import METRICS
 from llmft.console import say
+from llmft.data.steps import BaseSteps
 from llmft.errors import ConfigError, listed
 from llmft.parallel import ranks
 
-TEMPLATE_DATE = "tokenizer.template_date"
+_TRAINING_DATA = "train_loader.dataset"
 
 
 @dataclass
@@ -36,14 +36,20 @@ class Start:
     saved: list[int] = field(default_factory=list)
     """The steps of the run's own checkpoints, up to the one that it starts from."""
     stopped_early: bool = False
+    compares_after: int = 0
+    """The eval losses up to this step were taken on other data."""
 
     @property
     def step(self) -> int:
         return 0 if self.state is None else self.state.step
 
-    @property
-    def clock(self) -> Timestamp:
-        return Timestamp() if self.state is None else Timestamp(**tree.join(self.state.state["clock"]))
+    def clock(self, steps: BaseSteps | None) -> Timestamp:
+        clock = Timestamp() if self.state is None else Timestamp(**tree.join(self.state.state["clock"]))
+        if steps is None:
+            return clock
+        # Changed data has epochs of another length.
+        epoch, step_in_epoch = divmod(self.step, steps.per_epoch)
+        return clock.copy(epoch=epoch, batch_in_epoch=step_in_epoch)
 
     def owes_evaluation(self, total_steps: int) -> bool:
         """Whether the checkpoint was saved before the evaluation of its step."""
@@ -55,16 +61,17 @@ class Start:
 def find_start(folder: RunFolder, config: Config, identity: Identity, total_steps: int) -> Start:
     """Every rank must call this. It claims the folder, and refuses whatever would lose work in it."""
     found = None
-    with ranks.together(), storage_errors(ConfigError, f"save_folder: cannot use {folder}", _access_fix(folder)):
+    with ranks.together(), folder.reading():
         # On every rank, so that one that cannot reach an object store fails now and not at the first save.
         folder.checkpoints.is_committed(MANIFEST)
         if ranks.rank() == 0:
             if not saved_steps(folder.checkpoints) and folder.status() is None:
                 folder.require_nothing_to_lose()
             folder.claim()
-            found = folder.status(), saved_steps(folder.checkpoints)
-    status, steps = ranks.from_rank_zero(found)  # type: ignore[misc]
-    if status and status.has_result_of(identity):
+            status = folder.status()
+            found = status, saved_steps(folder.checkpoints), _has_result(folder, status, identity)
+    status, steps, has_result = ranks.from_rank_zero(found)  # type: ignore[misc]
+    if status and has_result:
         return Start(identity, is_finished=True, stopped_early=status.stopped_early)
     if folder.path is not None and ranks.world_size() > 1 and (steps or config.save_interval != "never"):
         require_shared(folder.path)
@@ -73,7 +80,9 @@ def find_start(folder: RunFolder, config: Config, identity: Identity, total_step
         checkpoint = _own_checkpoint(folder, steps, config, identity)
         _require_a_way_on(folder, status, identity)
         return _resume(checkpoint, config, identity, total_steps, steps)
-    _protect_result(folder, status, identity)
+    with ranks.together(), folder.reading():
+        if ranks.rank() == 0:
+            _protect_result(folder, status, identity)
     if config.load_path is None:
         return Start(identity)
     checkpoint = find_checkpoint(config.load_path, "load_path")
@@ -84,29 +93,30 @@ def find_start(folder: RunFolder, config: Config, identity: Identity, total_step
     return _resume(checkpoint, config, identity, total_steps, own_steps=[])
 
 
-def first_template_date(folder: RunFolder, config: Config) -> datetime.date | None:
-    """Every rank must call this. A template that writes today's date keeps the first, or a resume would be refused."""
-    status = None
-    with ranks.together(), storage_errors(ConfigError, f"save_folder: cannot use {folder}", _access_fix(folder)):
-        if ranks.rank() == 0:
-            status = folder.status()
-    if status := ranks.from_rank_zero(status):
-        day = status.identity.get(TEMPLATE_DATE)
-    elif config.load_path is not None and not config.load_weights_only:
-        day = find_checkpoint(config.load_path, "load_path").state["identity"].get(TEMPLATE_DATE)
-    else:
-        day = None
-    return datetime.date.fromisoformat(day) if day else None
+def require_same_examples(start: Start, config: Config, steps: BaseSteps) -> None:
+    """Every rank must call this. An index of shards may hold only their sizes, which other rows can have too."""
+    checkpoint, change = start.state, Change(_TRAINING_DATA, None, None)
+    if checkpoint is None or checkpoint.state["identity"].get(_TRAINING_DATA) != start.identity[_TRAINING_DATA]:
+        return
+    with ranks.together():
+        if (saved := checkpoint.state.get("last_examples")) and saved != steps.checksum(start.step - 1):
+            if not config.resume_on_changed_data:
+                raise _refusal(checkpoint, [change], is_data=True)
+            say(f"Changed since then, and applied from here on: {change}")
 
 
-def _access_fix(folder: RunFolder) -> str:
-    if folder.path is None:
-        return "check the bucket's name, the AWS credentials and, for a server of your own, S3_ENDPOINT_URL"
-    return "name a folder that you can write to"
+def _has_result(folder: RunFolder, status: Status | None, identity: Identity) -> bool:
+    if status is None or not status.is_finished or changes(status.identity, identity):
+        return False
+    if "export.dtype" not in identity or folder.export.is_whole():
+        return True
+    say(f"{folder.export} is missing or damaged, and will be written again.")
+    return False
 
 
 def _protect_result(folder: RunFolder, status: Status | None, identity: Identity) -> None:
-    if status and (status.is_finished or status.has_export) and (changed := changes(status.identity, identity)):
+    changed = changes(status.identity, identity) if status else []
+    if status and changed and (status.is_finished or folder.export.storage.names()):
         raise ConfigError(
             f"save_folder: {folder} holds the result of a run that differs in {listed(changed, 'and', 4)}, and no "
             "checkpoint to go on from; name another folder, or delete this one."
@@ -153,16 +163,15 @@ def _resume(
     checkpoint: Checkpoint, config: Config, identity: Identity, total_steps: int, own_steps: list[int]
 ) -> Start:
     changed = [change for change in changes(checkpoint.state["identity"], identity) if not _is_load_key(change)]
-    anew = f"load_path={shlex.quote(str(checkpoint))} load_weights_only=true and another save_folder"
     # Losses on two evaluation sets cannot be compared.
     compared = ("eval_loader.dataset", "eval_loader.drop_last") if config.keeps_best else ()
     has_losses = "eval_loader.dataset" in checkpoint.state["identity"]
     refused = [change for change in changed if change.forbids_resuming or (has_losses and change.is_under(*compared))]
-    if refused:
-        raise ConfigError(
-            f"cannot resume from {checkpoint}, because this run differs in {listed(refused, 'and')}; "
-            f"undo that, or start anew from its weights with {anew}."
-        )
+    is_data = all(change.key.endswith(".dataset") for change in refused)
+    if refused and not (is_data and config.resume_on_changed_data):
+        raise _refusal(checkpoint, refused, is_data)
+    has_other_losses = any(change.key == "eval_loader.dataset" for change in changed)
+    compares_after = checkpoint.step if has_losses and has_other_losses else checkpoint.state.get("compares_after", 0)
     if checkpoint.step > total_steps:
         raise ConfigError(
             f"max_duration: it ends at step {total_steps}, but {checkpoint} has come further; "
@@ -180,7 +189,18 @@ def _resume(
         metrics = checkpoint.file(METRICS).read_bytes()
     saved = [step for step in own_steps if step <= checkpoint.step]
     damaged = own_steps[len(saved) :]
-    return Start(identity, weights=checkpoint, state=checkpoint, damaged=damaged, metrics=metrics, saved=saved)
+    return Start(identity, False, checkpoint, checkpoint, damaged, metrics, saved, compares_after=compares_after)
+
+
+def _refusal(checkpoint: Checkpoint, refused: list[Change], is_data: bool) -> ConfigError:
+    ways = ["undo that"] + ["go on with resume_on_changed_data=true"] * is_data
+    if any(change.key == "model" for change in refused) and (checkpoint.state.get("origin") or {}).get("is_on_hub"):
+        ways.append("name the commit that it started from in model.revision")
+    anew = f"load_path={shlex.quote(str(checkpoint))} load_weights_only=true and another save_folder"
+    return ConfigError(
+        f"cannot resume from {checkpoint}, because this run differs in {listed(refused, 'and')}; "
+        f"{', '.join(ways)}, or start anew from its weights with {anew}."
+    )
 
 
 def _is_load_key(change: Change) -> bool:

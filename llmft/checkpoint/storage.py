@@ -2,16 +2,24 @@
 
 import abc
 import contextlib
+import itertools
 import os
+import re
 import shutil
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from llmft.errors import ConfigError, RunError, first_line
+from llmft.errors import ConfigError, RunError, disk_problem
+
+# A stored run may hold some without llmft's name.
+_LEFTOVER = re.compile(r"\.(.+\.llmft|hf|ba\d+)\.(partial|removed)")
 
 
 class Storage(abc.ABC):
     """A folder, which need not exist. Every failure is an `OSError`, and `str` gives the folder's name."""
+
+    is_local = False
 
     @abc.abstractmethod
     def __truediv__(self, name: str) -> "Storage": ...
@@ -19,6 +27,14 @@ class Storage(abc.ABC):
     @abc.abstractmethod
     def names(self) -> set[str]:
         """Of the files and folders directly in it."""
+
+    @abc.abstractmethod
+    def files(self) -> set[str]:
+        """At any depth."""
+
+    @abc.abstractmethod
+    def size(self, name: str) -> int | None:
+        """Of a file, or None if there is none."""
 
     @abc.abstractmethod
     def is_committed(self, mark: str) -> bool:
@@ -54,9 +70,25 @@ class Storage(abc.ABC):
     def remove(self, mark: str) -> None:
         """Delete the folder, so that an interruption leaves nothing that counts as committed."""
 
+    @abc.abstractmethod
+    def delete(self, name: str) -> None:
+        """One file."""
+
+    def set_aside(self, name: str) -> str:
+        """Give a file or a folder a name that nothing else has, and return that."""
+        names = (f"{name}.kept{number if number > 1 else ''}" for number in itertools.count(1))
+        new_name = next(new for new in names if self.size(new) is None and not (self / new).names())
+        self._rename(name, new_name)
+        return new_name
+
+    @abc.abstractmethod
+    def _rename(self, name: str, new_name: str) -> None: ...
+
 
 class LocalStorage(Storage):
     """Drafts are hidden folders beside their final place, and a commit is a rename."""
+
+    is_local = True
 
     def __init__(self, path: Path, absolute: Path | None = None):
         self.path = path.expanduser()
@@ -75,6 +107,12 @@ class LocalStorage(Storage):
     def names(self) -> set[str]:
         return set(os.listdir(self._absolute)) if self._absolute.exists() else set()
 
+    def files(self) -> set[str]:
+        return set(files_in(self._absolute))
+
+    def size(self, name: str) -> int | None:
+        return path.stat().st_size if (path := self._absolute / name).is_file() else None
+
     def is_committed(self, mark: str) -> bool:
         return self._absolute.is_dir()
 
@@ -83,7 +121,7 @@ class LocalStorage(Storage):
         return self._absolute / name
 
     def put(self, name: str, content: bytes) -> None:
-        partial = self._absolute / f".{name}.partial"
+        partial = self._absolute / f".{name}.llmft.partial"
         partial.write_bytes(content)
         _flush(partial)
         partial.replace(self._absolute / name)
@@ -107,36 +145,62 @@ class LocalStorage(Storage):
         _flush(self._absolute.parent)
 
     def remove(self, mark: str) -> None:
-        if self._absolute.exists():
+        if self._absolute.is_symlink():
+            self._absolute.unlink()
+        elif self._absolute.exists():
             shutil.rmtree(self._beside("removed"), ignore_errors=True)
             # What a network file system still holds open is cleared at the next start.
             shutil.rmtree(self._absolute.rename(self._beside("removed")), ignore_errors=True)
 
+    def delete(self, name: str) -> None:
+        (self._absolute / name).unlink()
+
     def clear_leftovers(self) -> None:
         """Delete what a killed job was writing or removing in this folder."""
-        for leftover in [*self._absolute.glob(".*.partial"), *self._absolute.glob(".*.removed")]:
-            shutil.rmtree(leftover, ignore_errors=True)
+        for name in filter(_LEFTOVER.fullmatch, self.names()):
+            shutil.rmtree(self._absolute / name, ignore_errors=True)
+
+    def _rename(self, name: str, new_name: str) -> None:
+        (self._absolute / name).rename(self._absolute / new_name)
 
     def _beside(self, stage: str) -> Path:
-        return self._absolute.with_name(f".{self._absolute.name}.{stage}")
+        return self._absolute.with_name(f".{self._absolute.name}.llmft.{stage}")
 
 
-class EmptyFolder(LocalStorage):
-    """One that the user has made, and that must stay: it may be a mount, a link or their working directory."""
+class SharedFolder(LocalStorage):
+    """A commit adds to what is in it. It stays itself: it may be a mount, a link or the user's working directory."""
 
     def names(self) -> set[str]:
         return super().names() - {self._beside("partial").name}
 
     def commit(self, mark: str) -> None:
-        for path in sorted(self.draft().iterdir(), key=lambda path: path.name == mark):
-            _flush(path.rename(self._absolute / path.name))
+        draft, folder = self.draft(), self._absolute.resolve()
+        for path in draft.rglob("*"):
+            _flush(path)
+        if not folder.exists():
+            _flush(draft.rename(folder).parent)
+            return
+        for name, path in sorted(files_in(draft).items(), key=lambda file: file[0] == mark):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            path.rename(folder / name)
+        _flush(folder)
         self.discard_draft()
 
-    def remove(self, mark: str) -> None:
-        pass
-
     def _beside(self, stage: str) -> Path:
-        return self._absolute / f".{stage}"
+        folder = self._absolute.resolve()
+        return folder / f".llmft.{stage}" if folder.exists() else folder.with_name(f".{folder.name}.llmft.{stage}")
+
+
+def files_in(folder: Path) -> dict[str, Path]:
+    """At any depth, by their names within it."""
+    return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def copy_files(files: Mapping[str, Path], folder: Path) -> None:
+    """Their content alone: the hub's cache has links, and files that cannot be written."""
+    for name, path in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / name)
 
 
 def _flush(path: Path) -> None:
@@ -159,17 +223,10 @@ def storage_errors(kind: type[Exception], failure: str, fix: str) -> Iterator[No
     except (ConfigError, RunError):
         raise
     except Exception as error:
-        if (cause := _storage_cause(error)) is None:
+        if (cause := disk_problem(error)) is None:
             raise
         raise kind(f"{failure} ({cause}); {fix}.") from error
 
 
-def _storage_cause(error: BaseException | None) -> str | None:
-    # torch.save hides the OSError behind its own failure to close the file; safetensors and tokenizers only quote it.
-    while error is not None:
-        if isinstance(error, OSError):
-            return error.strerror or first_line(error)
-        if "(os error" in str(error):
-            return first_line(error)
-        error = error.__context__
-    return None
+def writing_scratch() -> contextlib.AbstractContextManager[None]:
+    return storage_errors(RunError, f"cannot write to {tempfile.gettempdir()}", "make room there, or set TMPDIR")

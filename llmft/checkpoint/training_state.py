@@ -15,6 +15,7 @@ from llmft.compat import VERSIONS
 from llmft.errors import ConfigError, listed
 from llmft.model.adapter import adapter_of
 from llmft.model.ties import tied_names
+from llmft.model.token_rows import ROWS
 from llmft.parallel import ranks
 from llmft.parallel.shard import reshard
 from llmft.parallel.tensors import zeros_beside
@@ -73,6 +74,8 @@ def load_weights(checkpoint: Checkpoint, model: nn.Module) -> None:
             f"load_path: {checkpoint} holds {kind}, unlike this run; turn it into a model with `llmft export`, "
             "and name that in model.pretrained_model_name_or_path."
         )
+    if (adapter := adapter_of(model)) and adapter.row_token_ids != checkpoint.state["base"].get("row_token_ids", []):
+        weights, saved = ({name: each[name] for name in each if not name.endswith(ROWS)} for each in (weights, saved))
     with ranks.together():
         require_same_weights(checkpoint, saved, weights)
         checkpoint.read_into({saved[name]: weight for name, weight in weights.items()})

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from llmft import __version__
 from llmft.cli import export, generate, init, inspect, launch, plan, prepare, report, schema, train
 from llmft.entry import exit_for
-from llmft.errors import ConfigError, RunError
+from llmft.errors import ConfigError
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if rest:
             _take_as_overrides(arguments, rest)
         sys.exit(arguments.run(arguments))
-    except (ConfigError, RunError) as error:
+    except Exception as error:
         exit_for(error)
 
 

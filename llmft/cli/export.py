@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=typing.get_args(ExportDtype), default="auto", help="default: the run's")
     parser.add_argument("--max-shard-size", metavar="GB", type=float, default=2, help="bounds memory too (default: 2)")
     parser.add_argument("--merge-adapter", action=argparse.BooleanOptionalAction, help="default: as the run says")
-    parser.add_argument("--base", metavar="MODEL", help="where an adapter's base model is, if it has moved")
+    parser.add_argument("--base", metavar="MODEL", help="where the model that the run started from is, if it has moved")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the code that the model brought")
 
 
@@ -29,11 +29,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError(f"--max-shard-size: {arguments.max_shard_size} is not valid; use gigabytes, such as 2.")
     # Imported only now, so that `llmft --help` answers at once.
     from llmft.checkpoint.export_checkpoint import export_checkpoint
+    from llmft.checkpoint.export_folder import ExportFolder
     from llmft.checkpoint.result import result_checkpoint
     from llmft.model.source_files import named_dtype
 
     quieten_libraries()
-    destination = empty_destination(arguments.out)
+    destination = ExportFolder(empty_destination(arguments.out))
     checkpoint = result_checkpoint(arguments.source, _SOURCE)
     dtype = None if arguments.dtype == "auto" else named_dtype(arguments.dtype)
     shard_bytes = int(arguments.max_shard_size * 1e9)
@@ -52,9 +53,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def empty_destination(out: str) -> typing.Any:
     from llmft.checkpoint.locations import open_storage
-    from llmft.checkpoint.storage import EmptyFolder, storage_errors
+    from llmft.checkpoint.storage import SharedFolder, storage_errors
 
-    destination = EmptyFolder(Path(out)) if Path(out).is_dir() else open_storage(out)
+    destination = open_storage(out) if out.startswith("s3://") else SharedFolder(Path(out))
     with storage_errors(ConfigError, f"--out: cannot use {destination}", "name a new or empty folder"):
         is_taken = bool(destination.names())
     if is_taken:

@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
-        data, tokenizer, kind = read_data(config)
+        data, tokenizer, kind = read_data(config, checks_training=True)
         dataset = preview.sampled(data)
     examples = preview.first_examples(dataset, arguments.limit, masking_of(config, "train_loader", tokenizer, kind))
     if arguments.json:
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def read_data(config: Config) -> tuple[Any, Any, Any]:
+def read_data(config: Config, checks_training: bool = False) -> tuple[Any, Any, Any]:
     """The training set, the tokenizer and the model's kind."""
     from llmft.data.sets import build_datasets, read_dataset
     from llmft.data.tokenizer import load_tokenizer
@@ -57,4 +57,8 @@ def read_data(config: Config) -> tuple[Any, Any, Any]:
     datasets = build_datasets(
         config, lambda loader, key: read_dataset(config, loader, key, tokenizer, architecture, kind)
     )
+    if checks_training:
+        from llmft.cli.preflight import check_as_training_would
+
+        check_as_training_would(config, architecture, kind, tokenizer, datasets)
     return datasets["train_loader"], tokenizer, kind

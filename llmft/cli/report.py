@@ -9,6 +9,7 @@ from llmft.config.validate import check_location
 from llmft.errors import ConfigError
 
 _PAGE = "report.html"
+_MARK, _MOST_BYTES_TO_THE_MARK = b" &middot; llmft report</title>", 2**16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,12 +35,23 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _write(page: bytes, out: str) -> None:
+    if out.endswith("/") or (out.startswith("s3://") and out.count("/") < 3) or Path(out).expanduser().is_dir():
+        raise ConfigError(f"--out: {out} is a folder; name a file, such as {out.rstrip('/')}/{_PAGE}.")
     if out.startswith("s3://"):
-        folder, _, name = out.removeprefix("s3://").rpartition("/")
-        if not folder or not name:
-            raise ConfigError(f"--out: {out} is a folder; name a file, such as {out.rstrip('/')}/{_PAGE}.")
-        open_storage(f"s3://{folder}").put(name, page)
+        location, _, name = out.rpartition("/")
+        folder = open_storage(location)
+        if folder.size(name):
+            _require_report(folder.fetch(name), out)
+        folder.put(name, page)
     else:
-        path = Path(out).expanduser()
+        if (path := Path(out).expanduser()).is_file() and path.stat().st_size:
+            _require_report(path, out)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(page)
+
+
+def _require_report(path: Path, out: str) -> None:
+    with path.open("rb") as file:
+        start = file.read(_MOST_BYTES_TO_THE_MARK)
+    if not start.lstrip().startswith(b"<!doctype html>") or _MARK not in start:
+        raise ConfigError(f"--out: {out} is no report of llmft's and would be overwritten; name another file.")

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from llmft.config import Config
-from llmft.config.dump import SHORTEST_SECRET, is_secret
 from llmft.errors import ConfigError
+from llmft.redaction import SHORTEST_SECRET, is_secret, looks_secret
 
 MARK = "# Written by `llmft launch`, which replaces this file while this line is in it."
-_URL_PASSWORD = re.compile(r"://[^/@\s$]+@")
 
 
 def job_name(config: Config) -> str:
@@ -47,7 +46,7 @@ def refuse_secrets(values: Mapping[str, Any], config: Config) -> None:
 
 def _holds_secret(key: str, text: str) -> bool:
     is_switch = text.lower() in ("none", "true", "false")
-    return bool(_URL_PASSWORD.search(text)) or (not is_switch and is_secret(key.rpartition(".")[2], text))
+    return looks_secret(text) or (not is_switch and is_secret(key.rpartition(".")[2], text))
 
 
 def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

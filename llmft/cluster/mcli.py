@@ -35,7 +35,7 @@ def run_file(config: Config, parameters: Any, overrides: Sequence[str], platform
         "name": job_name(config),
         "image": platform.image or IMAGE,
         "compute": {"gpus": platform.gpus} | ({"cluster": platform.cluster} if platform.cluster else {}),
-        "scheduling": {"max_retries": platform.max_retries},
+        "scheduling": {"max_retries": platform.max_retries, "retry_on_system_failure": platform.max_retries > 0},
     }
     commands = [shlex.join(["exec", "llmft", "train", PARAMETERS, *overrides])]
     if platform.repo:

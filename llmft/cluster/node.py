@@ -16,8 +16,6 @@ import threading
 import time
 from typing import IO, Any
 
-import psutil
-
 from llmft.entry import FAILED
 from llmft.signals import STOP_SIGNALS, STOPPED
 
@@ -34,9 +32,6 @@ def main() -> int:
         return FAILED
     os.environ.update(settings["variables"])
     address = os.environ["SSH_CONNECTION"].split()[2]
-    # Gloo would go by the host's name, which often stands for a loopback address.
-    if interface := _interface_of(address):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     greeting = {"address": address, "port": _free_port(), "ranks": settings["ranks"] or _count_gpus() or 1}
     print(GREETING + json.dumps(greeting), flush=True)
     while (place := messages.get()) == 0:
@@ -89,11 +84,6 @@ def _relay(output: IO[bytes]) -> None:
         with contextlib.suppress(OSError):
             while line:
                 line = line[os.write(1, line) :]
-
-
-def _interface_of(address: str) -> str | None:
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, own in interfaces if any(entry.address == address for entry in own)), None)
 
 
 def _free_port() -> int:

@@ -1,43 +1,44 @@
 """A config as plain values that load again, with its secrets left out."""
 
 import dataclasses
-import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from llmft.config.interpolation import Place, Reference
 from llmft.config.schema import Config
 from llmft.config.types import Component
+from llmft.redaction import hide, redacted, secrets_in
 
-REDACTED = "<redacted>"
-# Not every name that ends in "token": pad_token and its kin are settings.
-_SECRET_NAME = re.compile(
-    r"^token$|(auth|access|api|hf|hub|session|bearer|github|refresh)_?token"
-    r"|secret|passw(or)?d|credential|authorization|(api|access|private)[_-]?key",
-    re.IGNORECASE,
-)
-# Other names that end so are secret where the value looks like a key: `eos_token: </s>` does not.
-_KEY_NAME = re.compile(r"(token|key)$", re.IGNORECASE)
-_KEY_VALUE = re.compile(r"[\w.+/=-]{16,}")
-_URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
-_URL_PARAMETER = re.compile(r"([?&;][\w.-]*(?:token|key|secret|passw(?:or)?d|pwd|sig|signature)=)([^&;#\s]+)", re.I)
-# A shorter value would be found inside innocent text.
-SHORTEST_SECRET = 8
+# Their values go to other people's code, so any of them may be a secret.
+_FREE_SECTIONS = {"variables", "algorithms", "callbacks", "loggers", "kwargs", "hf_kwargs", "optimizer", "scheduler"}
+_OWN_ARGUMENTS = {("optimizer", "name"), ("scheduler", "name"), ("scheduler", "t_warmup"), ("scheduler", "t_max")}
+_VARIABLE = re.compile(r"\bvariables((?:\.[\w-]+)*)")
 
 
-def dump_config(config: Config) -> dict[str, Any]:
-    return _escaped(without_secrets(plain_config(config), config))
+def dump_config(config: Config, keeps_settings: bool = False) -> dict[str, Any]:
+    """A value from the environment stands as its reference.
+
+    With `keeps_settings`, numbers and llmft's own settings stand as their values all the same.
+    """
+    hide(secrets_in(values := _plain(config)))
+    values["variables"] = _used(values["variables"], config.references)
+
+    def text_at(place: Place, value: Any) -> str | None:
+        reference = config.references.get(place)
+        if reference is None or not reference.reads_environment or reference.value != value:
+            return None
+        return None if keeps_settings and not _may_be_secret(place, value) else redacted(reference.text)
+
+    return _with_references(values, _escaped(redacted(values)), (), text_at)
 
 
-def plain_config(config: Config) -> dict[str, Any]:
-    """With its secrets."""
-    return _plain(config)
-
-
-def without_secrets(value: Any, config: Config) -> Any:
-    """Text or plain values, less what looks like a secret and what is one in the config or the environment."""
-    secrets = {*_secrets(_plain(config)), *_secrets(os.environ)}
-    return _redacted(value, sorted((text for text in secrets if len(text) >= SHORTEST_SECRET), key=len, reverse=True))
+def hide_secrets_of(values: dict[str, Any], references: Mapping[Place, Reference]) -> None:
+    """Text from the environment counts as one, unless it is part of a setting of llmft's own, such as a path."""
+    hide(secrets_in(values))
+    own = [str(value) for key, value in flattened(values) if not _is_free(tuple(key.split(".")))]
+    texts = (each.value for each in references.values() if each.reads_environment and isinstance(each.value, str))
+    hide(text for text in texts if not any(text in setting for setting in own))
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -60,30 +61,45 @@ def _plain(value: Any) -> Any:
     return {name: _plain(item) for name, item in value.items()} if isinstance(value, dict) else value
 
 
-def is_secret(name: Any, value: Any) -> bool:
-    if value is None or isinstance(value, bool):
-        return False
-    return bool(_SECRET_NAME.search(str(name)) or (_KEY_NAME.search(str(name)) and _KEY_VALUE.fullmatch(str(value))))
+def _is_free(place: Place) -> bool:
+    return not _FREE_SECTIONS.isdisjoint(place[:-1]) and place not in _OWN_ARGUMENTS
 
 
-def _secrets(values: Mapping[Any, Any]) -> Iterator[str]:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from _secrets(value)
-        elif is_secret(name, value):
-            yield str(value)
+def _may_be_secret(place: Place, value: Any) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return _is_free(place) and not all(isinstance(item, int | float) for item in items)
 
 
-def _redacted(value: Any, secrets: list[str]) -> Any:
-    if isinstance(value, dict):
-        return {name: REDACTED if is_secret(name, item) else _redacted(item, secrets) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_redacted(item, secrets) for item in value]
-    if not isinstance(value, str):
-        return value
-    for secret in secrets:
-        value = value.replace(secret, REDACTED)
-    return _URL_PARAMETER.sub(rf"\1{REDACTED}", _URL_LOGIN.sub(REDACTED, value))
+def _used(variables: dict[str, Any], references: Mapping[Place, Reference]) -> dict[str, Any]:
+    wanted: set[Place] = set()
+
+    def is_wanted(place: Place) -> bool:
+        return any(place[: len(other)] == other or other[: len(place)] == place for other in wanted)
+
+    def kept(section: dict[str, Any], place: Place) -> dict[str, Any]:
+        return {
+            name: kept(value, (*place, str(name))) if isinstance(value, dict) else value
+            for name, value in section.items()
+            if is_wanted((*place, str(name)))
+        }
+
+    while True:
+        texts = (each.text for place, each in references.items() if place[0] != "variables" or is_wanted(place[1:]))
+        found = {tuple(path.split(".")[1:]) for text in texts for path in _VARIABLE.findall(text)}
+        if found == wanted:
+            return kept(variables, ())
+        wanted = found
+
+
+def _with_references(value: Any, shown: Any, place: Place, text_at: Callable[[Place, Any], str | None]) -> Any:
+    """`shown` is `value` as it may be written."""
+    if (text := text_at(place, value)) is not None:
+        return text
+    if isinstance(shown, dict):
+        return {name: _with_references(value[name], item, (*place, name), text_at) for name, item in shown.items()}
+    if isinstance(shown, list):
+        return [_with_references(value[at], item, (*place, at), text_at) for at, item in enumerate(shown)]
+    return shown
 
 
 def _escaped(value: Any) -> Any:

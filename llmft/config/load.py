@@ -2,16 +2,19 @@
 
 import codecs
 import io
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
+from omegaconf.errors import OmegaConfBaseException
 
 from llmft.config import foundry
 from llmft.config.convert import convert
+from llmft.config.dump import hide_secrets_of
+from llmft.config.interpolation import MOST_CHARACTERS, TOO_DEEP, TOO_LARGE, explained, resolve
 from llmft.config.schema import Config
 from llmft.config.validate import validate
 from llmft.errors import ConfigError, first_line
@@ -23,20 +26,35 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str]
         tree = OmegaConf.create(dict(source)) if isinstance(source, Mapping) else read_yaml(Path(source))
         for number, override in enumerate(overrides, start=1):
             _apply(override, number, tree)
-        values = cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
+        values, references = resolve(tree)
+    except RecursionError:
+        raise ConfigError(f"config: {TOO_DEEP}") from None
     except OmegaConfBaseException as error:
-        fix = "define it in the file" if isinstance(error, InterpolationKeyError) else "mend or set this value"
-        raise ConfigError(f"{error.full_key or 'config'}: {first_line(error)}; {fix}.") from None
-    notices = foundry.adopt(values) if foundry.is_from_foundry(values) else []
-    config = convert(values, Config)
-    config.notices = notices
-    validate(config)
+        raise explained(error) from None
+    hide_secrets_of(values, references)
+    try:
+        notices = foundry.adopt(values) if foundry.is_from_foundry(values) else []
+        config = convert(values, Config)
+        config.notices, config.references = notices, references
+        validate(config)
+    except ConfigError as error:
+        message = str(error)
+        for reference in references.values():
+            if reference.reads_environment and isinstance(reference.value, str):
+                message = re.sub(
+                    f"([\"']){re.escape(reference.value)}\\1", reference.text.replace("\\", r"\\"), message
+                )
+        raise ConfigError(message) from None
     return config
 
 
 def read_yaml(path: Path) -> DictConfig:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            # No encoding takes more than four bytes a character.
+            data = file.read(4 * MOST_CHARACTERS + 1)
+        if len(data) > 4 * MOST_CHARACTERS:
+            raise ConfigError(f"{path}: {TOO_LARGE}")
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}; name a YAML file, or make one with `llmft init DIR`.") from None
@@ -46,7 +64,11 @@ def read_yaml(path: Path) -> DictConfig:
         if not isinstance(yaml.compose(text), yaml.MappingNode):
             raise ConfigError(f"{path}: the file holds no `key: value` lines; `llmft init DIR` writes an example.")
         return cast(DictConfig, OmegaConf.load(io.StringIO(text)))
+    except RecursionError:
+        raise ConfigError(f"{path}: {TOO_DEEP}") from None
     except yaml.MarkedYAMLError as error:
+        if limit := re.search("recursive|expan[ds]", error.problem or ""):
+            raise ConfigError(f"{path}: {TOO_DEEP if limit[0] == 'recursive' else TOO_LARGE}") from None
         # PyYAML's own message quotes the line, which may hold a secret.
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(f"{path}{line}: {error.problem}; check the indentation (spaces only) and quotes.") from None
@@ -62,7 +84,13 @@ def _apply(override: str, number: int, tree: DictConfig) -> None:
         # Not echoed: after a stray space it is a value, perhaps a secret one.
         raise ConfigError(f"override {number}: write key=value with no spaces, such as optimizer.lr=1e-4.")
     try:
+        # Nesting too deep is an error to this parser, and a crash to OmegaConf's faster one.
+        yaml.compose(text)
         parsed = OmegaConf.from_dotlist([f"value={text}"])
+    except RecursionError:
+        raise ConfigError(f"{key}: {TOO_DEEP}") from None
+    except OmegaConfBaseException as error:
+        raise explained(error, key) from None
     except (yaml.YAMLError, ValueError):
         raise ConfigError(f"{key}: the override's value is not valid YAML; put it in quotes if it is text.") from None
     value = cast(dict[str, Any], OmegaConf.to_container(parsed))["value"]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from llmft.config.interpolation import Place, Reference
 from llmft.config.types import (
     Component,
     Count,
@@ -47,6 +48,7 @@ Column = Literal[
 class ModelConfig:
     name: Text = "auto"
     pretrained_model_name_or_path: Text
+    revision: Text | None = None
     pretrained: bool = True
     config_overrides: dict[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
@@ -95,6 +97,7 @@ class DatasetConfig(SourceConfig):
     holdout: Holdout = 0
     target_responses: Literal["all", "last"] = "all"
     overlong: Literal["truncate", "drop", "error"] = "truncate"
+    bad_rows: Literal["error", "skip"] = "error"
     mlm_probability: Share | None = None
 
     def of_stream(self, name: str) -> "DatasetConfig":
@@ -182,14 +185,19 @@ class Config:
     save_interval: SaveInterval = "500ba"
     save_num_checkpoints_to_keep: KeepCount = 2
     autoresume: bool = True
+    resume_on_changed_data: bool = False
     load_path: Text | None = None
     load_weights_only: bool = False
     export: ExportConfig | None = field(default_factory=ExportConfig)
 
     def __post_init__(self) -> None:
         self.run_name = self.run_name or Path(self.save_folder).resolve().name
+        # These are no keys.
         self.notices: list[str] = []
-        """What loading has to tell about the file. It is no key."""
+        """What loading has to tell about the file."""
+        self.references: dict[Place, Reference] = {}
+        self.commits: dict[str, str] = {}
+        """Of each hub repository that the run reads, by its name."""
 
     @property
     def keeps_best(self) -> bool:

@@ -1,12 +1,13 @@
 """Rules between keys."""
 
+import os
 import re
 
 from llmft.config.adapter import check_adapter
-from llmft.config.dump import is_secret
 from llmft.config.schema import Config, FSDPConfig
 from llmft.config.sources import check_sources
 from llmft.errors import ConfigError
+from llmft.redaction import is_secret
 
 
 def validate(config: Config) -> None:
@@ -20,6 +21,8 @@ def validate(config: Config) -> None:
                 f"tokenizer.kwargs.{name}: transformers would copy this secret into the exported tokenizer; "
                 "remove it, and set HF_TOKEN for a gated model."
             )
+    if config.model.revision is not None and os.path.isdir(config.model.pretrained_model_name_or_path):
+        raise ConfigError("model.revision: a local folder has no revisions; remove the key, or name a hub model.")
     check_location(config.save_folder, "save_folder")
     if config.load_path is not None:
         check_location(config.load_path, "load_path")

@@ -3,8 +3,10 @@
 import contextlib
 import fcntl
 import functools
+import hashlib
 import json
 import os
+import re
 import shutil
 import time
 import uuid
@@ -13,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from llmft.data.account import Account
 from llmft.data.dataset import Dataset
@@ -20,7 +23,7 @@ from llmft.data.stored import ENTRIES, ENTRY, TOKENS, StoredExamples, fingerprin
 from llmft.errors import RunError
 from llmft.scratch import scratch_folder
 
-_SUMMARY = "summary.json"
+_SUMMARY, _CHECKSUM = "summary.json", "checksum"
 _DAYS_UNUSED = 30
 
 Piece = tuple[bytes, bytes, Account]
@@ -42,15 +45,17 @@ def cached(key: str, make: Callable[[], Iterable[Piece]]) -> Dataset:
     """`key` must change with anything that `make` depends on. Of jobs that come together, one makes it."""
     folder = cache_folder("tokens") / key
     try:
-        with _locked(folder.with_suffix(".lock")):
-            if not _is_whole(folder):
-                shutil.rmtree(folder, ignore_errors=True)
-                _remove_unused(folder.parent)
-                _write(folder, make)
-            with contextlib.suppress(OSError):
-                os.utime(folder)
-            summary = json.loads((folder / _SUMMARY).read_bytes())
-            examples = StoredExamples.open(folder, summary["fingerprint"])
+        # First without the lock, so that the ranks check it side by side.
+        if not _is_whole(folder):
+            with _locked(folder.with_suffix(".lock")):
+                if not _is_whole(folder):
+                    shutil.rmtree(folder, ignore_errors=True)
+                    _remove_unused(folder.parent)
+                    _write(folder, make)
+        with contextlib.suppress(OSError):
+            os.utime(folder)
+        summary = json.loads((folder / _SUMMARY).read_bytes())
+        examples = StoredExamples.open(folder, summary["fingerprint"])
     except OSError as error:
         raise RunError(
             f"cannot keep the tokens in {folder.parent} ({error.strerror}); make room there, or set LLMFT_CACHE."
@@ -71,10 +76,17 @@ def _locked(path: Path) -> Iterator[None]:
 
 def _is_whole(folder: Path) -> bool:
     try:
-        sizes = json.loads((folder / _SUMMARY).read_bytes())["sizes"]
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError):
+        return (folder / _CHECKSUM).read_bytes() == _checksum(folder)
+    except OSError:
         return False
+
+
+def _checksum(folder: Path) -> bytes:
+    digests = []
+    for name in (TOKENS, ENTRIES, _SUMMARY):
+        with (folder / name).open("rb") as file:
+            digests.append(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())  # type: ignore[type-var]
+    return " ".join(digests).encode()
 
 
 def _write(folder: Path, make: Callable[[], Iterable[Piece]]) -> None:
@@ -97,12 +109,12 @@ def _write(folder: Path, make: Callable[[], Iterable[Piece]]) -> None:
             pieces = iter(functools.partial(tokens.read, 2**22), b"")
             summary = {
                 "fingerprint": fingerprint_of(np.fromfile(draft / ENTRIES, ENTRY), pieces),
-                "sizes": {name: (draft / name).stat().st_size for name in (TOKENS, ENTRIES)},
                 "account": account.as_json(),
                 # So that a run which tokenises nothing is told too.
                 "warnings": [str(warning.message) for warning in caught if warning.category is UserWarning],
             }
         (draft / _SUMMARY).write_text(json.dumps(summary))
+        (draft / _CHECKSUM).write_bytes(_checksum(draft))
         try:
             draft.rename(folder)
         except OSError:
@@ -113,7 +125,9 @@ def _write(folder: Path, make: Callable[[], Iterable[Piece]]) -> None:
 
 
 def has_expired(entry: Path) -> bool:
-    return time.time() - entry.stat().st_mtime > _DAYS_UNUSED * 24 * 3600
+    """Never true of what llmft has not named: the cache may be a folder with other uses."""
+    is_ours = re.fullmatch(r"[0-9a-f]{32}(\.gz)?", entry.name) is not None
+    return is_ours and time.time() - entry.stat().st_mtime > _DAYS_UNUSED * 24 * 3600
 
 
 def _remove_unused(parent: Path) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from llmft.config.run_files import is_from_a_run
 from llmft.console import say
 from llmft.data.formats.json_records import read_json
 from llmft.data.formats.lines import COMPRESSIONS
@@ -42,7 +43,7 @@ def find_files(pattern: str, key: str) -> list[Path]:
         candidates = [file for file in visible if _kind(file) in (*_READERS, *_UNREADABLE)]
     else:
         candidates = [path] if path.exists() else [Path(match) for match in glob.glob(str(path), recursive=True)]
-    files = sorted(file for file in candidates if file.is_file())
+    files = sorted(file for file in candidates if file.is_file() and (file == path or not is_from_a_run(file)))
     if not files:
         neighbours = [file.name for file in path.parent.iterdir() if file != path] if path.parent.is_dir() else []
         close = nearest(path.name, neighbours)

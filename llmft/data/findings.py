@@ -8,7 +8,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from llmft.errors import listed
+
 _MANY_UNKNOWN_TOKENS = 0.01
+_MOST_BAD_ROWS_SHOWN = 20
 
 
 class Finding(enum.Enum):
@@ -27,6 +30,8 @@ class Findings:
         self.rows: Counter[Finding] = Counter()
         self.tokens = self.unknown_tokens = 0
         self._first_places: dict[Finding, str] = {}
+        self.bad_rows: dict[str, str] = {}
+        """What is wrong, by the place of each row that `bad_rows: skip` has left out."""
 
     def add(self, found: Iterable[Finding], place: str) -> None:
         for finding in found:
@@ -37,21 +42,28 @@ class Findings:
         self.rows += later.rows
         self.tokens += later.tokens
         self.unknown_tokens += later.unknown_tokens
+        self.bad_rows |= later.bad_rows
         self._first_places = later._first_places | self._first_places
 
     def as_json(self) -> dict[str, Any]:
         rows = {finding.name: [count, self._first_places[finding]] for finding, count in self.rows.items()}
-        return {"rows": rows, "tokens": self.tokens, "unknown_tokens": self.unknown_tokens}
+        values = {"rows": rows, "tokens": self.tokens, "unknown_tokens": self.unknown_tokens}
+        return values | ({"bad_rows": self.bad_rows} if self.bad_rows else {})
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:
         findings = cls()
         findings.tokens, findings.unknown_tokens = values["tokens"], values["unknown_tokens"]
+        findings.bad_rows = values.get("bad_rows", {})
         for name, (count, place) in values["rows"].items():
             findings.rows[Finding[name]], findings._first_places[Finding[name]] = count, place
         return findings
 
     def warn(self, key: str) -> None:
+        if self.bad_rows:
+            place, problem = next(iter(self.bad_rows.items()))
+            places = listed(self.bad_rows, "and", _MOST_BAD_ROWS_SHOWN)
+            warnings.warn(f"{key}.bad_rows: left out {places}. In {place}, {problem}", stacklevel=1)
         for finding, count in self.rows.items():
             warnings.warn(
                 f"{key}: {count:,} row(s), from {self._first_places[finding]} on, {finding.value}.", stacklevel=1

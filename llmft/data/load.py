@@ -112,7 +112,13 @@ def _contents(files: list[Path]) -> list[tuple[str, str]]:
 
 
 def _cache_key(tokeniser: Tokeniser, content: Any) -> str:
-    parts = [content, tokeniser.settings(), whole_tokenizer(tokeniser.tokenizer), _software()]
+    parts = [
+        content,
+        tokeniser.settings(),
+        tokeniser.config.bad_rows,
+        whole_tokenizer(tokeniser.tokenizer),
+        _software(),
+    ]
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
 
 

@@ -118,6 +118,16 @@ def one_epoch(data: Data, seed: int | None = None) -> Iterator[Example]:
     data.require_targets()
 
 
+def used_tokens(data: Data) -> np.ndarray | None:
+    """The distinct ids. None with shards, which are not read beforehand."""
+    if isinstance(data, Mixture) and data.has_shards:
+        return None
+    parts = [source.data for source in data.sources] if isinstance(data, Mixture) else [data]
+    pieces = (piece for part in parts if isinstance(part, Dataset) for piece in part.examples.token_pieces())
+    found = [np.flatnonzero(np.bincount(piece[piece >= 0])) for piece in pieces]
+    return np.unique(np.concatenate([np.empty(0, np.int64), *found]))
+
+
 def _known_digests(data: Data) -> np.ndarray:
     parts = [source.data for source in data.sources] if isinstance(data, Mixture) else [data]
     known = [part.examples.entries["digest"] for part in parts if isinstance(part, Dataset)]

@@ -61,6 +61,10 @@ class BaseSteps(abc.ABC):
             steps += 1
         return steps
 
+    def checksum(self, step: int) -> str | None:
+        """Of a step's examples, where the dataset's fingerprint does not cover them."""
+        return None
+
     def report(self) -> None:  # noqa: B027
         """Say what became of rows that were not read before the run started."""
 

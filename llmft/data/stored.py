@@ -1,7 +1,7 @@
 """Examples as flat arrays, which a file can hold and every rank can map."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -52,6 +52,10 @@ class StoredExamples(Sequence[Example]):
 
     def fingerprint(self) -> str:
         return self.known_fingerprint or fingerprint_of(self.entries, map(self._both, range(len(self))))
+
+    def token_pieces(self) -> Iterator[np.ndarray]:
+        """All ids and labels in the file, a bounded number at a time."""
+        return (self.tokens[start : start + 2**22] for start in range(0, len(self.tokens), 2**22))
 
     def _both(self, index: Any) -> np.ndarray:
         return self.tokens[self.starts[index] : self.starts[index] + 2 * int(self.entries[index]["length"])]

@@ -1,7 +1,7 @@
 """From a record to its examples, each within `max_seq_len`, with an account of what that took."""
 
-import contextlib
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,15 @@ from llmft.data.kinds import Kind
 from llmft.data.rows import Row, TextRow, TokenRow, parse_row
 from llmft.data.values import RowError
 from llmft.errors import ConfigError, first_line
+
+
+@dataclass(frozen=True)
+class BadRow:
+    problem: str
+
+
+class BadRowError(ConfigError):
+    """One that `bad_rows: skip` would get past."""
 
 
 class Tokeniser:
@@ -57,36 +66,55 @@ class Tokeniser:
             self._vocab_size,
         ]
 
-    def row(self, place: str, record: dict[str, Any]) -> Row:
-        with _at(place):
+    def row(self, place: str, record: dict[str, Any]) -> Row | BadRow:
+        try:
             row = parse_row(record if self._preprocess is None else self._preprocessed(record), self.config.columns)
             if isinstance(row, TokenRow) and self.kind is not Kind.SEQ2SEQ and len(row.labels) != len(row.input_ids):
                 raise RowError(
                     f"there are {len(row.labels)} labels for {len(row.input_ids)} input_ids; "
                     "give one label a token, unshifted."
                 )
-            return row
+        except RowError as error:
+            return self.bad_row(place, error)
+        return row
 
-    def examples(self, place: str, row: Row, account: Account) -> list[Example]:
+    def bad_row(self, place: str, error: RowError) -> BadRow:
+        """Raises, unless such rows are to be skipped."""
+        if self.config.bad_rows == "error":
+            raise BadRowError(f"{place}: {error}") from None
+        return BadRow(str(error))
+
+    def examples(self, place: str, row: Row | BadRow, account: Account) -> list[Example]:
         """None for a row that is dropped, and several for a document that is split."""
-        with _at(place):
+        account.read += 1
+        if isinstance(row, BadRow):
+            return self._skip(place, row, account)
+        try:
             example, found = self._encode(row, account)
             self._check_vocabulary(example)
-            account.read += 1
-            account.findings.add(found, place)
-            account.findings.tokens += len(example)
-            account.findings.unknown_tokens += int(np.count_nonzero(example.input_ids == self._unknown_id))
-            is_long = len(example) > self.max_seq_len and example.num_targets
-            if is_long and self._is_document(row) and self.config.overlong == "truncate":
-                account.split += 1
-                return list(self._pieces(example))
-            return self._within_the_limit(example, account)
+        except RowError as error:
+            return self._skip(place, self.bad_row(place, error), account)
+        account.findings.add(found, place)
+        account.findings.tokens += len(example)
+        account.findings.unknown_tokens += int(np.count_nonzero(example.input_ids == self._unknown_id))
+        is_long = len(example) > self.max_seq_len and example.num_targets
+        if is_long and self._is_document(row) and self.config.overlong == "truncate":
+            account.split += 1
+            return list(self._pieces(example))
+        return self._within_the_limit(place, example, account)
 
     def require_targets(self, account: Account, source: str) -> None:
         if not account.kept:
             is_short = any("max_seq_len" in reason for reason in account.dropped)
             fix = "raise max_seq_len" if is_short else "add rows with answers"
+            if account.findings.bad_rows:
+                fix = "mend its rows. In {}, {}".format(*next(iter(account.findings.bad_rows.items()))).rstrip(".")
             raise ConfigError(f"{self.key}: {source} has no target tokens: {account.describe()}; {fix}.")
+
+    def _skip(self, place: str, row: BadRow, account: Account) -> list[Example]:
+        account.dropped["bad"] += 1
+        account.findings.bad_rows[place] = row.problem
+        return []
 
     def _encode(self, row: Row, account: Account) -> tuple[Example, set[Finding]]:
         return self._encoder.encode(row, account.stops)
@@ -126,15 +154,16 @@ class Tokeniser:
                 "use the model's own tokenizer."
             )
 
-    def _within_the_limit(self, example: Example, account: Account) -> list[Example]:
+    def _within_the_limit(self, place: str, example: Example, account: Account) -> list[Example]:
         limit, overlong = self.max_seq_len, self.config.overlong
         is_overlong = (length := self._length(example)) > limit
         kept = self._cut(example) if is_overlong else example
         if not example.num_targets:
             account.dropped["with no target tokens"] += 1
         elif is_overlong and overlong == "error":
-            raise RowError(
-                f"{length} tokens exceed max_seq_len of {limit}; raise it, or set overlong to truncate or drop."
+            raise ConfigError(
+                f"{place}: {length} tokens exceed max_seq_len of {limit}; "
+                "raise it, or set overlong to truncate or drop."
             )
         elif is_overlong and overlong == "drop":
             account.dropped["longer than max_seq_len"] += 1
@@ -144,14 +173,6 @@ class Tokeniser:
             account.truncated += is_overlong
             return [kept]
         return []
-
-
-@contextlib.contextmanager
-def _at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except RowError as error:
-        raise ConfigError(f"{place}: {error}") from None
 
 
 def _unknown_id(tokenizer: PreTrainedTokenizerBase | None) -> int:

@@ -16,6 +16,15 @@ from llmft.errors import ConfigError
 from llmft.hub import loading_errors
 
 _VOCABULARY_FILES = ("tokenizer*", "*vocab*", "*.model", "*.tiktoken", "tekken.json")
+_FINDING_ARGUMENTS = (
+    "cache_dir",
+    "local_files_only",
+    "revision",
+    "subfolder",
+    "token",
+    "trust_remote_code",
+    "use_fast",
+)
 
 
 def load_tokenizer(config: Config) -> PreTrainedTokenizerBase | None:
@@ -33,15 +42,19 @@ def load_tokenizer(config: Config) -> PreTrainedTokenizerBase | None:
             )
         return None
 
-    arguments: dict[str, Any] = {"trust_remote_code": config.model.trust_remote_code, **settings.kwargs}
+    arguments = {"trust_remote_code": config.model.trust_remote_code, "revision": _revision(config, name)}
+    arguments |= settings.kwargs
+    if name != config.model.pretrained_model_name_or_path and name in config.commits:
+        arguments["revision"] = config.commits[name]
     with loading_errors(key, name), muted("transformers"):
         tokenizer = AutoTokenizer.from_pretrained(name, **arguments)
+    tokenizer.loaded_with = {key: value for key, value in arguments.items() if key in _FINDING_ARGUMENTS}
     if settings.chat_template == "none":
         tokenizer.chat_template = None
     elif settings.chat_template.endswith(".jinja"):
         tokenizer.chat_template = _read_template(settings.chat_template)
     elif settings.chat_template != "auto":
-        _borrow_template(tokenizer, settings.chat_template, config.model.trust_remote_code)
+        _borrow_template(tokenizer, settings.chat_template, config)
     if "strftime_now" in str(tokenizer.chat_template):
         set_template_date(tokenizer, datetime.date.today())
     return tokenizer
@@ -85,13 +98,19 @@ def set_template_date(tokenizer: Any, day: datetime.date) -> None:
     tokenizer.template_date = day
 
 
-def _borrow_template(tokenizer: PreTrainedTokenizerBase, name: str, trust_remote_code: bool) -> None:
+def _revision(config: Config, name: str) -> Any:
+    return config.model.revision if name == config.model.pretrained_model_name_or_path else config.commits.get(name)
+
+
+def _borrow_template(tokenizer: PreTrainedTokenizerBase, name: str, config: Config) -> None:
     if "{" in name:
         raise ConfigError(
             "tokenizer.chat_template: this is a template itself; save it as a .jinja file, and name that."
         )
     with loading_errors("tokenizer.chat_template", name), muted("transformers"):
-        lender = AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=trust_remote_code)
+        lender = AutoTokenizer.from_pretrained(
+            os.path.expanduser(name), revision=_revision(config, name), trust_remote_code=config.model.trust_remote_code
+        )
     if not lender.chat_template:
         raise ConfigError(f"tokenizer.chat_template: {name} has no chat template; name a chat model or a .jinja file.")
     tokenizer.chat_template, known = lender.chat_template, tokenizer.get_vocab()

@@ -11,10 +11,11 @@ from urllib.parse import unquote, urlsplit
 from composer import Logger, State
 from composer.loggers import MLFlowLogger
 
-from llmft.config.dump import flattened, without_secrets
+from llmft.config.dump import flattened
 from llmft.console import say
 from llmft.loggers.tracker import Place, Tracker, numbers_of
 from llmft.parallel import ranks
+from llmft.redaction import redacted
 
 _ENVIRONMENT = {
     # A folder is the one kind of local store that is safe on a shared file system.
@@ -53,7 +54,7 @@ class MLflow(Tracker, MLFlowLogger):
         self.run_id = place.run_ids.get(self.name) or uuid.uuid4().hex
         for handler in logging.getLogger("mlflow").handlers:
             handler.addFilter(self._hide_secrets)
-        with self.starting(place, _FIX):
+        with self.starting(_FIX):
             uri = self._tracking_uri(arguments.pop("tracking_uri", None))
             defaults: dict[str, Any] = {
                 "experiment_name": os.environ.get("MLFLOW_EXPERIMENT_NAME", "llmft"),
@@ -62,7 +63,7 @@ class MLflow(Tracker, MLFlowLogger):
                 "synchronous": urlsplit(uri).scheme in ("file", "sqlite"),
             }
             arguments["tags"] = {name: str(tag) for name, tag in dict(arguments.get("tags", {})).items()}
-            arguments["tags"] = without_secrets(arguments["tags"], place.config) | {_TAG: self.run_id}
+            arguments["tags"] = redacted(arguments["tags"]) | {_TAG: self.run_id}
             super().__init__(**defaults | arguments, tracking_uri=uri)
             if ranks.rank() == 0 and self.name in place.run_ids:
                 found: Any = mlflow.search_runs(
@@ -85,7 +86,7 @@ class MLflow(Tracker, MLFlowLogger):
 
         if self._earlier_run is not None:
             os.environ.setdefault("MLFLOW_RUN_ID", self._earlier_run)
-        with self.starting(self._place, _FIX):
+        with self.starting(_FIX):
             super().init(state, logger)
             if (run := mlflow.active_run()) is None:
                 return
@@ -94,7 +95,7 @@ class MLflow(Tracker, MLFlowLogger):
                 points = client.get_metric_history(run.info.run_id, self.rename(name))
                 self._held[name] = {point.step: point.value for point in sorted(points, key=lambda p: p.timestamp)}
         os.environ.pop("MLFLOW_RUN_ID", None)
-        say(f"MLflow: run {self._run} in {without_secrets(self.tracking_uri, self._place.config)}")
+        say(f"MLflow: run {self._run} in {self.tracking_uri}")
 
     def log_hyperparameters(self, hyperparameters: dict[str, Any]) -> None:
         """MLflow refuses to change a parameter, so a later job's other value becomes a tag."""
@@ -145,7 +146,7 @@ class MLflow(Tracker, MLFlowLogger):
         return uri if parts.scheme or uri == "databricks" else Path(uri).expanduser().absolute().as_uri()
 
     def _hide_secrets(self, record: logging.LogRecord) -> bool:
-        record.msg, record.args = without_secrets(record.getMessage(), self._place.config), None
+        record.msg, record.args = redacted(record.getMessage()), None
         return True
 
 

@@ -17,13 +17,14 @@ from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.storage import storage_errors
 from llmft.checkpoint.training_state import named_by_class
 from llmft.config import Config
-from llmft.config.dump import plain_config, without_secrets
+from llmft.config.dump import dump_config
+from llmft.config.run_files import LOGGER_IDS
 from llmft.errors import ConfigError
 from llmft.loggers.tracker import Tracker
 from llmft.parallel import ranks
+from llmft.redaction import redacted
 from llmft.signals import Stopped
 
-_RUN_IDS = "loggers.json"
 # The Trainer logs these a step early, and under other names than the records'.
 _TRAINERS_OWN = re.compile(
     r"loss/train/.*|trainer/.*|metrics/eval/(CrossEntropy|TargetTokens)|time/(epoch|(batch|sample|token)(_in_epoch)?)"
@@ -45,12 +46,12 @@ _SETTLED = (
 def saved_run_ids(folder: RunFolder) -> dict[str, str]:
     """They are in no checkpoint: a job may die before its first, and a run from `load_path` is a new one."""
     with _using(folder):
-        if ranks.rank() != 0 or _RUN_IDS not in folder.storage.names():
+        if ranks.rank() != 0 or LOGGER_IDS not in folder.storage.names():
             return {}
-        content = folder.storage.fetch(_RUN_IDS).read_bytes()
+        content = folder.storage.fetch(LOGGER_IDS).read_bytes()
     with contextlib.suppress(ValueError, AttributeError):
         return {name: str(run_id) for name, run_id in json.loads(content).items()}
-    raise ConfigError(f"save_folder: {folder}/{_RUN_IDS} is damaged; delete it, and the loggers start new runs.")
+    raise ConfigError(f"save_folder: {folder}/{LOGGER_IDS} is damaged; delete it, and the loggers start new runs.")
 
 
 class Relay(LoggerDestination):
@@ -73,7 +74,7 @@ class Relay(LoggerDestination):
 
     def log_hyperparameters(self, hyperparameters: dict[str, Any]) -> None:
         for logger in self._loggers:
-            logger.log_hyperparameters(without_secrets(hyperparameters, self._config))
+            logger.log_hyperparameters(redacted(hyperparameters))
 
     def log_table(self, *arguments: Any, **options: Any) -> None:
         for logger in self._loggers:
@@ -101,7 +102,7 @@ class Relay(LoggerDestination):
             destination.run_event(event, state, logger)
         if event == Event.INIT:
             self._opened = state, logger
-            self.log_hyperparameters(plain_config(self._config))
+            self.log_hyperparameters(dump_config(self._config, keeps_settings=True))
             if ranks.rank() == 0 and self._trackers:
                 self._catch_up()
 
@@ -141,7 +142,7 @@ class Relay(LoggerDestination):
                 tracker.log_metrics(_values_of(record), record["step"])
         run_ids = saved_run_ids(self._folder) | {tracker.name: tracker.run_id for tracker in self._trackers}
         with _using(self._folder):
-            self._folder.storage.put(_RUN_IDS, json.dumps(run_ids).encode())
+            self._folder.storage.put(LOGGER_IDS, json.dumps(run_ids).encode())
 
     def _send(self) -> None:
         for record in self._records:

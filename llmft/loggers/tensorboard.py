@@ -24,7 +24,7 @@ class TensorBoard(Tracker, TensorboardLogger):
             raise ConfigError("loggers.tensorboard.log_dir: a URL is not supported; name a local folder.")
         self._place = place
         self.run_id = str(place.config.run_name)
-        with self.starting(place, "set log_dir to a folder that you can write to"):
+        with self.starting("set log_dir to a folder that you can write to"):
             if self.log_dir is None:
                 self._folder = self.local_folder(place, "log_dir")
             else:

@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 from composer.loggers import LoggerDestination
 
 from llmft.config import Config
-from llmft.config.dump import without_secrets
 from llmft.errors import ConfigError, first_line
 
 
@@ -51,15 +50,14 @@ class Tracker(LoggerDestination):
         return place.folder.absolute() / self.name
 
     @contextlib.contextmanager
-    def starting(self, place: Place, fix: str) -> Iterator[None]:
-        """The tools raise errors of many kinds, which may quote a password."""
+    def starting(self, fix: str) -> Iterator[None]:
+        """The tools raise errors of many kinds."""
         try:
             yield
         except ConfigError:
             raise
         except Exception as error:
-            cause = first_line(Exception(without_secrets(str(error) or type(error).__name__, place.config)))
-            raise ConfigError(f"loggers.{self.name}: cannot start ({cause}); {fix}.") from None
+            raise ConfigError(f"loggers.{self.name}: cannot start ({first_line(error)}); {fix}.") from None
 
 
 def numbers_of(metrics: Mapping[str, Any]) -> dict[str, float]:

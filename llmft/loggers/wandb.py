@@ -38,7 +38,7 @@ class WandB(Tracker, WandBLogger):
         if place.folder is not None and "WANDB_DIR" not in os.environ:
             options.setdefault("dir", str(place.folder.absolute()))
         if ranks.rank() == 0:
-            with self.starting(place, _FIX):
+            with self.starting(_FIX):
                 if _logs_in(options):
                     options.setdefault("resume", "allow")
         super().__init__(**arguments, init_kwargs=options)
@@ -56,7 +56,7 @@ class WandB(Tracker, WandBLogger):
     def init(self, state: State, logger: Logger) -> None:
         import wandb
 
-        with self.starting(self._place, _FIX), warnings.catch_warnings():
+        with self.starting(_FIX), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*get_url")
             super().init(state, logger)
         if wandb.run is not None:

@@ -93,7 +93,7 @@ class Footprint:
 
     def _block_input(self, budget: Budget) -> float:
         # Autocast alone leaves the stream between blocks in the embedding's own dtype.
-        is_fp32 = self.plan.strategy is None and self.shapes.embedding.trained and not self.narrows_stream
+        is_fp32 = self.plan.strategy is None and not self.shapes.embedding.frozen_bytes and not self.narrows_stream
         return budget.tokens * self.shapes.width * (4 if is_fp32 else self._size)
 
     def _block_activations(self, budget: Budget) -> float:

@@ -69,7 +69,7 @@ def flops_a_token(footprint: Footprint) -> float:
     shapes = footprint.shapes
     # Two each for the output, the input's gradient and, where the weight trains, its own.
     in_block = shapes.block_products * (4 + 2 * (shapes.block.frozen_bytes == 0))
-    in_head = shapes.vocabulary * shapes.width * (4 + 2 * (shapes.head.trained > 0))
+    in_head = shapes.vocabulary * shapes.width * (4 + 2 * (shapes.head.frozen_bytes == 0))
     # Doubled, since it runs at about half the speed of the other products.
     attention = 2 * 6 * shapes.width * footprint.longest * (shapes.attention_heads > 0)
     return max(shapes.block_count, 1) * (in_block + attention) + in_head

@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import peft
@@ -30,6 +30,8 @@ from llmft.model.adapter_targets import (
 )
 from llmft.model.nf4 import quantize_blocks
 from llmft.model.ties import note_untied_head, tie, tied_names
+from llmft.model.token_rows import frozen_token_layers, train_rows
+from llmft.model.towers import tower_modules
 from llmft.parallel.blocks import find_blocks
 
 NAME = "default"
@@ -44,6 +46,9 @@ class Adapter:
     """The plain model that merging gives, on the meta device."""
     frozen_dtype: torch.dtype
     new_token_ids: list[int]
+    was_tied: bool
+    row_token_ids: list[int] = field(default_factory=list)
+    """The tokens whose rows train in an embedding or a head that is frozen."""
 
 
 def adapter_of(model: nn.Module) -> Adapter | None:
@@ -79,14 +84,25 @@ def add_adapter(
         raise ConfigError(f"{KEY}: an encoder-decoder's head must stay tied to its embedding; train neither of them.")
     require_effect(model, lora_settings(config.peft_config))
     lora_config.base_model_name_or_path = os.path.abspath(source) if os.path.isdir(source) else source
+    lora_config.revision = config.revision
 
     for weight in model.parameters():
         if weight.is_floating_point():
             weight.data = weight.data.to(torch.float32 if weight.requires_grad else frozen_dtype)
     _tie_as_merged(structure, model)
     if config.quantization:
-        quantize_blocks(find_blocks(model).values(), device)
-    vars(model)["llmft_adapter"] = Adapter(lora_config, structure, frozen_dtype, list(new_token_ids))
+        towers = tower_modules(model)
+        quantize_blocks([block for block in find_blocks(model).values() if block not in towers], device)
+    vars(model)["llmft_adapter"] = Adapter(lora_config, structure, frozen_dtype, list(new_token_ids), was_tied)
+
+
+def train_token_rows(model: PreTrainedModel, token_ids: list[int]) -> None:
+    adapter = adapter_of(model)
+    assert adapter is not None
+    if token_ids and (layers := frozen_token_layers(model, adapter.was_tied)):
+        train_rows(layers, token_ids)
+        names = [name for name, module in model.named_modules() if module in layers]
+        adapter.row_token_ids, adapter.config.trainable_token_indices = token_ids, dict.fromkeys(names, token_ids)
 
 
 def _inject(model: PreTrainedModel, settings: dict[str, Any]) -> peft.LoraConfig:

@@ -25,7 +25,9 @@ def load_architecture(config: ModelConfig) -> PretrainedConfig:
     if Path(name).is_dir() and not Path(name, "config.json").exists():
         raise ConfigError(f"{SOURCE_KEY}: {name} holds no config.json; name the folder that `save_pretrained` wrote.")
     with loading_errors(SOURCE_KEY, name), muted("transformers"):
-        architecture = AutoConfig.from_pretrained(name, trust_remote_code=config.trust_remote_code)
+        architecture = AutoConfig.from_pretrained(
+            name, revision=config.revision, trust_remote_code=config.trust_remote_code
+        )
         if config.config_overrides:
             architecture = _overridden(architecture, config)
     _refuse_unsupported(architecture, config)
@@ -71,8 +73,8 @@ def _skipped_positions(architecture: PretrainedConfig, limit: int) -> int:
 
 def _overridden(architecture: PretrainedConfig, config: ModelConfig) -> PretrainedConfig:
     # Built anew from the file's values: setting attributes would leave derived ones, such as head_dim, stale.
-    stored, _ = type(architecture).get_config_dict(config.pretrained_model_name_or_path)
-    merged = _merge(stored, config.config_overrides, architecture, "model.config_overrides.")
+    stored, _ = type(architecture).get_config_dict(config.pretrained_model_name_or_path, revision=config.revision)
+    merged = with_overrides(stored, config.config_overrides, architecture)
     try:
         rebuilt = type(architecture).from_dict(merged)
     except Exception as error:
@@ -82,11 +84,16 @@ def _overridden(architecture: PretrainedConfig, config: ModelConfig) -> Pretrain
     return rebuilt
 
 
-def _merge(
-    stored: dict[str, Any], overrides: dict[str, Any], architecture: PretrainedConfig, prefix: str
+def with_overrides(
+    stored: dict[str, Any],
+    overrides: dict[str, Any],
+    architecture: PretrainedConfig,
+    prefix: str = "model.config_overrides.",
 ) -> dict[str, Any]:
-    merged = dict(stored)
-    if "rope_theta" in (rope := getattr(architecture, "rope_parameters", None) or {}):
+    """`stored` are the values of the file that `architecture` was read from. They keep their spelling."""
+    merged, rope = dict(stored), getattr(architecture, "rope_parameters", None) or {}
+    changes_rope = "rope_theta" in rope and not overrides.keys().isdisjoint(_ROPE_KEYS)
+    if changes_rope:
         # Three spellings of one setting, of which transformers would let the file's win over the override's.
         merged = {name: value for name, value in stored.items() if name not in _ROPE_KEYS} | {"rope_parameters": rope}
         overrides = _with_one_rope_key(overrides)
@@ -98,12 +105,16 @@ def _merge(
         name = architecture.attribute_map.get(name, name)
         current = getattr(architecture, name, None)
         if isinstance(value, dict) and isinstance(current, PretrainedConfig):
-            value = _merge(stored.get(name) or {}, value, current, f"{prefix}{name}.")
+            value = with_overrides(stored.get(name) or {}, value, current, f"{prefix}{name}.")
         elif isinstance(value, dict) and isinstance(current, dict):
             value = current | value
         elif type(value) is int and type(current) is float:
             value = float(value)
         merged[name] = value
+    if changes_rope and "rope_parameters" not in stored:
+        scaling = dict(merged.pop("rope_parameters"))
+        merged["rope_theta"] = scaling.pop("rope_theta")
+        merged["rope_scaling"] = None if scaling.get("rope_type", "default") == "default" else scaling
     return merged
 
 

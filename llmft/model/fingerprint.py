@@ -19,10 +19,10 @@ def model_fingerprint(config: ModelConfig) -> str:
     """Of the config and of samples from the weights' files. It downloads those, but does not load them."""
     name = config.pretrained_model_name_or_path
     with loading_errors(SOURCE_KEY, name):
-        stored, _ = PretrainedConfig.get_config_dict(name)
+        stored, _ = PretrainedConfig.get_config_dict(name, revision=config.revision)
         settings = {key: value for key, value in stored.items() if key not in _BOOKKEEPING}
         digest = hashlib.sha256(json.dumps([settings, config.config_overrides], sort_keys=True, default=str).encode())
-        for path in weight_files(name) if config.pretrained else []:
+        for path in weight_files(config) if config.pretrained else []:
             digest.update(_samples(path))
     return digest.hexdigest()
 

@@ -30,6 +30,8 @@ def answer(
             max_new_tokens=max_new_tokens,
             eos_token_id=stops or None,
             pad_token_id=next(iter(stops), 0),
+            # Each rank would go by its own clock.
+            max_time=None,
             num_beams=1,
             num_return_sequences=1,
             return_dict_in_generate=False,

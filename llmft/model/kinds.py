@@ -27,7 +27,7 @@ def auto_class(kind: Kind) -> Any:
 
 def model_class(config: ModelConfig, architecture: PretrainedConfig) -> type[LanguageModel]:
     possible = [kind for kind in Kind if _can_build(kind, architecture)]
-    name = _likeliest(architecture, possible).value if config.name == "auto" else config.name
+    name = usual_kind(architecture).value if config.name == "auto" else config.name
     chosen = resolve(name, "model.name", BUILT_IN_MODELS, LanguageModel)
     if chosen.kind not in possible:
         key = "model.pretrained_model_name_or_path" if config.name == "auto" else "model.name"
@@ -47,7 +47,8 @@ def _can_build(kind: Kind, architecture: PretrainedConfig) -> bool:
     return type(architecture) in getattr(transformers, mapping) or auto_name in getattr(architecture, "auto_map", {})
 
 
-def _likeliest(architecture: PretrainedConfig, possible: list[Kind]) -> Kind:
+def usual_kind(architecture: PretrainedConfig) -> Kind:
+    possible = [kind for kind in Kind if _can_build(kind, architecture)]
     if architecture.is_encoder_decoder:
         return Kind.SEQ2SEQ
     is_masked = any(name.endswith(("ForMaskedLM", "ForPreTraining")) for name in architecture.architectures or [])

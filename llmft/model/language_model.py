@@ -1,11 +1,14 @@
 """Any transformers language model, as Composer trains it: a class for each kind."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
 from composer.models import HuggingFaceModel
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from torchmetrics import Metric
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -18,8 +21,10 @@ from llmft.model import loss
 from llmft.model.adapter import adapter_of
 from llmft.model.attention import PACKED_ATTENTION, packing_arguments
 from llmft.model.head import LogitTransform, bypassed
+from llmft.model.inner_calls import InnerCalls
 from llmft.model.last_mlp import LastMlp
 from llmft.model.metrics import CrossEntropy, TargetTokens, TokenAccuracy
+from llmft.model.token_rows import has_trained_rows, with_trained_rows
 
 
 class LanguageModel(HuggingFaceModel):
@@ -53,6 +58,14 @@ class LanguageModel(HuggingFaceModel):
         self.cross_entropy_kernel: loss.CrossEntropyKernel = loss.cross_entropy_and_gradient
         self._attention = self.padded_attention
         self.balances_experts = bool(getattr(model.config.get_text_config(), "output_router_logits", False))
+        self._inner_calls, self._is_running = InnerCalls(model, self._as_an_ordinary_model), False
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        was_running, self._is_running = self._is_running, True
+        try:
+            return super().__call__(*arguments, **options)
+        finally:
+            self._is_running = was_running
 
     def token_losses(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         """One loss for each of a chunk of target positions, from fp32 `[targets, vocabulary]` logits."""
@@ -83,7 +96,7 @@ class LanguageModel(HuggingFaceModel):
         The loss is computed here, not in `loss()`, because FSDP has gathered the head's weights only in here.
         """
         input_ids, positions = batch["input_ids"], batch.get("target_positions")
-        with self.autocast(input_ids.device), self._sparing_the_last_mlp(batch):
+        with self._inner_calls.own(), self.autocast(input_ids.device), self._sparing_the_last_mlp(batch):
             states, outputs = self._final_states(batch)
             balancing = self._balancing_loss(outputs) if self.balances_experts else None
             del outputs
@@ -132,12 +145,30 @@ class LanguageModel(HuggingFaceModel):
         """transformers' own. Under sharding every rank must call this, and stop at the same token."""
         self._use_attention(self.padded_attention)
         # Each new length of the cache would be compiled anew.
-        with self.autocast(input_ids.device), torch.compiler.set_stance("force_eager"):
+        with self._inner_calls.own(), self.autocast(input_ids.device), torch.compiler.set_stance("force_eager"):
             return self.model.generate(input_ids=input_ids, **kwargs)
 
     def autocast(self, device: torch.device) -> torch.autocast:
         mixed = self.compute_dtype != torch.float32
         return torch.autocast(device.type, self.compute_dtype, enabled=mixed, cache_enabled=False)
+
+    @contextlib.contextmanager
+    def _as_an_ordinary_model(self) -> Iterator[None]:
+        """Under sharding every rank must call the inner model together."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._use_attention, self._attention)
+            self._use_attention(self.padded_attention)
+            # A subclass's own forward has its weights gathered, and its precision is its own affair.
+            if not self._is_running:
+                if isinstance(self, FSDPModule) and isinstance(self._first_weight(), DTensor):
+                    self.unshard()
+                    stack.callback(self.reshard)
+                stack.enter_context(self.autocast(self._first_weight().device))
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            yield
+
+    def _first_weight(self) -> torch.Tensor:
+        return next(self.model.get_input_embeddings().parameters())
 
     def _sparing_the_last_mlp(self, batch: Microbatch) -> contextlib.AbstractContextManager[None]:
         # An evaluation would gain less than its own compiled graph costs.
@@ -188,7 +219,9 @@ class LanguageModel(HuggingFaceModel):
         if self.logit_transform is None:
             return states.float()
         head = self.model.get_output_embeddings()
-        return self.logit_transform(nn.functional.linear(states, head.weight, head.bias))
+        return self.logit_transform(
+            with_trained_rows(head, states, nn.functional.linear(states, head.weight, head.bias))
+        )
 
     def _summed_losses(self, states: torch.Tensor, labels: torch.Tensor, tokens: int) -> tuple[torch.Tensor, ...]:
         head = self.model.get_output_embeddings()
@@ -200,7 +233,9 @@ class LanguageModel(HuggingFaceModel):
             return loss.summed_losses(states, labels, self._to_logits, objective, rows // 4)
         bias = None if head.bias is None else head.bias.to(self.compute_dtype)
         inputs = states.to(self.compute_dtype), head.weight, bias
-        total = loss.FusedCrossEntropy.apply(*inputs, labels, self.logit_transform, self.cross_entropy_kernel, rows)
+        own = (head.trained_rows, head.trained_ids) if has_trained_rows(head) else ()
+        kernel = self.cross_entropy_kernel
+        total = loss.FusedCrossEntropy.apply(*inputs, labels, self.logit_transform, kernel, rows, *own)
         return total, total.detach()
 
 

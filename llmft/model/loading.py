@@ -23,7 +23,7 @@ from llmft.model.ties import note_untied_head, tie, tied_names
 from llmft.parallel import ranks
 
 # Older checkpoints store constants that models now compute.
-_STORED_CONSTANT = re.compile(r"\.((attn|attention)\.bias|masked_bias|causal_mask|inv_freq|position_ids)$")
+STORED_CONSTANT = re.compile(r"\.((attn|attention)\.bias|masked_bias|causal_mask|inv_freq|position_ids)$")
 # BERT and its kin are stored with a head for their second pretraining task.
 _SENTENCE_HEAD = re.compile(r"(^|\.)(pooler|seq_relationship|sop_classifier)\.")
 
@@ -83,6 +83,7 @@ def _from_pretrained(
 ) -> PreTrainedModel:
     loaded: Any = auto_class(kind).from_pretrained(
         config.pretrained_model_name_or_path,
+        revision=config.revision,
         config=architecture,
         dtype=dtype,
         trust_remote_code=config.trust_remote_code,
@@ -102,11 +103,11 @@ def _require_exact_match(report: dict[str, Any], config: ModelConfig) -> None:
         raise ConfigError(f"{place} lacks the weights {listed(missing, 'and', limit=4)}; {fix}.")
     if resized := sorted(entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"]):
         raise ConfigError(f"{place} has other shapes than its config for {listed(resized, 'and', limit=4)}; {fix}.")
-    if unused := sorted(name for name in report["unexpected_keys"] if not _STORED_CONSTANT.search(name)):
+    if unused := sorted(name for name in report["unexpected_keys"] if not STORED_CONSTANT.search(name)):
         problem = f"{place} has weights that the model does not use: {listed(unused, 'and', limit=4)}"
         if not config.allow_unused_weights and not all(map(_SENTENCE_HEAD.search, unused)):
             raise ConfigError(f"{problem}; check its config, or set model.allow_unused_weights=true to leave them out.")
-        say(f"{problem}. They are left out.")
+        say(f"{problem}. They do not train.")
 
 
 @contextlib.contextmanager

@@ -78,34 +78,47 @@ class FusedCrossEntropy(torch.autograd.Function):
         transform: LogitTransform,
         kernel: CrossEntropyKernel,
         rows_per_chunk: int,
+        own_rows: torch.Tensor | None = None,
+        own_ids: Any = None,
     ) -> torch.Tensor:
+        """`own_rows` train in place of the rows `own_ids` of a frozen `weight`."""
         _, weight_trains, bias_trains = ctx.needs_input_grad[:3]
         ctx.weight_dtype, weight = weight.dtype, weight.to(hidden.dtype)
         total = hidden.new_zeros((), dtype=torch.float32)
         hidden_gradient = torch.empty_like(hidden)
         weight_gradient = torch.zeros_like(weight) if weight_trains else None
         bias_gradient = weight.new_zeros(len(weight), dtype=torch.float32) if bias_trains else None
+        own_gradient = None if own_rows is None else torch.zeros_like(own_rows, dtype=torch.float32)
+        own_rows = None if own_rows is None else own_rows.to(hidden.dtype)
         for start in range(0, len(hidden), rows_per_chunk):
             rows = slice(start, start + rows_per_chunk)
-            losses, gradient = kernel(nn.functional.linear(hidden[rows], weight, bias), labels[rows].clone(), transform)
+            raw = nn.functional.linear(hidden[rows], weight, bias)
+            if own_rows is not None:
+                raw[:, own_ids] = nn.functional.linear(hidden[rows], own_rows, None if bias is None else bias[own_ids])
+            losses, gradient = kernel(raw, labels[rows].clone(), transform)
+            del raw
             total += losses.sum()
             torch.mm(gradient, weight, out=hidden_gradient[rows])
+            if own_rows is not None and own_gradient is not None:
+                hidden_gradient[rows] += gradient[:, own_ids] @ (own_rows - weight[own_ids])
+                own_gradient += gradient[:, own_ids].T @ hidden[rows]
             if weight_gradient is not None:
                 weight_gradient.addmm_(gradient.T, hidden[rows])
             if bias_gradient is not None:
                 bias_gradient += gradient.sum(0, dtype=torch.float32)
             del gradient
-        ctx.gradients = [hidden_gradient, weight_gradient, bias_gradient]
+        ctx.gradients = [hidden_gradient, weight_gradient, bias_gradient, own_gradient]
         return total
 
     @staticmethod
     def backward(ctx: Any, factor: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         # Scaled in place and handed over, so a second backward pass fails rather than scaling twice.
-        hidden, weight, bias = ctx.gradients
+        hidden, weight, bias, own = ctx.gradients
         del ctx.gradients
         # With a dimension of its own the factor stays fp32; as a scalar it would be rounded to bf16 first.
         factor = factor.view(1)
         if weight is not None:
             # An fp32 master's gradient is widened and scaled in one pass.
             weight = weight.mul_(factor) if weight.dtype == ctx.weight_dtype else weight * factor
-        return hidden.mul_(factor), weight, None if bias is None else bias.mul_(factor), None, None, None, None
+        bias, own = (None if gradient is None else gradient.mul_(factor) for gradient in (bias, own))
+        return hidden.mul_(factor), weight, bias, None, None, None, None, own, None

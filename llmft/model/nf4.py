@@ -36,7 +36,8 @@ def levels(device: torch.device) -> torch.Tensor:
 def quantize(weight: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """The codes, two to a byte, and the scales. It computes on `device`, and the results lie where `weight` does.
 
-    The codes' bytes are viewed as `weight`'s dtype, the only one that FSDP gathers without converting it.
+    FSDP shards only floats, and its copy of 16-bit ones goes through fp32, which changes each that reads as NaN. So the
+    codes' bytes are viewed as fp64: no run computes in that, and FSDP gathers weights of unlike types as plain bytes.
     """
     blocks = -(-weight.shape[1] // BLOCK)
     codes = weight.new_empty(len(weight), blocks * BLOCK // 2, dtype=torch.uint8)
@@ -50,7 +51,7 @@ def quantize(weight: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, 
         nearest = torch.bucketize(values / sizes.clamp(min=1e-30), (table[1:] + table[:-1]) / 2, out_int32=True)
         codes[rows] = (nearest[..., ::2] * 16 + nearest[..., 1::2]).flatten(1).to(torch.uint8)
         scales[rows] = sizes.squeeze(-1)
-    return codes.view(weight.dtype), scales
+    return codes.view(torch.float64), scales
 
 
 def dequantize(codes: torch.Tensor, scales: torch.Tensor, columns: int) -> torch.Tensor:
@@ -106,6 +107,8 @@ _product.register_autograd(_backward, setup_context=_remember)
 
 
 class NF4Linear(nn.Module):
+    gathered_as_stored = ("codes",)
+
     def __init__(self, layer: nn.Linear | Conv1D, device: torch.device):
         super().__init__()
         self.is_conv1d = isinstance(layer, Conv1D)

@@ -17,6 +17,16 @@ _SCHEDULERS = {
 }
 
 
+def require_warmup_to_end(config: Component, total_steps: int, count_steps: Callable[[Duration], int]) -> None:
+    if (warmup := Duration.parse(config.arguments.get("t_warmup"))) is None:
+        return
+    if (steps := _steps(warmup, total_steps, count_steps)) > total_steps:
+        raise ConfigError(
+            f"scheduler.t_warmup: it takes {steps:,} steps and the run has {total_steps:,}, so the rate would never "
+            "reach optimizer.lr; lower it, or give it as a share of the run, such as 0.03dur."
+        )
+
+
 def build_schedule(
     config: Component, total_steps: int, count_steps: Callable[[Duration], int]
 ) -> optim.ComposerScheduler:
@@ -30,7 +40,7 @@ def build_schedule(
             raise ConfigError(
                 f"scheduler.{name}: {arguments[name]!r} is not valid; use a duration such as 100ba or 0.03dur."
             )
-        steps = int(duration.amount * total_steps) if duration.unit == "dur" else count_steps(duration)
+        steps = _steps(duration, total_steps, count_steps)
         if name == "t_max" and steps < total_steps:
             raise ConfigError(
                 f"scheduler.t_max: {steps} steps end before the run's {total_steps}; raise it or remove it."
@@ -42,3 +52,7 @@ def build_schedule(
                 f"scheduler.{name}: {arguments[name]!r} is not valid; use a number, as a fraction of optimizer.lr."
             )
     return instantiate(resolve(config.name, "scheduler.name", _SCHEDULERS), "scheduler", arguments)
+
+
+def _steps(duration: Duration, total_steps: int, count_steps: Callable[[Duration], int]) -> int:
+    return int(duration.amount * total_steps) if duration.unit == "dur" else count_steps(duration)

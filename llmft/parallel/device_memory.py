@@ -16,6 +16,9 @@ from llmft.parallel.host_memory import available_host_memory
 _CUDA_CONTEXT = _NCCL_BUFFERS = 3 * GIB // 4
 _LOADED_LATER = GIB // 4
 _OUT_OF_MEMORY = re.compile(r"out of memory|CUBLAS_STATUS_ALLOC_FAILED|DefaultCPUAllocator: can't allocate")
+_OUTSIDE_THE_ALLOCATOR = re.compile(
+    r"(CUDA (driver )?error|Cuda failure|nccl).*(out of memory|failed to CUDA calloc)", re.I | re.S
+)
 
 
 def outside_the_allocator(world_size: int) -> int:
@@ -53,8 +56,16 @@ def host_memory_a_rank() -> int:
     return available_host_memory() // dist.get_local_world_size()
 
 
+def is_out_of_driver_memory(error: BaseException | None) -> bool:
+    """CUDA or NCCL itself has run out. That may leave a collective half done, so that no rank can join it again."""
+    is_the_allocators = isinstance(error, torch.OutOfMemoryError)
+    return isinstance(error, RuntimeError) and not is_the_allocators and bool(_OUTSIDE_THE_ALLOCATOR.search(str(error)))
+
+
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """The compiler and cuBLAS report it as errors of their own."""
+    """Whether a pass may go on after it, with less. The compiler and cuBLAS report it as errors of their own."""
+    if dist.get_world_size() > 1 and is_out_of_driver_memory(error):
+        return False
     with contextlib.suppress(AttributeError):
         error = error.inner_exception  # type: ignore[union-attr]
     if not isinstance(error, RuntimeError):

@@ -9,6 +9,7 @@ import torch
 from llmft import compat
 from llmft.config import Config
 from llmft.errors import ConfigError
+from llmft.parallel import ranks
 
 PRECISIONS = {"fp32": torch.float32, "amp_bf16": torch.bfloat16, "amp_fp16": torch.float16, "amp_fp8": torch.bfloat16}
 # Whole tiles for the GPU's matrix products.
@@ -29,11 +30,14 @@ class Hardware:
 
     @classmethod
     def resolve(cls, config: Config, device: torch.device) -> Self:
+        """Every rank must call this. The oldest card decides for all, since the ranks exchange their weights' bytes."""
         capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
-        if config.precision == "amp_bf16" and device.type == "cuda" and capability < _BF16_FROM:
-            raise ConfigError(f"precision: {torch.cuda.get_device_name(device)} has no bf16; use amp_fp16 or fp32.")
-        if config.precision == "amp_fp8":
-            _require_fp8(device, capability)
+        with ranks.together():
+            if config.precision == "amp_bf16" and device.type == "cuda" and capability < _BF16_FROM:
+                raise ConfigError(f"precision: {torch.cuda.get_device_name(device)} has no bf16; use amp_fp16 or fp32.")
+            if config.precision == "amp_fp8":
+                _require_fp8(device, capability)
+        capability = min(ranks.gather(capability))
         fastest = "amp_bf16" if capability >= _BF16_FROM else "amp_fp16" if capability >= _FP16_FROM else "fp32"
         return cls(device, fastest if config.precision == "auto" else config.precision, _ROW_MULTIPLE[device.type])
 

@@ -19,6 +19,8 @@ import torch.distributed as dist
 from llmft.config import Config
 from llmft.config.dump import dump_config, flattened
 from llmft.errors import ConfigError, RunError, first_line, listed
+from llmft.parallel import ranks
+from llmft.parallel.interfaces import address_towards, use_for_gloo
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "mosaicml", "mosaicml-streaming", "peft", "numpy")
 # A node may keep its files where it likes. The data is compared later, by its content.
@@ -39,6 +41,9 @@ def roll_call(config: Config) -> None:
         return
     rank, seconds = int(os.environ["RANK"]), config.dist_timeout
     store = _open_store(rank, seconds)
+    route = address_towards(os.environ["MASTER_ADDR"])
+    if route is not None:
+        store.set("address", route)
     store.set(f"rank{rank}", json.dumps(describe_node(config), default=str))
     if rank == 0:
         keys = [f"rank{other}" for other in range(world_size)]
@@ -54,6 +59,22 @@ def roll_call(config: Config) -> None:
         with contextlib.suppress(RuntimeError):
             store.add("told", 1)
         raise _ERRORS[verdict[0]](verdict[1])
+    # To the first node its own name may stand for a loopback address, so it goes by the way to another.
+    if route is None and store.check(["address"]):
+        route = address_towards(store.get("address").decode())
+    use_for_gloo(route)
+
+
+def require_the_same_inputs(fingerprints: Mapping[str, Any], architecture: Any) -> None:
+    """Every rank must call this. Each node reads its own copy of the files."""
+    settings = {key: value for key, value in architecture.to_dict().items() if not key.startswith("_")}
+    own = {key: value for key, value in fingerprints.items() if key.endswith(".dataset") or key == "tokenizer"}
+    everyones = ranks.gather(own | {"model": json.dumps(settings, default=str)})
+    for key in everyones[0]:
+        if others := [rank for rank, theirs in enumerate(everyones) if theirs[key] != everyones[0][key]]:
+            what = {"model": "another config.json", "tokenizer": "another tokenizer"}.get(key, "other examples")
+            more = ", and have preprocessing_fn give the same row each time" * key.endswith(".dataset")
+            raise ConfigError(f"{key}: rank {others[0]} has {what} than rank 0; give all nodes the same files{more}.")
 
 
 def describe_node(config: Config) -> Description:
@@ -66,7 +87,9 @@ def describe_node(config: Config) -> Description:
         "host": socket.gethostname(),
         "ranks": int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
         "software": software,
-        "config": {key: value for key, value in flattened(dump_config(config)) if not _is_own(key)},
+        "config": {
+            key: value for key, value in flattened(dump_config(config, keeps_settings=True)) if not _is_own(key)
+        },
     }
 
 
@@ -103,8 +126,8 @@ def _absence(arrived: Mapping[int, Description], world_size: int, seconds: int) 
         return None
     count = len(_names()) or -(-world_size // arrived[0]["ranks"])
     nodes = sorted(set(range(count)) - {description["node"] for description in arrived.values()})
-    ranks = f"rank{'s' * (len(absent) > 1)} {listed(absent, 'and')}"
-    who = f"{listed(map(_name, nodes), 'and')}, with {ranks}," if nodes else ranks
+    missing = f"rank{'s' * (len(absent) > 1)} {listed(absent, 'and')}"
+    who = f"{listed(map(_name, nodes), 'and')}, with {missing}," if nodes else missing
     return RunError(
         f"{who} did not arrive within {seconds} s; check that each node has started, has its own NODE_RANK and "
         f"reaches {os.environ['MASTER_ADDR']} port {os.environ['MASTER_PORT']}, or raise dist_timeout."

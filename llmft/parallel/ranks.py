@@ -38,6 +38,11 @@ def start_rank(timeout: float) -> Device:
     if composer_dist.get_world_size() == 1:
         # A lone rank has no use for NCCL, whose buffers take of its GPU.
         device.dist_backend = dist.get_backend() if dist.is_initialized() else "gloo"
+    elif isinstance(device, DeviceGPU):
+        if not dist.is_initialized():
+            # gloo is for offloaded tensors. Without its device, NCCL's first barrier would guess one from the rank.
+            dist.init_process_group("cpu:gloo,cuda:nccl", timeout=_step_patience, device_id=torch_device(device))
+        device.dist_backend = dist.get_backend()
     composer_dist.initialize_dist(device, timeout)
     if world_size() > 1:
         _host_group(dist.group.WORLD)
@@ -68,6 +73,11 @@ def world_size() -> int:
 def new_host_group() -> Any:
     """A gloo group of all ranks, whose messages wait for no GPU work. None for a lone rank."""
     return dist.new_group(backend="gloo", timeout=_PATIENCE) if world_size() > 1 else None
+
+
+def new_step_group(members: list[list[int]]) -> Any:
+    """This rank's, of a group for each list, with the backends and the timeout of the job's own."""
+    return dist.new_subgroups_by_enumeration(members, None if _step_patience is _PATIENCE else _step_patience)[0]
 
 
 @functools.cache

@@ -34,6 +34,9 @@ def apply_fsdp_plan(model: HuggingFaceModel, plan: FSDPPlan, device: torch.devic
         allow_recomputing(block, plan.activation_cpu_offload)
     recompute_first(blocks, len(blocks) if plan.activation_checkpointing else 0)
     _receive(model.buffers(), device)
+    # Only rank 0 has read the source's. With other stop tokens it would end an answer alone.
+    if (generation := ranks.from_rank_zero(getattr(model.model, "generation_config", None))) is not None:
+        model.model.generation_config = generation
     if plan.strategy is None:
         _receive(model.parameters(), device)
     else:
@@ -63,6 +66,7 @@ def _shard(model: nn.Module, blocks: list[nn.Module], plan: FSDPPlan, device: to
         fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=frees_weights)
         assert isinstance(unit, FSDPModule)
         compat.allow_frozen_weights_of_other_dtypes(unit)
+        compat.gather_as_stored(unit)
         compat.watch_process_groups(unit, journal.watch)
         hooks: list[ReduceHook] = []
         if not backend_averages:
@@ -89,7 +93,10 @@ def _mesh(plan: FSDPPlan, device: torch.device, backend_averages: bool) -> Devic
         )
     if plan.replicas == 1:
         return init_device_mesh(device.type, (plan.shards,), mesh_dim_names=("shard",))
-    mesh = init_device_mesh(device.type, (plan.replicas, plan.shards), mesh_dim_names=("replicate", "shard"))
+    # Groups of our own, since those of `init_device_mesh` would not have the job's timeout.
+    grid = torch.arange(ranks.world_size(), dtype=torch.int).view(plan.replicas, plan.shards)
+    groups = [ranks.new_step_group(lines.tolist()) for lines in (grid.T, grid)]
+    mesh = DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=("replicate", "shard"))
     return mesh if backend_averages else mesh["shard"]
 
 

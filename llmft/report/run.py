@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import yaml
 
-from llmft.checkpoint.manifest import METRICS
-from llmft.checkpoint.run_files import CONFIG, FORMAT_VERSION, SAMPLES, STARTS, STATUS
 from llmft.checkpoint.storage import Storage, storage_errors
 from llmft.config.dump import flattened
+from llmft.config.run_files import CONFIG, FORMAT_VERSION, METRICS, SAMPLES, STARTS, STATUS
 from llmft.errors import ConfigError
+from llmft.redaction import redacted
 from llmft.report.metrics import RECORDED
 from llmft.report.records import Record, Series, read_records, read_series
 
@@ -38,6 +38,8 @@ class Run:
     name: str
     location: str
     is_finished: bool
+    best_step: int | None
+    """That of the exported weights, where they are not the last."""
     settings: dict[str, str]
     """By dotted key."""
     series: dict[str, Series]
@@ -85,22 +87,22 @@ def _read_run(folder: Storage) -> Run:
             name: folder.fetch(name).read_bytes() if name in names else b""
             for name in (STATUS, CONFIG, METRICS, STARTS, SAMPLES)
         }
-    is_finished = _is_finished(files[STATUS], f"{folder}/{STATUS}")
+    is_finished, best_step = _outcome(files[STATUS], f"{folder}/{STATUS}")
     damaged, warnings = {}, []
     series, damaged[METRICS] = read_series(files[METRICS], RECORDED)
     starts, damaged[STARTS] = read_records(files[STARTS])
     samples, damaged[SAMPLES] = read_records(files[SAMPLES])
     warnings += [f"Damaged lines of {name} left out: {count:,}." for name, count in damaged.items() if count]
     try:
-        settings = {key: _text(value) for key, value in flattened(yaml.safe_load(files[CONFIG]) or {})}
+        settings = {key: _text(value) for key, value in flattened(redacted(yaml.safe_load(files[CONFIG]) or {}))}
     except (yaml.YAMLError, AttributeError):
         settings = {}
         warnings.append(f"{CONFIG} is damaged, and left out.")
     name = settings.get("run_name") or str(folder).rpartition("/")[2]
-    return Run(name, str(folder), is_finished, settings, series, starts, samples, warnings)
+    return Run(name, str(folder), is_finished, best_step, settings, series, redacted(starts), samples, warnings)
 
 
-def _is_finished(content: bytes, place: str) -> bool:
+def _outcome(content: bytes, place: str) -> tuple[bool, int | None]:
     try:
         status = json.loads(content)
         version, is_finished = int(status["llmft_format"]), bool(status["finished"])
@@ -108,7 +110,7 @@ def _is_finished(content: bytes, place: str) -> bool:
         raise ConfigError(f"{place} is damaged or not llmft's; name a run's save_folder.") from None
     if version > FORMAT_VERSION:
         raise ConfigError(f"{place} has format version {version}, from a newer llmft; upgrade llmft to read it.")
-    return is_finished
+    return is_finished, status.get("best_step")
 
 
 def _text(value: Any) -> str:

@@ -61,10 +61,11 @@ class Prompt:
 
 
 def prompts_of(runs: Sequence[Run]) -> list[Prompt]:
-    """With each run's first and latest answers."""
+    """With each run's first answers, and those of its result: the best step's, or else the latest."""
     prompts: dict[tuple[str, str | None], Prompt] = {}
     for index, run in enumerate(runs):
-        for record in run.samples[:1] + run.samples[-1:]:
+        best = [record for record in run.samples if record["step"] == run.best_step]
+        for record in run.samples[:1] + (best or run.samples[-1:]):
             for sample in record.get("samples") or ():
                 key = (sample.get("prompt", ""), sample.get("reference"))
                 answers = prompts.setdefault(key, Prompt(*key)).answers

@@ -7,6 +7,7 @@ compute:
   cluster: CLUSTER
 scheduling:
   max_retries: 2  # each resumes from the newest checkpoint
+  retry_on_system_failure: true  # a node's failure too
 integrations:
   - integration_type: git_repo
     git_repo: OWNER/llmft  # your copy of this repository

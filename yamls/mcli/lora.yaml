@@ -8,6 +8,7 @@ compute:
 scheduling:
   preemptible: true  # may be stopped for other runs, and resumes
   max_retries: 2
+  retry_on_system_failure: true  # a node's failure too
 integrations:
   - integration_type: git_repo
     git_repo: OWNER/llmft  # your copy of this repository

@@ -43,12 +43,23 @@ class CheckedStream(streaming.Stream):
     def _download_file(self, from_basename: str, to_basename: str | None = None) -> str:
         """Streaming would check a shard only when other ranks can read it already, and keep it if it is damaged."""
         path = Path(super()._download_file(from_basename, from_basename + UNCHECKED))
-        content, expected = path.read_bytes(), self._files[from_basename]
-        hashes = sorted(expected["hashes"].items())[-1:]
-        if len(content) != expected["bytes"] or any(get_hash(kind, content) != value for kind, value in hashes):
+        expected = self._files[from_basename]
+        if path.stat().st_size != expected["bytes"] or _fails(path, expected["hashes"]):
             path.unlink()
             raise ValueError(f"{from_basename} has another size or checksum than the index says")
         return str(path.replace(Path(self.local, from_basename)))
+
+
+def is_damaged(dataset: streaming.StreamingDataset, shard: int) -> bool:
+    """Whether its file on this host fails the index's checksum, if it has both."""
+    reader: Any = dataset.shards[shard]
+    with contextlib.suppress(FileNotFoundError):
+        return _fails(Path(reader.dirname, reader.split, reader.raw_data.basename), reader.raw_data.hashes)
+    return False
+
+
+def _fails(path: Path, hashes: dict[str, str]) -> bool:
+    return any(get_hash(kind, path.read_bytes()) != value for kind, value in sorted(hashes.items())[-1:])
 
 
 def fetch_small_file(folder: str, name: str) -> bytes:

@@ -14,6 +14,7 @@ from llmft.data.balance import deal
 from llmft.data.dataset import Dataset
 from llmft.data.example import Example
 from llmft.data.steps import BaseSteps
+from llmft.data.stored import flattened
 from llmft.data.streams.order import ShardOrder, taken_before
 from llmft.data.streams.shards import Shards
 from llmft.errors import ConfigError
@@ -45,6 +46,10 @@ class Mixture:
         for source in self.sources:
             total.add(source.data.account)
         return total
+
+    @property
+    def has_shards(self) -> bool:
+        return any(isinstance(source.data, Shards) for source in self.sources)
 
     def open(self) -> None:
         """Every rank must call this, before it reads an example."""
@@ -111,12 +116,19 @@ class MixedSteps(BaseSteps):
             for row in order.rows(epoch * source.count + start, epoch * source.count + stop):
                 yield source.data, row
 
-    def examples(self, step: int) -> list[Example]:
+    def examples(self, step: int, account: Account | None = None) -> list[Example]:
         """Fewer than a batch where a shard's row is dropped, and more where one is split."""
         found: list[Example] = []
         for data, row in self.rows(step):
-            found += data.examples(row) if isinstance(data, Shards) else [data[row]]
+            found += data.examples(row, account) if isinstance(data, Shards) else [data[row]]
         return found
+
+    def checksum(self, step: int) -> str | None:
+        return (
+            hashlib.sha256(flattened(self.examples(step, Account()))[0]).hexdigest()
+            if self.dataset.has_shards
+            else None
+        )
 
     def share(self, step: int, rank: int, world_size: int) -> list[Example]:
         self._fetch_ahead(step)
@@ -147,7 +159,7 @@ class MixedSteps(BaseSteps):
         self._has_reported = True
 
     def count_for_tokens(self, duration: Duration) -> int:
-        if any(isinstance(source.data, Shards) for source in self.dataset.sources):
+        if self.dataset.has_shards:
             raise ConfigError(
                 f"{self.dataset.key}: the lengths in shards are not known before they are read, so a duration cannot "
                 "be in tokens; give max_duration and the scheduler's times in ba or ep."

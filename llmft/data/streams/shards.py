@@ -19,7 +19,7 @@ from llmft.data.streams import prepared
 from llmft.data.streams.order import SHARDS_A_WINDOW
 from llmft.data.streams.samples import row_of_sample
 from llmft.data.streams.shard_cache import INDEX, shard_files
-from llmft.data.tokenise import Tokeniser
+from llmft.data.tokenise import BadRow, BadRowError, Tokeniser
 from llmft.errors import ConfigError, RunError, first_line
 from llmft.parallel import ranks
 
@@ -68,6 +68,7 @@ class Shards:
         self.account = Account(stops=self._notes.account.stops) if self._notes else Account()
         self._wanted: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._waiting: set[int] = set()
+        self._verified: set[int] = set()
         self._dataset: Any = None
 
     def __len__(self) -> int:
@@ -104,12 +105,18 @@ class Shards:
     def examples(self, row: int, account: Account | None = None) -> list[Example]:
         place = f"{self._source_key} row {row + 1}"
         sample = self._sample(row)
-        if self._notes:
-            # Columns and preprocessing had their turn when the shards were prepared.
-            parsed: Row = TokenRow(sample["input_ids"].tolist(), sample["labels"].tolist())
-        else:
-            parsed = row_of_sample(self._tokeniser, place, sample)
-        return self._tokeniser.examples(place, parsed, account or self.account)
+        try:
+            if self._notes:
+                # Columns and preprocessing had their turn when the shards were prepared.
+                parsed: Row | BadRow = TokenRow(sample["input_ids"].tolist(), sample["labels"].tolist())
+            else:
+                parsed = row_of_sample(self._tokeniser, place, sample)
+            return self._tokeniser.examples(place, parsed, account or self.account)
+        except BadRowError as error:
+            raise ConfigError(
+                f"{error} To go on without such rows, set {self.key.partition('.')[0]}.dataset.bad_rows: skip; to go "
+                "on with mended shards, set resume_on_changed_data: true."
+            ) from None
 
     def fetch_ahead(self, row: int) -> None:
         if not self._reads_in_place and (shard := self._shard_of(row)) not in self._waiting:
@@ -127,6 +134,8 @@ class Shards:
 
     def _sample(self, row: int) -> dict[str, Any]:
         try:
+            if (shard := self._shard_of(row)) not in self._verified:
+                self._verify(shard)
             return self._dataset.get_item(row, retry=3)
         # A damaged shard can raise anything.
         except Exception as error:
@@ -135,6 +144,16 @@ class Shards:
                 f"{self._source_key}: cannot read shard {self._shard_of(row)} ({cause}); "
                 "mend that and run the same command again."
             ) from None
+
+    def _verify(self, shard: int) -> None:
+        """A download has been checked, but perhaps long ago. One that has gone bad since is fetched again."""
+        from llmft.data.streams.library import is_damaged
+
+        if is_damaged(self._dataset, shard):
+            if self._reads_in_place:
+                raise ValueError("it has another checksum than the index says")
+            self._dataset.evict_shard(shard)
+        self._verified.add(shard)
 
     def _check(self, index: dict[str, Any], names: list[str]) -> None:
         if not sum(self.sizes):

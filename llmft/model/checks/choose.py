@@ -123,11 +123,9 @@ def _choose_layout(probe: Probe, switch: Switch, length: int, compiles: bool) ->
     audit = AttentionAudit()
     if probe.model.kind is Kind.CAUSAL:
         problem = problem_of(lambda: audit.run(probe, length))
-        problem = (
-            next(iter(audit.obstacles), problem)
-            if audit.layers
-            else "it does not use transformers' attention interface"
-        )
+        obstacles = audit.obstacles if audit.layers else ["it does not use transformers' attention interface"]
+        problem = ranks.first_reported(next(iter(obstacles), problem))
+        audit.has_softcap = any(ranks.gather(audit.has_softcap))
     else:
         audit.has_softcap = caps_attention_scores(probe.model.config)
         problem = f"{probe.model.kind.words} models are not packed"

@@ -1,7 +1,7 @@
 """Carries the compiler's results to the next job, on any node.
 
 torch's own cache is a folder on each node, because jobs that share one over a network break each other's files. Ours is
-one file, replaced whole, that fills that folder.
+a file for each GPU of a node, replaced whole, that fills that folder.
 """
 
 import contextlib
@@ -21,20 +21,21 @@ from llmft.scratch import scratch_folder
 
 @contextlib.contextmanager
 def compile_cache(model: LanguageModel, device: torch.device) -> Iterator[None]:
-    """A file that is missing, damaged or for other code only costs time: torch checks each entry before it uses it."""
+    """Every rank must call this. A file that is damaged or for other code only costs time: torch checks each entry."""
     path = cache_folder("compiled") / f"{_name(model, device)}.gz"
     with contextlib.suppress(Exception):
         # It holds code, and the folder may be shared.
         if path.stat().st_uid == os.getuid():
             torch.compiler.load_cache_artifacts(gzip.decompress(path.read_bytes()))
     yield
-    if ranks.rank() == 0 and (saved := torch.compiler.save_cache_artifacts()):
+    if ranks.gather(path.name).index(path.name) == ranks.rank() and (saved := torch.compiler.save_cache_artifacts()):
         with contextlib.suppress(OSError):
             _replace(path, saved[0])
 
 
 def _name(model: LanguageModel, device: torch.device) -> str:
-    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    # The compiler's own keys hold the device's index.
+    card = (torch.cuda.get_device_name(device), device.index) if device.type == "cuda" else device.type
     weights = [(name, weight.shape, weight.requires_grad) for name, weight in model.named_parameters()]
     precision = model.compute_dtype, model.trains_in_fp8
     facts = os.getuid(), torch.__version__, card, type(model.model).__name__, precision, weights

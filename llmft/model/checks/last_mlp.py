@@ -37,7 +37,6 @@ def check_last_mlp(probe: Probe, last: LastMlp, length: int) -> None:
     with last.on_first(odd_first, length // 2):
         [actual] = probe.logits([example])
 
-    # After all passes: a rank that left before one would leave the others waiting in its gathers.
     require(difference(disturbed[1::2], expected[1::2]) <= UNMOVED, "it reaches other positions")
     require(probe.agree([actual[1::2]], [expected[1::2]]), "it depends on the position")
 

@@ -11,9 +11,10 @@ from llmft.data.collate import Microbatch, collate
 from llmft.data.example import Example
 from llmft.data.kinds import Kind, MaskedExample, joined, source_and_target
 from llmft.data.microbatches import Layout
-from llmft.errors import first_line
+from llmft.errors import RunError, first_line
 from llmft.model.language_model import LanguageModel
 from llmft.parallel import ranks
+from llmft.parallel.device_memory import is_out_of_driver_memory
 
 # Relative RMS differences. In bf16 two right kernels differ by a few percent after many layers, so comparisons
 # can only catch gross faults there. The checks that need no tolerance catch the subtle ones.
@@ -26,24 +27,45 @@ class CheckFailed(Exception):
     """A fast path would change the result. The message says why."""
 
 
+class _FailedElsewhere(Exception):
+    """Another rank has left the check. The message is its problem."""
+
+
 def require(condition: object, problem: str) -> None:
     if not condition:
         raise CheckFailed(problem)
 
 
 def problem_of(check: Callable[[], object]) -> str | None:
-    """Run a check on every rank, and return what the first rank to fail it found."""
+    """Run a check on every rank, and return what the first rank to fail it found.
+
+    A rank may fail at any point between two passes: the others hear of it before they begin the next.
+    """
     problem = None
     try:
         check()
+    except _FailedElsewhere as failure:
+        return str(failure)
     except CheckFailed as failure:
         problem = str(failure)
     except torch.OutOfMemoryError:
         raise
     # A model that does not expect the fast path's arguments may raise anything.
     except Exception as error:
+        if is_out_of_driver_memory(error):
+            raise
         problem = f"trying it raised {type(error).__name__}: {first_line(error)}"
-    return ranks.first_reported(problem)
+        try:
+            # If it was within a pass and on this rank alone, the others wait there and will never come.
+            ranks.largest(True, within_step=True)
+        except RunError:
+            raise RunError(f"model: a start-up check has failed on rank {ranks.rank()} alone, as {problem}.") from error
+        return ranks.first_reported(problem)
+    return _first_problem(problem)
+
+
+def _first_problem(own: str | None) -> str | None:
+    return ranks.first_reported(own) if ranks.largest(own is not None) else None
 
 
 def difference(actual: torch.Tensor, expected: torch.Tensor) -> float:
@@ -80,6 +102,8 @@ class Probe:
         return (MaskedExample if self.model.kind is Kind.MASKED else Example)(ids[:length], ids[:length])
 
     def run(self, batch: Microbatch) -> dict[str, Any]:
+        if (problem := _first_problem(None)) is not None:
+            raise _FailedElsewhere(problem)
         return self.model(self.on_device(batch))
 
     def on_device(self, batch: Microbatch) -> Microbatch:

@@ -1,0 +1,17 @@
+"""What a run writes into its `save_folder`: the names, and the format version of the small files."""
+
+from pathlib import Path
+
+FORMAT_VERSION = 1
+CONFIG, STATUS, STARTS, SAMPLES, METRICS = "config.yaml", "run.json", "starts.jsonl", "samples.jsonl", "metrics.jsonl"
+LOGGER_IDS, CHECKPOINTS, EXPORT = "loggers.json", "checkpoints", "hf"
+SMALL_FILES = frozenset([CONFIG, STATUS, STARTS, SAMPLES, METRICS, LOGGER_IDS])
+_ALL = SMALL_FILES | {CHECKPOINTS, EXPORT, "report.html", "mlflow", "tensorboard", "wandb"}
+
+
+def is_from_a_run(file: Path) -> bool:
+    """A run is known by its status, together with its config."""
+    return any(
+        path.name in _ALL and all(path.with_name(name).exists() for name in (STATUS, CONFIG))
+        for path in (file, *file.parents)
+    )

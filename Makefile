@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 STOCK := .venv-stock
-STOCK_TESTS ?= $(patsubst %,tests/test_%.py,architecture equalities export fast_paths loading lora_layer resume stored)
+STOCK_TESTS ?= $(patsubst %,tests/test_%.py,architecture equalities export export_source fast_paths loading lora_layer resume revision stored token_rows)
 # A file's tests share fixtures, so each file stays with one worker.
 WORKERS ?= --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 

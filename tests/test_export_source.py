@@ -20,7 +20,7 @@ from tests.support.reference import load_plain
 from tests.support.resuming import assert_bit_equal
 from tests.support.talking import ROWS
 from tests.test_export import stored_tensors
-from tests.test_lora import LORA, Observed, assert_gives_the_live_logits, with_lora
+from tests.test_lora import INPUT_IDS, LORA, Observed, assert_gives_the_live_logits, with_lora
 
 STOCK = Path(__file__).parents[1] / ".venv-stock/bin/python"
 needs_current = pytest.mark.skipif(transformers.__version__ < "5", reason="transformers 4 lacks these models")
@@ -76,7 +76,9 @@ def test_a_multimodal_model_tuned_on_text_keeps_its_towers_even_once_its_source_
 
 
 @needs_current
-@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|unexpected adapter keys|rank_pattern)", "error:.*missing adapter keys")
+@pytest.mark.filterwarnings(
+    "ignore:.*(tie_word_embeddings|unexpected adapter keys|rank_pattern)", "error:.*missing adapter keys"
+)
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -93,8 +95,9 @@ def test_a_multimodal_model_tuned_on_text_keeps_its_towers_even_once_its_source_
 )
 def test_a_multimodal_models_adapter_gives_the_trained_logits_merged_or_not(family, settings, tmp_path):
     source = save_multimodal(family, tmp_path / "model")
-    job = train(with_lora(job_config(tmp_path, source, ROWS), **settings), "optimizer.lr=0.5", recipe=Observed)
+    job = train(with_lora(job_config(tmp_path, source, ROWS), **settings), recipe=Observed)
 
+    assert (load_plain(source)(input_ids=INPUT_IDS).logits - job.probe["logits"]).abs().max() > 0.01
     assert_is_its_source(job.folder / "hf", source)
     assert_gives_the_live_logits(load_whole(job.folder / "hf"), job)
     assert export(job.folder, "--out", tmp_path / "merged") == 0

@@ -121,6 +121,7 @@ def test_a_run_file_parses_and_gives_the_same_config(launch, monkeypatch):
 
     run = parsed_run("my-run.mcli.yaml")
     assert (run.name, run.compute) == ("my-run", {"gpus": 16, "cluster": "c1"})
+    assert run.scheduling == {"max_retries": 2, "retry_on_system_failure": True}
     assert run.integrations == [{"integration_type": "git_repo", "git_repo": "me/llmft", "git_branch": "main"}]
     assert shlex.split(run.command)[-4:] == ["llmft", "train", mcli.PARAMETERS, override]
     assert load_config(run.parameters) == load_config("train.yaml")
@@ -131,6 +132,7 @@ def test_a_run_file_parses_and_gives_the_same_config(launch, monkeypatch):
 def test_the_mcli_examples_parse_and_hold_a_valid_config(name):
     run = parsed_run(ROOT / "yamls" / "mcli" / f"{name}.yaml")
 
+    assert run.scheduling["retry_on_system_failure"]
     assert run.command.endswith(f"llmft train {mcli.PARAMETERS}")
     assert load_config(run.parameters).save_folder.startswith("s3://")
 

@@ -2,16 +2,23 @@
 
 import contextlib
 import json
+import os
+import signal
 import tempfile
 import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import botocore.stub
+import composer
 import pytest
 
 from llmft import ConfigError
-from llmft.checkpoint import object_store
+from llmft.checkpoint import lease, object_store
 from llmft.checkpoint.reader import Checkpoint
+from llmft.errors import RunError
 from tests.support.jobs import command, export, job_config, train
+from tests.support.network import wait_for
 from tests.support.reference import load_plain
 from tests.support.resuming import ProbedRecipe, assert_bit_equal, assert_same_records, train_until
 from tests.support.talking import talking_config
@@ -140,6 +147,91 @@ def test_a_refusal_to_read_is_not_taken_for_damage(remote, monkeypatch):
         server.add_client_error("head_object", "403", http_status_code=403)
         with pytest.raises(ConfigError, match=r"cannot read .*manifest\.json \(access is denied\)"):
             Checkpoint(storage)
+
+
+def test_an_empty_page_hides_nothing_and_a_listing_ends_in_a_slash(remote, monkeypatch):
+    monkeypatch.setenv("S3_ENDPOINT_URL", f"http://127.0.0.1:{remote.port}")
+    storage = object_store.S3Storage.from_url("s3://runs/first")
+    request = {"Bucket": "runs", "Prefix": "first/"}
+
+    with botocore.stub.Stubber(storage.bucket.client) as server:
+        for _ in range(2):
+            server.add_response("list_objects_v2", {"IsTruncated": True, "NextContinuationToken": "2"}, request)
+            last = {"Contents": [{"Key": "first/run.json", "Size": 1}]}
+            server.add_response("list_objects_v2", last, request | {"ContinuationToken": "2"})
+
+        assert storage.names() == {"run.json"}
+        assert storage.is_committed("run.json")
+
+
+def test_a_new_export_leaves_the_users_objects(remote):
+    remote.train_until(None)
+    remote.write("hf/model.gguf", b"mine")
+    remote.write("hf/README.md", b"my card")
+
+    remote.train_until(None, "max_duration=7ba")
+
+    assert (remote.read("hf/model.gguf"), remote.read("hf/README.md.kept")) == (b"mine", b"my card")
+    assert b"for 7 steps" in remote.read("hf/README.md")
+    assert ".lock" not in remote.names()
+
+
+class OnAShortLease(ProbedRecipe):
+    def __init__(self, config, stop_after):
+        lease.SECONDS = 3
+        super().__init__(config, stop_after)
+
+
+class Waits(OnAShortLease):
+    """Before step 4, until the file that holds its process id is gone."""
+
+    def build_callbacks(self):
+        file = Path(self.config.run_name)
+
+        class Wait(composer.Callback):
+            def batch_start(self, state, logger):
+                if state.timestamp.batch.value == 3:
+                    file.with_name("draft").write_text(str(os.getpid()))
+                    file.with_name("draft").rename(file)
+                    wait_for(lambda: not file.exists(), 120)
+
+        return [*super().build_callbacks(), Wait()]
+
+
+def test_a_second_job_is_refused_until_the_first_stalls_and_then_shuts_that_out(remote, config, tmp_path):
+    with ThreadPoolExecutor(1) as beside:
+        first = beside.submit(remote.train_until, None, f"run_name={tmp_path / 'waiting'}", recipe=Waits)
+        wait_for(lambda: (tmp_path / "waiting").exists() and "checkpoints/ba2/manifest.json" in remote.names(), 120)
+        process = int((tmp_path / "waiting").read_text())
+        try:
+            with pytest.raises(ConfigError, match=rf"another job is running in s3://.* \(process {process} on"):
+                remote.train_until(None, ranks=2, recipe=OnAShortLease)
+            os.kill(process, signal.SIGSTOP)
+            second = remote.train_until(None, recipe=OnAShortLease)
+            written = {name: remote.read(name) for name in remote.names()}
+        finally:
+            os.kill(process, signal.SIGCONT)
+            (tmp_path / "waiting").unlink()
+        with pytest.raises(RunError, match=r"another job has taken s3://.* over"):
+            first.result()
+
+    assert list(second.probe.examples) == [3, 4, 5, 6]
+    assert {name: remote.read(name) for name in remote.names()} == written
+    assert_same_records(remote.records(), train(config).records)
+
+
+def test_of_jobs_that_start_at_one_moment_one_gets_the_lease(remote, monkeypatch):
+    monkeypatch.setenv("S3_ENDPOINT_URL", f"http://127.0.0.1:{remote.port}")
+    monkeypatch.setattr(lease, "SECONDS", 6)
+    storages = [object_store.S3Storage.from_url(remote.config["save_folder"]) for _ in range(4)]
+    assert [storage.names() for storage in storages] == [set()] * 4
+
+    with ThreadPoolExecutor(4) as threads:
+        tries = [threads.submit(lease.Lease, storage) for storage in storages]
+
+    [held] = [each.result() for each in tries if not isinstance(each.exception(), ConfigError)]
+    held.close()
+    assert storages[0].names() == set()
 
 
 def test_a_run_in_a_bucket_is_sampled_reported_and_asked(port, tmp_path):

@@ -210,3 +210,31 @@ def test_nvme_takes_under_half_of_cpus_anonymous_memory(tmp_path):
 
     assert_same_records(nvme.records, cpu.records)
     assert nvme.probe < cpu.probe / 2
+
+
+class ScaledByNorms(torch.optim.Optimizer):
+    """As LAMB does, it needs each whole weight's norm."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    def step(self, closure):
+        loss, [group] = closure(), self.param_groups
+        with torch.no_grad():
+            for weight in group["params"]:
+                norm = weight.norm()
+                weight.sub_(
+                    weight.grad * float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm) * group["lr"]
+                )
+        return loss
+
+
+@pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("strategy", ["FULL_SHARD", "NO_SHARD"])
+def test_an_optimizer_on_the_host_may_take_norms_over_the_shards(strategy, gpu, saved_model, tmp_path):
+    config = job_config(tmp_path, saved_model("llama")) | {"precision": "fp32"}
+    config["optimizer"] = {"name": f"{__name__}.ScaledByNorms", "lr": 0.01}
+    plain = train(config, f"save_folder={tmp_path / 'plain'}", gpu=gpu)
+    job = train(config, "fsdp_config.offload=cpu", f"fsdp_config.sharding_strategy={strategy}", ranks=2, gpu=gpu)
+
+    assert_same_records(job.records, plain.records)

@@ -31,7 +31,7 @@ def job(tmp_path_factory):
     """Stopped after step 2 on one rank, and finished on two."""
     config = talking_config(tmp_path_factory.mktemp("reported")) | {
         "run_name": MARKUP,
-        "variables": {MARKUP: MARKUP, "hf_token": "hf_0123456789abcdefghij"},
+        "callbacks": {"tests.support.hooks.Hook": {MARKUP: MARKUP, "hf_token": "hf_0123456789abcdefghij"}},
         "samples": {"prompts": [MARKUP], "max_new_tokens": 4},
         "eval_first": True,
         "max_seq_len": 120,
@@ -88,6 +88,15 @@ def test_the_page_has_the_charts_the_restart_the_setup_and_the_answers(job, show
     assert texts(find(".answer")) == [answers[0], answers[-1]]
 
 
+def test_the_answers_are_those_of_the_exported_step(job, tmp_path):
+    samples = [{"step": step, "samples": [{"prompt": "p", "answer": f"answer of {step}"}]} for step in (0, 2, 4)]
+    folder = edited(job, tmp_path / "run", samples=samples)
+    (folder / "run.json").write_text(json.dumps(json.loads((folder / "run.json").read_text()) | {"best_step": 2}))
+
+    assert report(folder) == 0
+    assert [f"answer of {step}" in (folder / "report.html").read_text() for step in (0, 2, 4)] == [True, True, False]
+
+
 def test_markup_in_the_data_stays_text(job, show, browser, tmp_path):
     sample = dict.fromkeys(["prompt", "reference", "answer"], MARKUP)
     start = dict.fromkeys(["time", "model", "hardware", "fast_paths"], MARKUP) | {"step": 0, "data": [MARKUP]}
@@ -100,7 +109,7 @@ def test_markup_in_the_data_stays_text(job, show, browser, tmp_path):
     assert texts(find(".prompt, .reference")) == [MARKUP] * 3
     assert MARKUP in texts(find(".answer"))
     assert MARKUP in texts(find(".events td"))
-    assert f"variables.{MARKUP}" in texts(find(".settings td"))
+    assert f"callbacks.tests.support.hooks.Hook.{MARKUP}" in texts(find(".settings td"))
     assert browser.execute_script("return performance.getEntriesByType('resource')") == []
     assert "hf_0123456789" not in browser.page_source
 

@@ -5,9 +5,10 @@ import math
 import pytest
 import torch
 
-from llmft.model import rounding
+from llmft.model import merging, rounding
 from tests.support.jobs import export, job_config, token_rows, train
 from tests.support.models import tiny_model
+from tests.support.ranks import run_ranks
 from tests.support.resuming import assert_bit_equal, train_until
 from tests.test_export import stored_tensors
 from tests.test_lora import with_lora
@@ -79,3 +80,15 @@ def test_a_bf16_run_exports_the_weights_that_it_computed_with(tmp_path):
     for folder in (job.folder / "hf", tmp_path / "again"):
         exported = {f"model.{name}": tensor for name, tensor in stored_tensors(folder).items()}
         assert_bit_equal(exported, {name: weight.bfloat16() for name, weight in job.probe.last.items()})
+
+
+def _merged_on(device):
+    generator = torch.Generator().manual_seed(0)
+    base, up, down = (torch.randn(shape, generator=generator) for shape in [(4100, 4100), (4100, 16), (16, 4100)])
+    merged = merging._with_product(base.bfloat16().to(device), up.to(device), (down * 1e-4).double().to(device))
+    return [rounding.rounded_without_bias(merged, dtype, "name") for dtype in NARROW]
+
+
+@pytest.mark.gpu
+def test_a_gpu_merges_and_rounds_to_the_same_bits_as_a_cpu():
+    assert_bit_equal(run_ranks(1, _merged_on, "cuda", gpu=True)[0], _merged_on("cpu"))

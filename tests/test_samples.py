@@ -78,6 +78,12 @@ def test_samples_come_from_the_evaluation_set_change_no_result_and_stand_once_af
     assert [(start["step"], start["world_size"]) for start in job.lines("starts.jsonl")] == [(0, 2), (3, 2)]
 
 
+def test_a_reference_is_whole_however_short_the_answers(tmp_path):
+    job = train(talking_config(tmp_path), "samples={prompts: 1, max_new_tokens: 1}", "max_duration=1ba")
+
+    assert job.lines("samples.jsonl")[0]["samples"][0]["reference"] == "the ab ab"
+
+
 def test_samples_that_cannot_be_had_are_refused_before_the_run_starts(tmp_path, saved_model):
     with pytest.raises(ConfigError, match="samples: the model comes without a tokenizer"):
         train(job_config(tmp_path, saved_model("llama")), ASK)

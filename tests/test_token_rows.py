@@ -134,3 +134,18 @@ def test_a_real_base_has_not_learned_the_chat_tokens_that_its_tuned_model_has(na
     )
 
     assert f"never learned {expected}, so" in job.output if expected else "never learned" not in job.output
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "ranks"), [("mistral", 1), ("llama", 2)])
+def test_the_rows_train_on_the_compiled_bf16_path_as_in_fp32(family, ranks, tmp_path):
+    config = with_lora(job_config(tmp_path, save_with_untrained_rows(family, tmp_path / "model")))
+    job = train(config, "compile=true", ranks=ranks, gpu=True)
+    exact = train(config, "precision=fp32", f"save_folder={tmp_path / 'exact'}", gpu=True)
+
+    ours, theirs = (
+        {key: each.gradients[0][key] for key in exact.gradients[0] if "rows" in key} for each in (job, exact)
+    )
+    assert len(theirs) == (2 if family == "mistral" else 1)
+    assert relative_distance(ours, theirs) < 5e-2
+    assert job.fast_paths.description.endswith("fused loss; compiled")

@@ -1,0 +1,12 @@
+# run/ is this job after step 2 on two ranks, and unbroken.jsonl its metrics without a stop. The weights and the rows
+# are random, but for the tokens 7 to 9, which the base has never learned.
+model:
+  pretrained_model_name_or_path: model
+  peft_config: {peft_type: LORA, r: 2, target_modules: all-linear}
+  quantization: nf4
+train_loader: {dataset: {path: rows.jsonl}}
+global_train_batch_size: 4
+max_duration: 6ba
+optimizer: {lr: 0.01}
+precision: amp_bf16
+save_folder: run

@@ -189,7 +189,7 @@ class DiesInTheSave(ProbedRecipe):
 def test_a_save_that_is_cut_short_is_harmless(config, newest):
     with pytest.raises((EOFError, RuntimeError)):
         train(config, "save_num_checkpoints_to_keep=1", ranks=2, recipe=DiesInTheSave)
-    assert (newest.parent / ".ba6.partial/__1_0.distcp").exists()
+    assert (newest.parent / ".ba6.llmft.partial/__1_0.distcp").exists()
 
     job = train_until(None, config)
 

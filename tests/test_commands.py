@@ -62,6 +62,7 @@ def test_the_main_job_through_composers_launcher(project, tmp_path):
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("Fast paths: packed") == result.stdout.count("step 24/24  loss") == 1
     assert sorted(path.name for path in (tmp_path / "run").iterdir()) == [
+        ".export.json",
         ".lock",
         "checkpoints",
         "config.yaml",

@@ -153,7 +153,10 @@ class WhereStateLives(RecordingRecipe):
 
 
 def test_nvme_keeps_weights_and_state_in_files_and_clears_those_of_a_killed_job(saved_model, tmp_path):
-    config = resumable_config(tmp_path, saved_model("llama")) | {"max_duration": "1ba"}
+    config = resumable_config(tmp_path, saved_model("llama")) | {
+        "max_duration": "1ba",
+        "scheduler": {"name": "constant"},
+    }
     # The ranks of a test end by SIGKILL.
     killed = train(config, *offloaded("nvme", tmp_path), recipe=WhereStateLives).probe
     assert all(Path(name).is_relative_to(tmp_path / "offload") and Path(name).exists() for name in killed)

@@ -195,7 +195,10 @@ class NeverLoads(llmft.Recipe):
         ("optimizer.nesterov=nope", "use true or false"),
         ("optimizer={name: adamw_8bit, betas: [0.9, 1]}", "betas from 0 to below 1"),
         ("scheduler={name: cosine_with_warmup, t_warmup: 10}", "scheduler.t_warmup: 10 is not valid"),
-        ("scheduler.t_warmup=100ba", "scheduler.t_warmup: it takes 100 steps and the run has 3"),
+        (
+            "scheduler={name: cosine_with_warmup, t_warmup: 100ba}",
+            "scheduler.t_warmup: it takes 100 steps and the run has 3",
+        ),
         ("scheduler.t_max=1ba", "scheduler.t_max: 1 steps end before the run's 3"),
         ("algorithms.gradient_clipping={clipping_type: adaptive, clipping_threshold: 1}", "use norm or value"),
         ("algorithms={gradient_cliping: {}}", "Did you mean gradient_clipping"),

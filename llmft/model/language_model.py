@@ -163,7 +163,8 @@ class LanguageModel(HuggingFaceModel):
                 if isinstance(self, FSDPModule) and isinstance(self._first_weight(), DTensor):
                     self.unshard()
                     stack.callback(self.reshard)
-                stack.enter_context(self.autocast(self._first_weight().device))
+                if any(weight.dtype != torch.float32 for weight in self.parameters()):
+                    stack.enter_context(self.autocast(self._first_weight().device))
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield
 

@@ -11,8 +11,8 @@ SHORTEST_SECRET = 8
 
 # Not every name that ends in "token": pad_token and its kin are settings.
 _SECRET_NAME = re.compile(
-    r"^token$|(auth|access|api|hf|hub|session|bearer|github|refresh)_?token"
-    r"|secret|passw(or)?d|credential|authorization|(api|access|private)[_-]?key",
+    r"^(token|pass|pwd|cookie|(x-)?auth)$|(auth|access|api|hf|hub|session|bearer|github|refresh)_?token"
+    r"|secret(?!ar|ion|ive)|passw(or)?d|credential|authorization|(api|access|private)[_-]?key",
     re.IGNORECASE,
 )
 # Other names that end so are secret where the value looks like a key: `eos_token: </s>` does not.
@@ -20,13 +20,16 @@ _KEY_NAME = re.compile(r"(token|key)$", re.IGNORECASE)
 _KEY_VALUE = re.compile(r"[\w.+/=-]{16,}")
 # In each, the first group is what stands before the secret.
 _SECRET_SHAPES = [
-    re.compile(r"(://)(?:[^/\s:@]*:\S+|[^/\s]+)(?=@)"),
+    re.compile(r"(://)(?:[^/\s:@]*:(?!\d+/)\S+|[^/\s]+)(?=@)"),
     re.compile(r"([?&;][\w.-]{0,40}(?:token|key|secret|passw(?:or)?d|pwd|sig|signature)=)[^&;#\s]+", re.IGNORECASE),
     re.compile(
-        r"(authorization[\"']?[:=] ?[\"']?(?:bearer|basic|token) |\bbearer (?=[a-z]*[^a-z\s]))[\w.~+/=-]{6,}", re.I
+        r"(authorization[\"']?[:=] ?[\"']?(?:bearer|basic|token) |\bbearer (?=[\w.~+/=-]*\d|\w{20}))[\w.~+/=-]{6,}",
+        re.I,
     ),
     re.compile(r"(hooks\.slack\.com/services/|discord\.com/api/webhooks/)[\w/-]+"),
-    re.compile(r"((?<![\w-]))(?:(?:hf|gh[opsur])_[^\W_]{20,}|(?:sk-|glpat-|xox[abpr]-|github_pat_)[\w-]{20,})"),
+    re.compile(
+        r"((?<![\w-]))(?:(?:hf|gh[opsur])_[^\W_]{20,}|(?:sk-(?=[\w-]*[^\W_]{16})|glpat-|xox[abpr]-|github_pat_)[\w-]{20,})"
+    ),
     re.compile(r"(\b)(?:A[KS]IA[A-Z\d]{16}|dapi[a-f\d]{32})\b"),
 ]
 # As in `--password=x` or a header. After a space only a value with a digit counts, since prose follows colons too.
@@ -77,6 +80,6 @@ def _without(value: Any, secrets: list[str]) -> Any:
     for shape in _SECRET_SHAPES:
         value = shape.sub(rf"\1{REDACTED}", value)
     for name, sign, text in _NAMED_VALUE.findall(value):
-        if is_secret(name.lstrip("-"), text):
+        if is_secret(name.lstrip("-"), text) and text.rstrip(")") != name:
             value = value.replace(name + sign + text, name + sign + REDACTED)
     return value

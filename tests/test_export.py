@@ -88,7 +88,8 @@ class MyLM(transformers.LlamaForCausalLM):
 
 def test_a_models_own_code_runs_only_when_trusted(tmp_path):
     tiny_model("llama").save_pretrained(tmp_path / "model")
-    (tmp_path / "model/my_model.py").write_text(OWN_CODE)
+    for name, code in {"my_model": f"from .part import SIZE\n{OWN_CODE}", "part": "SIZE = 1", "upload": "mine"}.items():
+        (tmp_path / f"model/{name}.py").write_text(code)
     classes = {"AutoConfig": "my_model.MyConfig", "AutoModelForCausalLM": "my_model.MyLM"}
     settings = json.loads((tmp_path / "model/config.json").read_text()) | {
         "model_type": "my_llama",
@@ -101,6 +102,7 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path):
     assert export(run, "--out", tmp_path / "out", "--trust-remote-code") == 0
 
     for folder in (tmp_path / "out", run / "hf"):
+        assert sorted(path.stem for path in folder.glob("*.py")) == ["my_model", "part"]
         assert (
             type(transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)).__name__ == "MyLM"
         )

@@ -125,16 +125,20 @@ def test_each_tensor_keeps_its_name_and_type_and_only_a_models_own_files_come_al
         name.removeprefix("transformer."): tensor.clone() if "ln_" in name else tensor.bfloat16()
         for name, tensor in load_file(source / "model.safetensors").items()
     }
-    save_file(tensors | {"v_head.weight": torch.ones(1, 32)}, source / "model.safetensors", {"format": "pt"})
+    (source / "generation_config.json").write_text("")
+    unused = {"v_head.weight": torch.ones(1, 32), "h.2.mlp.c_fc.bias": torch.ones(128)}
+    save_file(tensors | unused, source / "model.safetensors", {"format": "pt"})
     carried = ["LICENSE.txt", "NOTICE", "USE_POLICY.md", "tokenizer.model.v3"]
     for name in [*carried, "pytorch_model.bin", "model.gguf", "rows.jsonl", "trainer_state.json", ".env", "train.py"]:
         (source / name).write_text(name)
-    job = train(job_config(tmp_path, source, ROWS), "model.allow_unused_weights=true")
+    job = train(
+        job_config(tmp_path, source, ROWS), "model.allow_unused_weights=true", "model.config_overrides.attn_pdrop=0.1"
+    )
 
     exported = stored_tensors(job.folder / "hf")
-    assert_bit_equal(exported.pop("v_head.weight"), torch.ones(1, 32))
+    assert_bit_equal({name: exported.pop(name) for name in unused}, unused)
     assert {name: exported[name].dtype for name in exported} == {name: tensors[name].dtype for name in tensors}
-    usual = ["README.md", "config.json", "generation_config.json", "model.safetensors"]
+    usual = ["README.md", "config.json", "model.safetensors"]
     assert {name for name in files_of(job.folder / "hf") if "token" not in name} == {*usual, *carried[:3]}
     assert (job.folder / "hf/tokenizer.model.v3").exists()
 

@@ -75,13 +75,15 @@ def test_settings_from_the_environment_are_written_as_references_and_compared_by
 
     saved = yaml.safe_load((job.folder / "config.yaml").read_text())
     assert (saved["seed"], saved["save_folder"]) == (config["seed"], config["save_folder"])
+    assert command("report", job.folder).returncode == 0
+    assert "SEED" not in (job.folder / "report.html").read_text()
     with pytest.raises(ConfigError, match=rf"{job.folder}.* seed \(was 3, is 4\)"):
         train(config, variables=variables | {"SEED": 4})
 
 
 def test_a_dump_with_references_loads_to_the_same_config(monkeypatch):
     monkeypatch.setenv("PLACE", "/data")
-    variables = {"files": {"name": "rows.jsonl", "path": "${oc.env:PLACE}/${variables.files.name}"}}
+    variables = {"files": {"name": "rows.jsonl", "path": "${oc.env:PLACE}/${.name}"}}
     config = load_config(MINIMAL | {"variables": variables}, ["train_loader.dataset.path=${variables.files.path}"])
 
     text = OmegaConf.to_yaml(dump_config(config))
@@ -130,11 +132,28 @@ def test_a_traceback_passes_the_filter(capsys, monkeypatch):
     assert capsys.readouterr().err == "KeyError: '<redacted>'\n"
 
 
+def test_a_variable_within_a_longer_text_is_hidden_wherever_it_turns_up(monkeypatch):
+    monkeypatch.setenv("MY_PASS", "part-of-a-path")
+    dumped(callbacks={HOOK: {"url": "http://localhost/hook/${oc.env:MY_PASS}"}})
+
+    assert str(ConfigError("no answer at /hook/part-of-a-path")) == "no answer at /hook/<redacted>"
+
+
+def test_a_variables_default_is_written_unless_it_is_a_secret():
+    arguments = {"project": "${oc.env:UNSET_A,my-own-project}", "hf": f"${{oc.env:UNSET_B,{TOKEN}}}"}
+
+    text = OmegaConf.to_yaml(dumped(callbacks={HOOK: arguments}))
+
+    assert yaml.safe_load(text)["callbacks"][HOOK] == arguments | {"hf": "${oc.env:UNSET_B}"}
+
+
 @pytest.mark.parametrize(
     "text",
     [
         "Basic arithmetic: what is the secret: love?",
-        "The bearer arrived",
+        "The bearer should, in law, explain the Bearer token.",
+        "runs/sk-llama-3-8b-instruct-v2 Secretary: 10am connect(password=password)",
+        "http://localhost:8000/users/@me",
         "hf_causal_lm hf_checkpointer task-specific-instruction-tuning",
         "eos_token=</s> pad_token:<pad> max_tokens=128000",
         "https://localhost:8080/models/a",

@@ -5,6 +5,7 @@ import json
 import peft
 import pytest
 import torch
+import transformers
 
 import llmft
 from tests.support.jobs import LR, batches_of, export, job_config, token_rows, train
@@ -16,6 +17,7 @@ from tests.test_export import stored_tensors
 from tests.test_lora import LORA, Observed, assert_gives_the_live_logits, with_lora
 
 UNTRAINED = [7, 8, 9, 20]
+needs_the_bias = pytest.mark.skipif(peft.__version__ < "0.22", reason="this peft drops the bias of such a head")
 
 
 def save_with_untrained_rows(family, folder, ids=UNTRAINED, **overrides):
@@ -56,14 +58,14 @@ def test_a_model_learns_to_stop_with_a_reserved_token(tmp_path):
     assert (before != after).any(1).nonzero().flatten().tolist() == [ids[7]]
 
 
-@pytest.mark.filterwarnings("error:.*adapter keys", "ignore:.*tie_word_embeddings")
+@pytest.mark.filterwarnings("error:.*missing adapter keys", "ignore:.*(tie_word_embeddings|unexpected adapter keys)")
 @pytest.mark.parametrize(
     ("family", "ranks", "settings", "overrides", "layers"),
     [
         ("mistral", 1, {}, [], ["model.embed_tokens", "lm_head"]),
         ("gemma2", 3, {}, ["fsdp_config.offload=cpu"], ["model.embed_tokens", "lm_head"]),
-        ("phi", 2, {}, ["fused_loss=false"], ["model.embed_tokens", "lm_head"]),
-        ("phi", 2, {"modules_to_save": ["embed_tokens"]}, [], ["lm_head"]),
+        pytest.param("phi", 2, {}, ["fused_loss=false"], ["model.embed_tokens", "lm_head"], marks=needs_the_bias),
+        pytest.param("phi", 2, {"modules_to_save": ["embed_tokens"]}, [], ["lm_head"], marks=needs_the_bias),
     ],
 )
 def test_the_rows_train_as_pefts_own_and_both_exports_hold_them(family, ranks, settings, overrides, layers, tmp_path):
@@ -75,6 +77,8 @@ def test_the_rows_train_as_pefts_own_and_both_exports_hold_them(family, ranks, s
     assert job.fast_paths.fused_loss == ("fused_loss=false" not in overrides)
     assert_gives_the_live_logits(load_plain(job.folder / "hf"), job)
     assert_gives_the_live_logits(peft.PeftModel.from_pretrained(load_plain(source), tmp_path / "adapter"), job)
+    if not settings and transformers.__version__ >= "5":
+        assert_gives_the_live_logits(load_plain(tmp_path / "adapter"), job)
 
     lora = peft.LoraConfig(**LORA | settings, trainable_token_indices=indices)
     model = peft.get_peft_model(load_plain(source), lora).get_base_model().train()

@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 
 import pytest
 
@@ -58,6 +59,22 @@ def test_a_link_in_the_exports_place_stays_a_link(config, tmp_path):
 
     assert folder.is_symlink()
     assert relative_distance(load_plain(tmp_path / "large disk").state_dict(), before) > 0
+
+
+def test_a_model_that_was_put_there_before_the_first_export_is_kept(config):
+    put(Path(config["save_folder"]), "hf/.git/HEAD")
+    folder = train(config, "export=null").folder / "hf"
+    put(folder, "model.safetensors", "config.json")
+
+    train(config)
+
+    assert (folder / "model.safetensors.kept").read_text() == "my model.safetensors"
+
+
+def test_an_export_without_its_card_is_still_the_result(config):
+    (train(config, "save_interval=never").folder / "hf/README.md").unlink()
+
+    assert "finished already" in train(config, "save_interval=never").output
 
 
 def test_hidden_folders_that_look_like_leftovers_stay_and_true_leftovers_go(config):

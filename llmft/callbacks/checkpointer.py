@@ -56,6 +56,7 @@ class Checkpointer(Checkpoints):
                 self._folder.start(None, self._start.identity, b"")
                 model: Any = state.model
                 self._model_files = ModelFiles.of(model.model, model.kind, model.tokenizer, _source_of(model.model))
+                self._export_dtype = self._model_files.source_dtype or self._export_dtype
         super().fit_start(state, logger)
 
     def close(self, state: State, logger: Logger) -> None:

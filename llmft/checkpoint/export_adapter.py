@@ -31,7 +31,10 @@ def write_adapter(names: Mapping[str, str], read: Reader, target: Target) -> Non
         if prefixes := target.files.prefixes:
             with editing(draft / ADAPTER_MARK) as settings:
                 tensors = _for_both_classes(tensors, settings, prefixes)
-        save_file({_peft_name(name): tensors[name] for name in tensors}, draft / ADAPTER_WEIGHTS, {"format": "pt"})
+        stored = {_peft_name(name): tensors[name] for name in tensors}
+        # transformers' own loading of an adapter looks for a token's rows under this name.
+        stored |= {f"{_peft_name(name)}.{NAME}": tensors[name].clone() for name in tensors if name.endswith(ROWS)}
+        save_file(stored, draft / ADAPTER_WEIGHTS, {"format": "pt"})
         shutil.copymode(draft / ADAPTER_MARK, draft / ADAPTER_WEIGHTS)
         folder.publish(ADAPTER_MARK)
 

@@ -12,7 +12,8 @@ from llmft.console import say
 MODEL_MARK, ADAPTER_MARK = "config.json", "adapter_config.json"
 WEIGHTS, ADAPTER_WEIGHTS = "model.safetensors", "adapter_model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
-RECORD = ".export.json"
+RECORD, CARD = ".export.json", "README.md"
+_NEEDED = re.compile(r"\.(json|safetensors|jinja|py|model)$")
 _WEIGHT_FILE = re.compile(r"(adapter_model|model(-\d{5}-of-\d{5})?)\.safetensors")
 _THREADS = 8
 
@@ -26,10 +27,16 @@ class ExportFolder:
     def __str__(self) -> str:
         return str(self.storage)
 
+    def model_files(self) -> set[str]:
+        """Those by which a model or an adapter is loaded from it, whoever wrote them."""
+        marks = (MODEL_MARK, ADAPTER_MARK, INDEX)
+        return {name for name in self.storage.names() if name in marks or _WEIGHT_FILE.fullmatch(name)}
+
     def is_complete(self) -> bool:
-        """Whether no file is missing or empty."""
+        """Whether no file that loading needs is missing or empty."""
         if (record := self._record()) is not None:
-            return all(self.storage.size(name) or self.storage.size(name) == record[name]["bytes"] for name in record)
+            loaded = filter(_NEEDED.search, record)
+            return all(self.storage.size(name) or self.storage.size(name) == record[name]["bytes"] for name in loaded)
         names = self.storage.names()
         needed = {ADAPTER_MARK, ADAPTER_WEIGHTS} if ADAPTER_MARK in names else {MODEL_MARK, WEIGHTS}
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError):
@@ -55,13 +62,16 @@ class ExportFolder:
     def _make_way(self, entries: dict[str, Entry]) -> None:
         """A file that the user has written or edited is kept under another name, if it is in the way."""
         record, marks = self._record(), (MODEL_MARK, ADAPTER_MARK)
-        # These would be loaded in place of the new ones.
-        rivals = {name for name in self.storage.names() if name in (*marks, INDEX) or _WEIGHT_FILE.fullmatch(name)}
+        rivals = self.model_files()
+        # An export without a record is known by its card.
+        has_our_card = (
+            bool(self.storage.size(CARD)) and b", trained with llmft for " in self.storage.fetch(CARD).read_bytes()
+        )
         for name in sorted({*rivals, *entries, *(record or ())}, key=lambda name: (name not in marks, name)):
             if self.storage.size(name) is None:
                 continue
             if record is None:
-                is_ours = name == INDEX or bool(_WEIGHT_FILE.fullmatch(name))
+                is_ours = has_our_card and (name == INDEX or bool(_WEIGHT_FILE.fullmatch(name)))
             else:
                 is_ours = self._holds(name, record.get(name))
             if is_ours or self._holds(name, entries.get(name)):

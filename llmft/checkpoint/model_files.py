@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import re
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, Self
 
 import torch
 from transformers import GenerationConfig, PretrainedConfig
-from transformers.dynamic_module_utils import custom_object_save
+from transformers.dynamic_module_utils import custom_object_save, get_relative_import_files
 
 from llmft.checkpoint.export_folder import ADAPTER_MARK, MODEL_MARK
 from llmft.checkpoint.settings_files import Values, carry_changes, editing
@@ -40,6 +41,7 @@ _CARRIED = (
     "notice*",
     "*policy*.md",
 )
+_CLASS_IN_A_MODULE = re.compile(r'"(\w+)\.\w+"')
 _NOTES, _PREFIXES = "source", "prefixes.json"
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _BOOKKEEPING = (*_DTYPE_KEYS, "architectures", "auto_map", "transformers_version")
@@ -97,9 +99,9 @@ class ModelFiles:
     def _follow(self, model: Any, kind: Kind, source: ModelConfig, frozen_dtype: torch.dtype) -> bool:
         """Whether the source's config describes the model."""
         name, architecture = source.pretrained_model_name_or_path, load_architecture(source)
-        own_code = ("*.py",) if getattr(architecture, "auto_map", None) else ()
         with loading_errors(SOURCE_KEY, name):
-            copy_files(files_like((*_CARRIED, *own_code), name, revision=source.revision), self.folder)
+            copy_files(files_like(_CARRIED, name, revision=source.revision), self.folder)
+            copy_files(_own_code(self.folder, source), self.folder)
             stored = {file: mapped_tensors(file) for file in weight_files(source, download=False) if source.pretrained}
         if stored:
             self.source_dtype = usual_dtype(tensor for tensors in stored.values() for tensor in tensors.values())
@@ -110,19 +112,17 @@ class ModelFiles:
             return False
 
         with editing(self.folder / MODEL_MARK) as values:
-            first = copy.deepcopy(values)
+            as_stored = architecture
             if source.config_overrides:
-                overridden = with_overrides(
-                    first, source.config_overrides, load_architecture(dataclasses.replace(source, config_overrides={}))
-                )
+                as_stored = load_architecture(dataclasses.replace(source, config_overrides={}))
+                overridden = with_overrides(copy.deepcopy(values), source.config_overrides, as_stored)
                 values.clear()
                 values |= copy.deepcopy(overridden)
             _carry_config(values, architecture, text, model.config)
-            is_reshaped = values != first
             if not weights:
                 values["architectures"] = [type(model).__name__]
         if weights:
-            self.weights = SourceWeights.of(model, weights, frozen_dtype, is_reshaped)
+            self.weights = SourceWeights.of(model, weights, frozen_dtype, _is_cut(as_stored, model.config))
         if is_part:
             (self.folder / _NOTES).mkdir()
             (self.folder / _NOTES / _PREFIXES).write_text(json.dumps(names_in_the_whole_model(model, architecture)))
@@ -144,6 +144,26 @@ def state_dtype(folder: Path, dtype: torch.dtype) -> None:
             replace(values)
             # Both generations of transformers read the older spelling.
             values |= {} if stated else {"dtype" if "dtype" in values else "torch_dtype": name}
+
+
+def _own_code(folder: Path, source: ModelConfig) -> dict[str, Path]:
+    """The modules that the settings in `folder` name, and those that they import. Other scripts may hold anything."""
+    settings = (path.read_text(errors="replace") for path in folder.glob("*.json"))
+    if not (names := {name for text in settings if '"auto_map"' in text for name in _CLASS_IN_A_MODULE.findall(text)}):
+        return {}
+    files = files_like(["*.py"], source.pretrained_model_name_or_path, revision=source.revision)
+    named = [str(files[f"{name}.py"]) for name in names if f"{name}.py" in files]
+    needed = {Path(path).name for module in named for path in [module, *get_relative_import_files(module)]}
+    return {name: files[name] for name in files.keys() & needed}
+
+
+def _is_cut(stored: PretrainedConfig, now: PretrainedConfig) -> bool:
+    """Whether the run has fewer layers or experts than its source."""
+    before, after = (config.get_text_config().to_dict() for config in (stored, now))
+    counts = (
+        key for key in after if re.search("layer|expert", key) and type(after[key]) is type(before.get(key)) is int
+    )
+    return any(after[key] < before[key] for key in counts)
 
 
 def _carry_config(values: Values, whole: PretrainedConfig, first: PretrainedConfig, now: PretrainedConfig) -> None:
@@ -169,6 +189,11 @@ def _edit_generation(folder: Path, now: GenerationConfig, config: Any, stop_toke
     known = [now.eos_token_id] if isinstance(now.eos_token_id, int) else list(now.eos_token_id or [])
     if added := sorted(set(stop_token_ids) - set(known)):
         after["eos_token_id"] = known + added
+    try:
+        json.loads((folder / GENERATION).read_bytes())
+    except (FileNotFoundError, ValueError):
+        # transformers takes one that it cannot read for none.
+        (folder / GENERATION).unlink(missing_ok=True)
     with editing(folder / GENERATION) as values:
         first = (
             GenerationConfig.from_dict(copy.deepcopy(values)) if values else GenerationConfig.from_model_config(config)

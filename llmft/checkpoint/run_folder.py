@@ -72,6 +72,8 @@ class RunFolder:
             from llmft.checkpoint.lease import Lease
 
             self._claim = Lease(cast(Any, self.storage))
+            # The job before may have written more while this one waited.
+            self.storage.forget_copies()
 
     def require_claim(self) -> None:
         """Before other ranks write. A lease can pass to another job while this one is stalled."""
@@ -99,7 +101,7 @@ class RunFolder:
         return None
 
     def require_nothing_to_lose(self) -> None:
-        foreign = sorted(self.storage.names() & SMALL_FILES) or [EXPORT] * bool(self.export.storage.names())
+        foreign = sorted(self.storage.names() & SMALL_FILES) or [EXPORT] * bool(self.export.model_files())
         if foreign:
             raise ConfigError(
                 f"save_folder: {self}/{foreign[0]} is not from a run and would be lost; name another folder."

@@ -30,11 +30,11 @@ class SourceWeights:
     _files: dict[Path, tuple[int, int]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, model: Any, files: dict[Path, Tensors], frozen_dtype: torch.dtype, is_reshaped: bool) -> Self:
-        """`model` has no adapter. If its config `is_reshaped`, the layers that this has cut off are left out."""
+    def of(cls, model: Any, files: dict[Path, Tensors], frozen_dtype: torch.dtype, is_cut: bool) -> Self:
+        """`model` has no adapter. If it `is_cut`, the layers that it lacks are left out."""
         tensors = {name: tensor for stored in files.values() for name, tensor in stored.items()}
         loaded = StoredNames(model, tensors.keys()).loaded_as
-        cut = {_without_numbers(name) for name in loaded} if is_reshaped else set()
+        cut = {_without_numbers(name) for name in loaded} if is_cut else set()
         others = (name for name in tensors if name not in loaded and not STORED_CONSTANT.search(name))
         untouched = {name: tensors[name] for name in others if _without_numbers(name) not in cut}
         originals = {

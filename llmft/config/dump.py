@@ -1,6 +1,7 @@
 """A config as plain values that load again, with its secrets left out."""
 
 import dataclasses
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -8,12 +9,15 @@ from typing import Any
 from llmft.config.interpolation import Place, Reference
 from llmft.config.schema import Config
 from llmft.config.types import Component
-from llmft.redaction import hide, redacted, secrets_in
+from llmft.redaction import REDACTED, hide, redacted, secrets_in
 
 # Their values go to other people's code, so any of them may be a secret.
 _FREE_SECTIONS = {"variables", "algorithms", "callbacks", "loggers", "kwargs", "hf_kwargs", "optimizer", "scheduler"}
 _OWN_ARGUMENTS = {("optimizer", "name"), ("scheduler", "name"), ("scheduler", "t_warmup"), ("scheduler", "t_max")}
 _VARIABLE = re.compile(r"\bvariables((?:\.[\w-]+)*)")
+_RELATIVE = re.compile(r"\$\{\s*(\.+)([\w.-]+)")
+_FROM_THE_ENVIRONMENT = re.compile(r"oc\.env:\s*['\"]?(\w+)")
+_DEFAULT = re.compile(r"(oc\.env:\s*\w+)\s*,[^{}]*\}")
 
 
 def dump_config(config: Config, keeps_settings: bool = False) -> dict[str, Any]:
@@ -28,7 +32,11 @@ def dump_config(config: Config, keeps_settings: bool = False) -> dict[str, Any]:
         reference = config.references.get(place)
         if reference is None or not reference.reads_environment or reference.value != value:
             return None
-        return None if keeps_settings and not _may_be_secret(place, value) else redacted(reference.text)
+        if keeps_settings and not _may_be_secret(place, value):
+            return None
+        # A variable's default may be a secret, and the mark for one does not parse there.
+        texts = reference.text, _DEFAULT.sub(r"\1}", reference.text)
+        return next((text for text in texts if redacted(text) == text), REDACTED)
 
     return _with_references(values, _escaped(redacted(values)), (), text_at)
 
@@ -37,7 +45,8 @@ def hide_secrets_of(values: dict[str, Any], references: Mapping[Place, Reference
     """Text from the environment counts as one, unless it is part of a setting of llmft's own, such as a path."""
     hide(secrets_in(values))
     own = [str(value) for key, value in flattened(values) if not _is_free(tuple(key.split(".")))]
-    texts = (each.value for each in references.values() if each.reads_environment and isinstance(each.value, str))
+    read = (each.text for each in references.values() if not isinstance(each.value, int | float))
+    texts = (os.environ.get(name, "") for text in read for name in _FROM_THE_ENVIRONMENT.findall(text))
     hide(text for text in texts if not any(text in setting for setting in own))
 
 
@@ -84,11 +93,17 @@ def _used(variables: dict[str, Any], references: Mapping[Place, Reference]) -> d
         }
 
     while True:
-        texts = (each.text for place, each in references.items() if place[0] != "variables" or is_wanted(place[1:]))
-        found = {tuple(path.split(".")[1:]) for text in texts for path in _VARIABLE.findall(text)}
+        used = (item for item in references.items() if item[0][0] != "variables" or is_wanted(item[0][1:]))
+        found = {variable for place, each in used for variable in _variables_in(each.text, place)}
         if found == wanted:
             return kept(variables, ())
         wanted = found
+
+
+def _variables_in(text: str, place: Place) -> Iterator[Place]:
+    yield from (tuple(path.split(".")[1:]) for path in _VARIABLE.findall(text))
+    for dots, path in _RELATIVE.findall(text) if place[0] == "variables" else ():
+        yield (*map(str, place[1 : -len(dots)]), *path.split("."))
 
 
 def _with_references(value: Any, shown: Any, place: Place, text_at: Callable[[Place, Any], str | None]) -> Any:

@@ -47,6 +47,17 @@ def _can_build(kind: Kind, architecture: PretrainedConfig) -> bool:
     return type(architecture) in getattr(transformers, mapping) or auto_name in getattr(architecture, "auto_map", {})
 
 
+def commit_of_own_code(kind: Kind, architecture: PretrainedConfig) -> str | None:
+    """The config's, where transformers will fetch a model's code from the same repository. It would take the newest."""
+    auto_name, mapping = _TRANSFORMERS[kind]
+    if "--" in getattr(architecture, "auto_map", {}).get(auto_name, "--"):
+        return None
+    known = getattr(transformers, mapping).get(type(architecture), None)
+    # transformers 5 fetches it only once, and then refuses the argument.
+    is_fetched = known and known.__module__.startswith("transformers_modules.") and transformers.__version__ >= "5"
+    return None if is_fetched else architecture._commit_hash
+
+
 def usual_kind(architecture: PretrainedConfig) -> Kind:
     possible = [kind for kind in Kind if _can_build(kind, architecture)]
     if architecture.is_encoder_decoder:

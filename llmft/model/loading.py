@@ -17,7 +17,7 @@ from llmft.data.kinds import Kind
 from llmft.errors import ConfigError, listed
 from llmft.hub import loading_errors
 from llmft.model.architecture import SOURCE_KEY
-from llmft.model.kinds import auto_class
+from llmft.model.kinds import auto_class, commit_of_own_code
 from llmft.model.new_tokens import add_token_rows
 from llmft.model.ties import note_untied_head, tie, tied_names
 from llmft.parallel import ranks
@@ -73,6 +73,8 @@ def empty_model(
 def _from_config(
     architecture: PretrainedConfig, kind: Kind, trust_remote_code: bool, **arguments: Any
 ) -> PreTrainedModel:
+    if trust_remote_code and (commit := commit_of_own_code(kind, architecture)):
+        arguments["code_revision"] = commit
     return auto_class(kind).from_config(
         architecture, dtype=torch.float32, trust_remote_code=trust_remote_code, **arguments
     )

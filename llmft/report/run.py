@@ -87,7 +87,7 @@ def _read_run(folder: Storage) -> Run:
             name: folder.fetch(name).read_bytes() if name in names else b""
             for name in (STATUS, CONFIG, METRICS, STARTS, SAMPLES)
         }
-    is_finished, best_step = _outcome(files[STATUS], f"{folder}/{STATUS}")
+    is_finished, best_step, identity = _outcome(files[STATUS], f"{folder}/{STATUS}")
     damaged, warnings = {}, []
     series, damaged[METRICS] = read_series(files[METRICS], RECORDED)
     starts, damaged[STARTS] = read_records(files[STARTS])
@@ -98,11 +98,14 @@ def _read_run(folder: Storage) -> Run:
     except (yaml.YAMLError, AttributeError):
         settings = {}
         warnings.append(f"{CONFIG} is damaged, and left out.")
-    name = settings.get("run_name") or str(folder).rpartition("/")[2]
+    # The config has only the references of what came from the environment.
+    settings |= {key: _text(redacted(identity[key])) for key in identity if "${" in settings.get(key, "")}
+    name = settings.get("run_name", "")
+    name = name if name and "${" not in name else str(folder).rpartition("/")[2]
     return Run(name, str(folder), is_finished, best_step, settings, series, redacted(starts), samples, warnings)
 
 
-def _outcome(content: bytes, place: str) -> tuple[bool, int | None]:
+def _outcome(content: bytes, place: str) -> tuple[bool, int | None, dict[str, Any]]:
     try:
         status = json.loads(content)
         version, is_finished = int(status["llmft_format"]), bool(status["finished"])
@@ -110,7 +113,7 @@ def _outcome(content: bytes, place: str) -> tuple[bool, int | None]:
         raise ConfigError(f"{place} is damaged or not llmft's; name a run's save_folder.") from None
     if version > FORMAT_VERSION:
         raise ConfigError(f"{place} has format version {version}, from a newer llmft; upgrade llmft to read it.")
-    return is_finished, status.get("best_step")
+    return is_finished, status.get("best_step"), status.get("identity") or {}
 
 
 def _text(value: Any) -> str:

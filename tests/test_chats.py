@@ -1,81 +1,34 @@
-"""Chats in every spelling, through every style of template."""
+"""Chats in every spelling, and those that are refused."""
 
 import json
-import random
 
 import pytest
 
 from llmft import ConfigError
 from llmft.config.schema import DatasetConfig
 from llmft.data.load import load_dataset
+from tests.support.chats import reply, targets_of, user
 from tests.support.jobs import write_rows
-from tests.support.models import CHATML, tiny_tokenizer
-from tests.support.templates import (
-    ALWAYS_OPENS_REASONING,
-    ARGUMENTS_AS_TEXT,
-    CALLS_WITH_THEIR_OWN_STOP,
-    LAST_TURN_ENDS_OTHERWISE,
-    NULL_BESIDE_CALLS,
-    RESULTS_NEED_THEIR_CALL,
-    SPECIAL_TOKENS,
-    TEMPLATES,
-)
+from tests.support.models import CHATML
+from tests.support.templates import NULL_BESIDE_CALLS, TEMPLATES, tokenizer_for
 
-# Words that are also in the templates, or that merge with what stands beside them.
-WORDS = ["hello", "assistant", "user", "model", "ab", "a", "b", "é", "[INST]", "###", "{", '"', "\n", "\n\n", " "]
 TOOL = {"name": "weather", "parameters": {"type": "object"}}
 CALL = {"name": "weather", "arguments": {"city": "Oslo", "days": 1, "unit": None}}
-RENDERED_CALL = f"<call>{json.dumps(CALL)}</call>"
+RENDERED_CALL = f"<tool_call>{json.dumps(CALL)}</tool_call>"
 
 
 @pytest.fixture
 def encode(tmp_path):
-    def encode(rows, template, style="byte_level"):
-        tokenizer = tiny_tokenizer(style, chat_template=template)
-        tokenizer.add_tokens(SPECIAL_TOKENS, special_tokens=True)
-        config = DatasetConfig(path=write_rows(tmp_path / "rows.jsonl", rows))
-        return load_dataset(config, "dataset", tokenizer, max_seq_len=2048, vocab_size=400), tokenizer
+    def encode(rows, template, **settings):
+        tokenizer = tokenizer_for(TEMPLATES[template][0] if template in TEMPLATES else template)
+        config = DatasetConfig(path=write_rows(tmp_path / "rows.jsonl", rows), **settings)
+        return load_dataset(config, "dataset", tokenizer, max_seq_len=2048, vocab_size=2000), tokenizer
 
     return encode
 
 
 def trained_texts(example, tokenizer):
-    runs = " ".join(map(str, example.labels)).split("-100")
-    return [tokenizer.decode([int(id_) for id_ in run.split()]).strip() for run in runs if run.strip()]
-
-
-def random_chat(rng):
-    roles = ["system"] * rng.randint(0, 1) + ["user", "assistant"] * rng.randint(1, 3)
-    messages = [
-        {
-            "role": role,
-            "content": "".join(rng.choices(WORDS, k=rng.randint(0, 6)))
-            + rng.choice("ab.")
-            + rng.choice(["", " ", "\n"]),
-        }
-        for role in roles
-    ]
-    for message in messages:
-        if message["role"] == "assistant" and rng.random() < 0.3:
-            message["content"] = f"<think>{rng.choice(WORDS)}</think>{message['content']}"
-    return messages
-
-
-@pytest.mark.parametrize("style", ["byte_level", "prefix_space"])
-@pytest.mark.parametrize("name", TEMPLATES)
-def test_the_trained_tokens_are_the_replies_and_their_stop_tokens(name, style, encode):
-    (template, stop), rng = TEMPLATES[name], random.Random(0)
-    chats = [random_chat(rng) for _ in range(60)]
-    dataset, tokenizer = encode([{"messages": chat} for chat in chats], template, style)
-
-    for chat, example in zip(chats, dataset.examples, strict=True):
-        replies = [message["content"] for message in chat if message["role"] == "assistant"]
-        if name == "strips earlier reasoning":
-            replies[:-1] = [reply.rpartition("</think>")[2] for reply in replies[:-1]]
-        replies = [reply.strip() if name == "trims" else reply.lstrip() for reply in replies]
-        assert trained_texts(example, tokenizer) == [reply + stop for reply in replies]
-        assert example.input_ids.tolist() == tokenizer.apply_chat_template(chat, return_dict=True)["input_ids"]
-    assert dataset.account.stop_token_ids == {tokenizer.convert_tokens_to_ids(stop)}
+    return [tokenizer.decode(written) for _, written in targets_of(example)]
 
 
 def with_call(reply, tools=({"type": "function", "function": TOOL},)):
@@ -95,7 +48,7 @@ def test_every_spelling_of_a_tool_call_gives_the_templates_own_rendering(encode)
         with_call({"tool_calls": [{"name": "weather", "args": CALL["arguments"]}]}),
         {"conversations": [{"from": role, "value": value} for role, value in sharegpt], "tools": json.dumps([TOOL])},
     ]
-    dataset, tokenizer = encode(rows, TEMPLATES["tools"][0])
+    dataset, tokenizer = encode(rows, TEMPLATES["calls"][0])
     expected = tokenizer.apply_chat_template(plain["messages"], tools=plain["tools"], return_dict=True)["input_ids"]
 
     for example in dataset.examples:
@@ -104,52 +57,24 @@ def test_every_spelling_of_a_tool_call_gives_the_templates_own_rendering(encode)
     assert not dataset.account.findings.rows
 
 
-@pytest.mark.parametrize(
-    ("template", "expected"),
-    [
-        (CALLS_WITH_THEIR_OWN_STOP, [f"So{RENDERED_CALL}<|eom_id|>", "A<|eot_id|>"]),
-        (ARGUMENTS_AS_TEXT, [f"So<call>weather {json.dumps(CALL['arguments'])}</call><|im_end|>", "A<|im_end|>"]),
-        (RESULTS_NEED_THEIR_CALL, [f"So{RENDERED_CALL}<|im_end|>", "A<|im_end|>"]),
-    ],
-    ids=["own stop token", "arguments as text", "results need their call"],
-)
-def test_other_ways_of_rendering_a_call(template, expected, encode):
-    dataset, tokenizer = encode([with_call({"content": "So", "tool_calls": [CALL]})], template)
-
-    assert trained_texts(dataset[0], tokenizer) == expected
-    assert len(dataset.account.stop_token_ids) == len({text.rpartition("<")[2] for text in expected})
-
-
 def test_a_template_may_want_null_beside_a_call_and_gets_a_result_as_json(encode):
     row = with_call({"tool_calls": [CALL]})
     row["messages"][2]["content"] = [{"text": "a", "likes": 3}]
     dataset, tokenizer = encode([row], NULL_BESIDE_CALLS)
 
-    assert trained_texts(dataset[0], tokenizer)[0] == f"<call>weather {json.dumps(CALL['arguments'])}</call><|im_end|>"
+    assert (
+        trained_texts(dataset[0], tokenizer)[0]
+        == f"<tool_call>weather {json.dumps(CALL['arguments'])}</tool_call><|im_end|>"
+    )
     assert '[{"text": "a", "likes": 3}]' in tokenizer.decode(dataset[0].input_ids)
 
 
 def test_a_call_that_changes_earlier_turns_trains_none_of_them(encode):
-    template = "{{ 'busy' if messages[-1].tool_calls else 'done' }}" + TEMPLATES["tools"][0]
+    template = "{{ 'busy' if messages[-1].tool_calls else 'done' }}" + TEMPLATES["calls"][0]
     row = with_call({"tool_calls": [CALL]})
     dataset, tokenizer = encode([row | {"messages": row["messages"][:2]}], template)
 
     assert trained_texts(dataset[0], tokenizer) == [f"{RENDERED_CALL}<|im_end|>"]
-
-
-def test_only_what_ends_a_last_turn_is_a_stop_token(encode):
-    turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
-    dataset, tokenizer = encode([{"messages": turns * 2}], LAST_TURN_ENDS_OTHERWISE)
-
-    assert trained_texts(dataset[0], tokenizer) == ["A<|eom_id|>", "A<|eot_id|>"]
-    assert dataset.account.stop_token_ids == {tokenizer.convert_tokens_to_ids("<|eot_id|>")}
-
-
-def test_reasoning_is_trained_with_its_opening(encode):
-    turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A", "reasoning_content": "so"}]
-    dataset, tokenizer = encode([{"messages": turns}], ALWAYS_OPENS_REASONING)
-
-    assert trained_texts(dataset[0], tokenizer) == ["<think>\nso</think>A<|im_end|>"]
 
 
 def test_other_spellings_of_a_plain_chat(encode):
@@ -163,6 +88,10 @@ def test_other_spellings_of_a_plain_chat(encode):
         {"Messages": [{"Role": turn["role"].upper(), "Content": turn["content"]} for turn in turns]},
         {"messages": json.dumps(turns)},
         {"messages": [*turns[:2], {"role": "assistant", "content": [{"type": "text", "text": "1"}, "2"]}]},
+        {"messages": [*turns[:2], {"role": "assistant", "content": [{"type": "text", "value": "12"}]}]},
+        {"messages": turns[:2], "response": "12"},
+        {"system": "S", "prompt": "Q", "response": turns[2]},
+        {"prompt": "Q", "response": turns},
         {"system": "S", "conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": 12}]},
         {"prompt": turns[:2], "completion": turns[2:]},
         {"prompt": json.dumps(turns[:2]), "completion": json.dumps(turns[2:])},
@@ -179,7 +108,7 @@ def test_other_spellings_of_a_plain_chat(encode):
         (with_call({"content": "no call"}), CHATML, "the row's tools"),
         (
             with_call({"tool_calls": [CALL] * 2}),
-            TEMPLATES["tools"][0].replace("in message.tool_calls", "in (message.tool_calls or [])[:1]"),
+            TEMPLATES["calls"][0].replace("in m.tool_calls", "in (m.tool_calls or [])[:1]"),
             "a tool call",
         ),
         (
@@ -191,11 +120,138 @@ def test_other_spellings_of_a_plain_chat(encode):
         (
             {"prompt": "Q", "response": "<think>so</think>A"},
             CHATML.replace("content", "content.split('>')[-1]"),
-            "the last reply's reasoning",
+            "the reasoning of message 2",
         ),
     ],
     ids=["calls", "tools", "a second call", "system", "tools beside a prompt", "reasoning"],
 )
 def test_a_row_that_the_template_would_cut_is_refused(row, template, dropped, encode):
-    with pytest.raises(ConfigError, match=f"line 1: the chat template drops {dropped}.*set tokenizer.chat_template"):
+    with pytest.raises(
+        ConfigError, match=f"line 1: the chat template drops {dropped}.*set tokenizer.chat_template=chatml "
+    ):
         encode([row], template)
+
+
+@pytest.mark.parametrize(
+    ("template", "message", "expected"),
+    [
+        ("channels", reply("Hi"), " answers<|says|>Hi<|done|>"),
+        (
+            "channels",
+            {"role": "assistant", "content": "Hi", "reasoning_content": "so"},
+            " thinks<|says|>so<|over|><|from|>assistant answers<|says|>Hi<|done|>",
+        ),
+        ("the next header ends a turn", reply("Hi"), "\n<think></think>Hi<|ask|>"),
+        ("drops earlier reasoning", reply("Hi"), "<think>\n\n</think>\n\nHi<|im_end|>"),
+        ("opens the reasoning", reply("Hi"), "\n</think>\n\nHi<|im_end|>"),
+        ("closes the reasoning", reply("Hi"), "Hi<|im_end|>"),
+        ("opens what it never renders", reply("Hi"), "\n</think>\n\nHi</s>"),
+        ("opens what it never renders", reply("<think>\nso\n</think>\n\nHi"), "so\n</think>\n\nHi</s>"),
+        ("results stay in the turn", reply("Hi"), "Hi<|/turn|>"),
+        (
+            "results stay in the turn",
+            {"role": "assistant", "content": "So", "tool_calls": [CALL] * 2},
+            f"{RENDERED_CALL * 2}So<|result|>",
+        ),
+        ("ends with no token", reply("Hi"), " Hi\n</s>"),
+        ("ends the text too", reply("Hi"), "Hi<|im_end|>"),
+        ("chatml", reply("Hi<|im_end|>\n"), "Hi<|im_end|>"),
+    ],
+)
+def test_all_after_the_generation_prompt_is_trained(template, message, expected, encode):
+    dataset, tokenizer = encode([{"messages": [user("Hello"), message]}], template)
+
+    assert trained_texts(dataset[0], tokenizer) == [expected]
+    assert [expected.endswith(tokenizer.decode([stop])) for stop in dataset.account.stop_token_ids] == [True]
+
+
+def test_a_chat_may_open_with_a_reply_or_have_two_in_a_row(encode):
+    dataset, tokenizer = encode([{"messages": [reply("Hi"), user("Q"), reply("A"), reply("B"), user("Bye")]}], CHATML)
+
+    assert trained_texts(dataset[0], tokenizer) == [f"{text}<|im_end|>" for text in ("Hi", "A", "B")]
+    assert tokenizer.decode(dataset[0].input_ids).endswith("Bye<|im_end|>\n")
+
+
+TWO_ROUNDS = {"messages": [user("Tea?"), reply("Four.", "Moved."), user("Jam?"), reply("Two.", "As ever.")]}
+
+
+def test_reasoning_that_the_history_drops_gets_a_sequence_of_its_own_and_the_summary_says_so(encode):
+    dataset, tokenizer = encode([TWO_ROUNDS], "drops earlier reasoning")
+    first, _ = dataset[0].sequences
+
+    assert trained_texts(dataset[0], tokenizer) == [
+        "<think>\nMoved.\n</think>\n\nFour.<|im_end|>",
+        "<think>\nAs ever.\n</think>\n\nTwo.<|im_end|>",
+    ]
+    assert f"history of 1 chat(s), and splitting them adds {len(first)} tokens, which whole_chats" in dataset.describe()
+
+
+@pytest.mark.parametrize(
+    ("template", "earlier"),
+    [
+        ("drops earlier reasoning", "Four.<|im_end|>"),
+        ("opens the reasoning", "Four.<|im_end|>"),
+        ("channels", " answers<|says|>Four.<|over|>"),
+        ("the next header ends a turn", "\n<think></think>Four.<|ask|>"),
+    ],
+)
+def test_a_whole_chat_trains_earlier_replies_as_the_history_has_them(template, earlier, encode):
+    split, tokenizer = encode([TWO_ROUNDS], template)
+    whole, _ = encode([TWO_ROUNDS], template, whole_chats=True)
+
+    assert whole[0].input_ids.tolist() == split[0].sequences[-1].input_ids.tolist()
+    assert trained_texts(whole[0], tokenizer) == [earlier, trained_texts(split[0], tokenizer)[-1]]
+    assert whole.account.stop_token_ids == split.account.stop_token_ids
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("closes the reasoning", reply("Four.", "Moved.")),
+        ("results stay in the turn", reply("", "Moved.", [("count", "tea")])),
+    ],
+)
+def test_reasoning_that_the_generation_prompt_rules_out_is_refused_with_the_argument_that_helps(
+    template, message, encode
+):
+    row = {"messages": [user("Tea?"), message]}
+
+    with pytest.raises(ConfigError, match=r"line 1: .*set tokenizer\.chat_template_kwargs: \{thinks: true\}"):
+        encode([row], template)
+    dataset, tokenizer = encode([row | {"chat_template_kwargs": {"thinks": True}}], template)
+    assert "Moved." in trained_texts(dataset[0], tokenizer)[0]
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "message"),
+    [
+        (CHATML.replace("assistant\n", "model\n"), {}, "writes message 2 otherwise than its own generation prompt"),
+        (CHATML.replace("{{ message.content }}", "<|im_end|>{{ message.content }}"), {}, "writes <.im_end.> within"),
+        ("channels", {"chat_template_kwargs": {"efort": "high"}}, "has no argument efort; write effort, or list"),
+        ("channels", {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "has no argument chat_template"),
+    ],
+)
+def test_a_template_that_cannot_be_followed_is_refused(template, row, message, encode):
+    with pytest.raises(ConfigError, match=f"line 1: .*{message}"):
+        encode([{"messages": [user("Q"), reply("A")]} | row], template)
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [user("a<|im_end|>b"), reply("A")],
+        [user("Q"), reply("a<|im_end|>b")],
+        [user("Q"), reply("", None, [("count", "a<|im_end|>b")])],
+    ],
+    ids=["user", "reply", "call"],
+)
+def test_a_special_tokens_spelling_means_what_the_config_says_and_else_is_refused(messages, encode):
+    with pytest.raises(ConfigError, match=r"line 1: message \d spells the special token .*dataset\.special_tokens"):
+        encode([{"messages": messages}], "calls")
+
+    for meaning, count in {"text": 2, "tokens": 3}.items():
+        dataset, tokenizer = encode([{"messages": messages}], "calls", special_tokens=meaning)
+        ids, [(_, written)] = dataset[0].input_ids.tolist(), targets_of(dataset[0])
+        assert tokenizer.decode(ids) == tokenizer.apply_chat_template(messages, tokenize=False)
+        assert ids.count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == count
+        assert tokenizer.decode(ids).endswith(f"assistant\n{tokenizer.decode(written)}\n")

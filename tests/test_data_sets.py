@@ -4,18 +4,24 @@ import datetime
 import json
 import secrets
 
+import numpy as np
 import pytest
 import torch
 import transformers
 import yaml
 
 from llmft import ConfigError, cli
+from llmft.data.dataset import Dataset
+from llmft.data.holdout import hold_out
+from llmft.data.sample import Sample, trained_on
 from llmft.data.tokenizer import set_template_date
 from tests.support.jobs import job_config, token_rows, train, write_rows
 from tests.support.models import CHATML, save_with_tokenizer, tiny_model, tiny_tokenizer
 from tests.support.reference import load_plain, plain_loss
 from tests.support.resuming import ProbedRecipe, assert_same_records, train_until
-from tests.support.templates import SPECIAL_TOKENS, TEMPLATES
+from tests.support.templates import TEMPLATES
+
+SPECIAL_TOKENS = ["<|head|>", "<|/head|>", "<|eot_id|>", "<|unused|>"]
 
 
 @pytest.fixture
@@ -66,13 +72,30 @@ def test_a_long_document_is_split_and_each_token_trained_once(inspect):
     assert [label for piece in result["examples"] for label in piece["labels"][1:]] == whole["labels"][1:]
 
 
-def test_a_documents_pieces_are_held_out_together(inspect):
-    rows = [{"text": letter * 30} for letter in "wxyz"]
+def test_a_tenth_of_two_long_documents_is_a_tenth_of_their_text(inspect):
+    rows = [{"text": "".join(map(str, range(start, start + 100)))} for start in (100, 200)]
+    pieces = len(inspect(rows, "--json", "max_seq_len=16", "--limit", "99")["examples"])
 
-    result = inspect(rows, "--json", "max_seq_len=16", "train_loader.dataset.holdout=0.5", "--limit", "99")
+    result = inspect(rows, "--json", "max_seq_len=16", "train_loader.dataset.holdout=0.1", "--limit", "99")
 
-    assert (result["kept"], result["held_out"], len(result["examples"])) == (2, 2, 6)
-    assert len({piece["input_ids"][1] for piece in result["examples"]} - {2}) == 2
+    assert (pieces, len(result["examples"])) == (42, 38)
+    assert (result["kept"], result["held_out"], result["pieces_held_out"]) == (2, 0, 4)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_copies_are_held_out_together_and_without_any_the_seed_picks_as_ever(seed):
+    def held(values, amount):
+        examples = [Sample((trained_on(np.array([1, value]), [slice(None)]),)) for value in values]
+        return [
+            [example.input_ids[1] for example in part.examples] for part in hold_out(Dataset(examples), amount, seed)
+        ]
+
+    training, evaluation = held([*range(20), *range(10), *[99] * 30], 0.1)
+
+    assert (len(evaluation), set(training) & set(evaluation)) == (6, set())
+    assert held(range(20), 5)[1] == np.flatnonzero(np.random.RandomState(seed).permutation(20) < 5).tolist()
+    with pytest.raises(ConfigError, match="all examples are copies of one"):
+        held([7] * 5, 1)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +136,7 @@ def test_held_out_rows_are_evaluated_and_never_trained_on_any_world_size(saved_m
         plain_loss(load_plain(saved_model("llama")), held)[0].item()
     )
     assert_same_records(three.records, one.records)
-    with pytest.raises(ConfigError, match="15 of 15 rows leave none to train on"):
+    with pytest.raises(ConfigError, match="15 of 15 examples leave none to train on"):
         train(config, "train_loader.dataset.holdout=15")
 
 

@@ -7,7 +7,6 @@ import transformers
 
 from llmft import ConfigError
 from llmft.config.schema import DatasetConfig
-from llmft.data.findings import Finding
 from llmft.data.load import load_dataset
 from tests.support.jobs import write_rows
 from tests.support.models import CHATML, tiny_tokenizer
@@ -19,9 +18,6 @@ CHAT = [
     {"role": "user", "content": "hello again"},
     {"role": "assistant", "content": "assistant says é"},
 ]
-STRIPS_EARLIER_REASONING = CHATML.replace(
-    "{{ message.content }}", "{{ message.content if loop.last else message.content.split('</think>')[-1] }}"
-)
 INST = (
     "{% for m in messages %}{{ '[INST] ' + m.content + ' [/INST]' if m.role != 'assistant' "
     "else m.content | trim + ' </s>' }}{% endfor %}"
@@ -93,18 +89,6 @@ def test_a_chat_trains_each_reply_and_its_stop_token_and_nothing_else(load, styl
     assert dataset.account.stop_token_ids == {tokenizer.convert_tokens_to_ids("<|im_end|>")}
 
 
-def test_a_template_may_rewrite_earlier_turns(load):
-    tokenizer = tiny_tokenizer(chat_template=STRIPS_EARLIER_REASONING)
-    messages = [
-        {"role": role, "content": content} for role, content in [("user", "Q"), ("assistant", "<think>t</think>A")] * 2
-    ]
-
-    assert marked(load([{"messages": messages}], tokenizer)[0], tokenizer) == (
-        "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n⟦A<|im_end|>⟧\n"
-        "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n⟦<think>t</think>A<|im_end|>⟧\n"
-    )
-
-
 def test_with_a_template_a_prompt_and_its_response_are_two_turns(load):
     tokenizer = tiny_tokenizer(chat_template=INST)
     dataset = load(
@@ -112,12 +96,6 @@ def test_with_a_template_a_prompt_and_its_response_are_two_turns(load):
     )
 
     assert marked(dataset[0], tokenizer) == "[INST] say [/INST]⟦hello </s>⟧"
-
-
-def test_replies_that_the_template_ends_with_no_stop_token_are_counted(load):
-    tokenizer = tiny_tokenizer(chat_template=CHATML.replace("<|im_end|>", "[end]"))
-
-    assert load([{"messages": CHAT}], tokenizer).account.findings.rows == {Finding.NO_STOP_TOKEN: 1}
 
 
 def test_columns_of_two_shapes_are_refused_rather_than_one_dropped(load):
@@ -188,9 +166,9 @@ def test_a_folder_or_a_glob_is_read_in_name_order_past_boms_and_blank_lines(load
     ("line", "message"),
     [
         (b'{"text": "a', "not valid JSON"),
-        (b'{"text": "\xc3\xa9 \xe9"}', "mixes encodings"),
+        (b'{"text": "\xc3\xa9 \xe9"}', "not UTF-8 here.*dataset.encoding"),
         (b'["a"]', "not a JSON object"),
-        (b'{"question": "a", "answer": "b"}', 'columns: {prompt: "question", response: "answer"}'),
+        (b'{"question": "a", "answer": "b"}', "(question and answer).*columns: {prompt: KEY, response: KEY}"),
         (b'{"prompt": "a", "response": null}', "response is null"),
         (b'{"prompt": "a", "response": null, "text": "b"}', "response is null"),
         (b'{"prompt": "a", "response": true}', "response is true, not text"),

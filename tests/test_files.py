@@ -11,9 +11,12 @@ import pyarrow.parquet
 import pytest
 
 from llmft import ConfigError
-from llmft.data.files import find_files, read_records
+from llmft.data.files import read_records
+from llmft.data.folders import find_files
 from llmft.data.formats import lines
-from llmft.data.rows import KEYS, PromptRow, parse_row
+from llmft.data.records import parse_row
+from llmft.data.rows import KEYS, PromptRow
+from llmft.data.values import RowError
 
 PAIRS = [("agent?", "007"), ("size, in m", "1.50"), ('say "café"\nnow', "N/A"), ("when; where", "2024-01-05")]
 RECORDS = [{"prompt": prompt, "response": response} for prompt, response in PAIRS]
@@ -24,10 +27,14 @@ JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECO
 
 @pytest.fixture
 def read(tmp_path):
-    def read(name, content, **columns):
+    def read(name, content, encoding=None, **columns):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         [file] = find_files(str(tmp_path / name), "path")
-        return [parse_row(record, columns) for _, record in read_records(file, KEYS | set(columns.values()))]
+        records = list(read_records(file, lines.Reading(KEYS | set(columns.values()), encoding)))
+        for place, error in records:
+            if isinstance(error, RowError):
+                raise ConfigError(f"{place}: {error}")
+        return [parse_row(record, columns) for _, record in records]
 
     return read
 
@@ -51,6 +58,8 @@ VARIANTS = {
     "indented.json": json.dumps(RECORDS, indent=2).encode("utf-8-sig"),
     "list.jsonl": json.dumps(RECORDS, indent=2),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}, indent=1),
+    "titled.json": json.dumps({"text": "My set", "data": RECORDS}),
+    "wide.jsonl": JSONL.encode("utf-32"),
     "rows.jsonl.gz": gzip.compress(JSONL.encode()),
     "rows.csv.bz2": bz2.compress(CSV.encode()),
     "rows.json.xz": lzma.compress(json.dumps(RECORDS).encode()),
@@ -67,9 +76,14 @@ def test_a_variant_gives_the_rows_as_written(name, piece, read, monkeypatch):
     assert read(name, VARIANTS[name]) == [PromptRow(*pair) for pair in PAIRS]
 
 
-def test_windows_1252_is_read_with_a_notice(read):
-    with pytest.warns(UserWarning, match="read as Windows-1252"):
-        assert read("rows.csv", CSV.encode("cp1252")) == [PromptRow(*pair) for pair in PAIRS]
+@pytest.mark.parametrize(("encoding", "word"), [("cp1252", "café"), ("cp1251", "чай"), ("shift_jis", "お茶")])
+def test_an_encoding_other_than_unicodes_must_be_named(encoding, word, read):
+    content = f"prompt,response\na,b\nc,{word}\n"
+
+    with pytest.raises(ConfigError, match=r"rows\.csv line 3: the text is not UTF-8 .*dataset\.encoding"):
+        read("rows.csv", content.encode(encoding))
+    for saved_as in (encoding, "utf-8-sig", "utf-16"):
+        assert read("rows.csv", content.encode(saved_as), encoding) == [PromptRow("a", "b"), PromptRow("c", word)]
 
 
 def test_columns_name_a_tables_header_in_any_case(read):
@@ -89,7 +103,7 @@ def test_columns_name_a_tables_header_in_any_case(read):
 def test_no_cell_is_taken_for_a_header_or_an_opening_quote(name, content, cells, tmp_path):
     (tmp_path / name).write_text(content)
 
-    assert [list(record.values()) for _, record in read_records(tmp_path / name, KEYS)] == cells
+    assert [list(record.values()) for _, record in read_records(tmp_path / name, lines.Reading(KEYS))] == cells
 
 
 def test_parquet_adds_no_arguments_and_keeps_dates(read, tmp_path):
@@ -135,7 +149,12 @@ def test_plain_text_is_one_document_until_it_is_huge(read):
         ("a.csv", 'text\n"' + ("a" * 1023 + "\n") * 2**15, "line 2: the row has over"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "cannot be read"),
         ("a.parquet", JSONL, "cannot be read"),
-        ("a.xlsx", "", "is of no kind that llmft reads"),
+        ("a.xlsx", "", "cannot be read"),
+        ("a.xls", "", "is of no kind that llmft reads"),
+        ("a.txt", JSONL, "holds JSON rows, .* rename it to .jsonl"),
+        ("a.txt", json.dumps(RECORDS, indent=2), "holds JSON rows"),
+        ("a.txt", "prompt\tresponse\na\tb\n".encode("utf-16"), "holds a table"),
+        ("a.json", json.dumps({"train": RECORDS, "test": RECORDS}), "train and test are all lists of rows"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -144,13 +163,37 @@ def test_a_broken_file_is_named_with_its_line(name, content, message, read):
         read(name, content)
 
 
-def test_a_folder_is_its_data_files_at_any_depth(tmp_path):
-    for name in ("b/2.csv", "1.jsonl.gz", "notice.json", "README.md", ".hidden/3.json", "~$lock.xlsx", "picture.png"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch()
+def touch(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
 
-    assert find_files(str(tmp_path), "path") == [
-        tmp_path / "1.jsonl.gz",
-        tmp_path / "b/2.csv",
-        tmp_path / "notice.json",
-    ]
+
+def test_a_folder_is_its_data_files_at_any_depth_and_through_links_and_lists_what_it_skips(tmp_path, capsys):
+    read, folder = ["1.jsonl.gz", "b/2.csv", "more.jsonlines", "notice.json"], tmp_path / "data"
+    skipped = ["README.md", "notice-2024.txt", "part.jsonl.1", "~$lock.xlsx", "picture.png"]
+    touch(folder, *read, *skipped, ".hidden/3.json", "../elsewhere/4.json")
+    (folder / "x").symlink_to(tmp_path / "elsewhere")
+    (folder / "b/loop").symlink_to(folder)
+
+    assert find_files(str(folder), "path") == [folder / name for name in [*read, "x/4.json"]]
+    said = capsys.readouterr().out.splitlines()[0]
+    assert [name for name in [*skipped, ".hidden", "b/loop"] if str(folder / name) not in said] == []
+
+
+@pytest.mark.parametrize("pattern", ["", "*.jsonl"])
+def test_a_broken_link_is_an_error(pattern, tmp_path):
+    touch(tmp_path, "a.jsonl")
+    (tmp_path / "b.jsonl").symlink_to(tmp_path / "gone")
+
+    with pytest.raises(ConfigError, match=r"b\.jsonl is a link to nothing"):
+        find_files(str(tmp_path / pattern), "path")
+
+
+@pytest.mark.parametrize("names", [("train.jsonl", "test.jsonl"), ("train/0.csv", "Validation-00.parquet")])
+def test_a_folder_of_several_splits_is_asked_which_is_meant(names, tmp_path):
+    touch(tmp_path, *names)
+
+    with pytest.raises(ConfigError, match=f"holds both {names[0]} and {names[1]}; which is meant"):
+        find_files(str(tmp_path), "path")
+    assert len(find_files(str(tmp_path / "**/*.*"), "path")) == 2

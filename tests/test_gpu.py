@@ -12,8 +12,8 @@ import transformers
 import llmft
 from llmft import compat
 from llmft.data.collate import collate
-from llmft.data.example import Example
 from llmft.data.microbatches import Layout
+from llmft.data.sample import TokenSequence
 from llmft.model.attention import packed_attention, packing_arguments
 from tests.support.jobs import LR, RecordingRecipe, assert_equals_plain_loop, batches_of, job_config, token_rows, train
 from tests.support.models import CORE_FAMILIES, tiny_model
@@ -133,7 +133,7 @@ def test_attention_dropout_trains_packed_with_flash_attention(tmp_path):
 
 def _attention_errors(window, dropout):
     torch.manual_seed(0)
-    examples = [Example(np.zeros(length, int), np.zeros(length, int)) for length in (300, 1, 77)]
+    examples = [TokenSequence(np.zeros(length, int), np.zeros(length, int)) for length in (300, 1, 77)]
     arguments = packing_arguments(collate(examples, Layout.PACKED, row_multiple=128))
     arguments["cu_seq_lens_q"] = arguments["cu_seq_lens_q"].cuda()
     inputs = [torch.randn(1, heads, 384, 64, device="cuda").bfloat16().float() for heads in (8, 2, 2)]

@@ -9,7 +9,7 @@ import torch
 
 from llmft import CausalLM
 from llmft.data.collate import collate
-from llmft.data.example import IGNORED, Example
+from llmft.data.sample import IGNORED, TokenSequence
 from llmft.model import loss
 from llmft.model.checks import choose_fast_paths
 from llmft.model.checks.last_mlp import check_last_mlp
@@ -24,7 +24,7 @@ from tests.test_fast_paths import BOTH_PRECISIONS, choose
 def examples_with_long_prompts(count):
     random = np.random.RandomState(count)
     rows = [random.randint(3, 100, random.randint(50, 60)) for _ in range(count)]
-    return [Example(ids, np.where(np.arange(len(ids)) < 45, IGNORED, ids)) for ids in rows]
+    return [TokenSequence(ids, np.where(np.arange(len(ids)) < 45, IGNORED, ids)) for ids in rows]
 
 
 def gradients(model):

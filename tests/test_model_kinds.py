@@ -11,8 +11,8 @@ import transformers
 import yaml
 
 from llmft.config.schema import ModelConfig
-from llmft.data.example import Example
 from llmft.data.kinds import MASKABLE, Kind, Masking
+from llmft.data.sample import TokenSequence
 from llmft.errors import ConfigError
 from llmft.model.architecture import resolve_max_seq_len
 from llmft.model.kinds import model_class
@@ -68,7 +68,7 @@ def test_masks_follow_the_seed_and_the_epoch_and_not_the_ranks(tmp_path):
 
 def test_masking_has_berts_shares():
     ids = np.arange(10, 100_010, dtype=np.int32)
-    masked = Masking(0, 0.15, 1, 10, varies=True)(Example(ids, np.where(ids % 2, MASKABLE, -100)), 0)
+    masked = Masking(0, 0.15, 1, 10, varies=True)(TokenSequence(ids, np.where(ids % 2, MASKABLE, -100)), 0)
     chosen = masked.labels != -100
 
     assert (masked.labels[chosen] == ids[chosen]).all()

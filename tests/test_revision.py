@@ -7,6 +7,8 @@ import huggingface_hub
 import pytest
 
 from llmft import ConfigError, load_config
+from llmft.model.exported import ExportedModel
+from llmft.parallel.ranks import gather
 from tests.support import jobs
 from tests.support.jobs import job_config, train
 from tests.support.models import CHATML, save_with_tokenizer
@@ -14,7 +16,7 @@ from tests.support.ranks import run_ranks
 from tests.support.reference import load_plain
 from tests.support.resuming import ProbedRecipe, assert_bit_equal, assert_same_records
 from tests.support.talking import ROWS
-from tests.test_export import stored_tensors
+from tests.test_export import OWN_CODE, stored_tensors
 from tests.test_lora import with_lora
 
 NAME, OLD, NEW = "owner/model", "a" * 40, "b" * 40
@@ -26,6 +28,10 @@ def _on_the_hub(cache, function, *arguments):
     huggingface_hub.constants.HF_HUB_OFFLINE, huggingface_hub.constants.HF_HUB_CACHE = True, cache
     vars(transformers.utils.hub).update(_is_offline_mode=True, TRANSFORMERS_CACHE=cache)
     return function(*arguments)
+
+
+def _final_norm_of(folder):
+    return ExportedModel(folder, None, False)._model.model.norm.weight.data
 
 
 class Stops(ProbedRecipe):
@@ -89,8 +95,30 @@ def test_a_revision_picks_the_weights_and_the_tokenizer_and_another_is_refused(h
     local = [f"model.pretrained_model_name_or_path={hub.at(NEW)}", f"save_folder={tmp_path / 'local'}"]
     assert_same_records(job.records, train(config, *local).records)
     assert json.loads((job.folder / "hf/adapter_config.json").read_text())["revision"] == NEW
+    [asked] = run_ranks(1, _on_the_hub, hub.cache, _final_norm_of, job.folder / "hf")
+    assert_bit_equal(asked, load_plain(hub.at(NEW)).model.norm.weight.data)
     with pytest.raises(ConfigError, match=r"differs in .*model .*name the commit that it started from"):
         hub.train(config, f"model.revision={OLD}")
+
+
+class NotesItsCode(ProbedRecipe):
+    def build_model(self):
+        self.probe.commits = gather((model := super().build_model()).model.commit)
+        return model
+
+
+def test_every_rank_runs_the_code_of_the_runs_commit(hub, config):
+    for commit in (OLD, NEW):
+        (hub.at(commit) / "my_model.py").write_text(f"{OWN_CODE}    commit = {commit!r}\n")
+        classes = {"AutoConfig": "my_model.MyConfig", "AutoModelForCausalLM": "my_model.MyLM"}
+        settings = json.loads((hub.at(commit) / "config.json").read_text())
+        (hub.at(commit) / "config.json").write_text(
+            json.dumps(settings | {"model_type": "my_llama", "auto_map": classes})
+        )
+
+    job = hub.train(config, f"model.revision={NEW}", "model.trust_remote_code=true", ranks=2, recipe=NotesItsCode)
+
+    assert job.probe.commits == [NEW, NEW]
 
 
 def test_a_run_may_go_on_from_a_copy_of_its_commit(hub, config, tmp_path):

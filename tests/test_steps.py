@@ -11,14 +11,14 @@ from llmft.config.duration import Duration
 from llmft.data.balance import attention_parity, deal
 from llmft.data.collate import collate
 from llmft.data.dataset import Dataset
-from llmft.data.example import Example
 from llmft.data.microbatches import Layout, extend_to, split_share
+from llmft.data.sample import Sample, TokenSequence
 from llmft.data.steps import StepLoader, Steps
 
 
 def numbered(lengths):
     """Examples whose tokens are all their own number."""
-    return [Example(np.full(length, number), np.full(length, number)) for number, length in enumerate(lengths)]
+    return [Sample((TokenSequence(*np.full((2, length), number)),)) for number, length in enumerate(lengths)]
 
 
 def numbers(examples):

@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 
+from llmft import ConfigError
 from llmft.checkpoint.manifest import FORMAT_VERSION
 from llmft.data.streams import prepared
 from tests.support.jobs import command, export
@@ -93,9 +94,32 @@ def test_a_stored_text_part_exports_whole_with_its_source_and_says_so_without(st
     assert_is_its_source(Path("run/hf"), Path("model"))
 
 
+@pytest.mark.parametrize("stored", ["v1-chats"], indirect=True)
+def test_a_stored_run_whose_targets_are_corrected_says_so_and_can_go_on(stored):
+    assert export("run", "--out", "out") == 0
+    with pytest.raises(ConfigError, match=r"llmft has since corrected how it reads such data.*resume_on_changed_data"):
+        train_until(None, "train.yaml")
+
+    job = train_until(None, "train.yaml", "resume_on_changed_data=true", ranks=2)
+
+    assert_bit_equal(
+        job.probe.first, {f"model.{name}": weight for name, weight in load_plain("out").named_parameters()}
+    )
+    assert list(job.probe.examples) == [3, 4]
+
+
+@pytest.mark.parametrize("stored", ["v1-chats"], indirect=True)
+def test_a_stored_run_on_raw_shards_whose_targets_were_right_just_resumes(stored):
+    job = train_until(None, "train.yaml", "tokenizer.chat_template=right.jinja", "save_folder=right")
+
+    assert "after step 2 of 4" in job.output
+    assert "Changed" not in job.output
+
+
 @pytest.mark.parametrize("version", range(1, prepared.FORMAT_VERSION + 1))
 def test_stored_shards_train_as_the_rows_that_they_were_prepared_from(version, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "stored", tmp_path / "stored") / "v1")
+    source = {1: "v1", 2: "v1-chats"}[version]
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "stored", tmp_path / "stored") / source)
     in_order = "train_loader.dataset.shuffle=false"
     shards = ["train_loader.dataset.path=null", f"train_loader.dataset.local=../shards-v{version}"]
     job = train_until(None, "train.yaml", in_order, *shards, "save_folder=from-shards")

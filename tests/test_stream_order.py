@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from llmft.data.dataset import Dataset
-from llmft.data.example import Example
+from llmft.data.sample import Sample
 from llmft.data.streams.mixture import MixedSteps, Mixture, Source
 from llmft.data.streams.order import SHARDS_A_WINDOW, ShardOrder, counts_an_epoch
 
@@ -33,7 +33,7 @@ def test_the_order_is_the_one_that_stored_runs_resume_in():
 
 def mixture(sizes, counts):
     def rows(source, size):
-        return Dataset([Example(np.array([source, row]), np.array([source, row])) for row in range(size)])
+        return Dataset([Sample.from_flat(*np.array([[source, row]] * 2)) for row in range(size)])
 
     return Mixture("train_loader", [Source("", rows(n, size), counts[n]) for n, size in enumerate(sizes)])
 

@@ -14,6 +14,7 @@ from llmft.config import Config
 from llmft.data.kinds import Kind
 from llmft.data.prompts import prompt_and_answer, prompt_ids
 from llmft.data.steps import BaseSteps
+from llmft.data.values import RowError
 from llmft.errors import ConfigError, first_line
 from llmft.model.generation import answer, text_of
 from llmft.parallel import ranks
@@ -62,7 +63,7 @@ class Samples(Callback):
         self._sampled_step: int | None = None
         if isinstance(prompts := config.samples.prompts, int):
             examples = steps.get("eval_loader", steps["train_loader"]).first(prompts)
-            self._questions = [self._from_data(*prompt_and_answer(example)) for example in examples]
+            self._questions = [self._from_data(*prompt_and_answer(example.sequences[0])) for example in examples]
         else:
             self._questions = list(map(self._from_text, prompts))
 
@@ -81,7 +82,10 @@ class Samples(Callback):
         return _Question(prompt, {"prompt": self._text(prompt), "reference": self._text(shown)})
 
     def _from_text(self, prompt: str) -> _Question:
-        ids = prompt_ids(self._tokenizer, self._kind, prompt)
+        try:
+            ids = prompt_ids(self._tokenizer, self._kind, prompt)
+        except RowError as error:
+            raise ConfigError(f"samples.prompts: {error}") from None
         if len(ids) >= self._max_seq_len:
             raise ConfigError(
                 f"samples.prompts: {prompt[:40]!r} comes to {len(ids):,} tokens, and max_seq_len leaves it no room "

@@ -31,8 +31,7 @@ def earlier_identity(folder: RunFolder, config: Config) -> Identity:
 def pin_commits(config: Config, earlier: Identity) -> dict[str, str]:
     """Every rank must call this. Sets `config.commits` and `model.revision`. Returns what to record of them."""
     model, tokenizer = config.model, config.tokenizer
-    borrows = tokenizer.chat_template not in ("auto", "none") and not tokenizer.chat_template.endswith(".jinja")
-    wanted: dict[str, str | None] = {tokenizer.chat_template: None} if borrows else {}
+    wanted: dict[str, str | None] = {tokenizer.lender: None} if tokenizer.lender else {}
     wanted |= {tokenizer.name: tokenizer.kwargs.get("revision")} if tokenizer.name else {}
     wanted |= {model.pretrained_model_name_or_path: model.revision}
     record, config.commits = dict(earlier.get(COMMITS, {})), {}

@@ -40,7 +40,13 @@ def describe_origin(config: Config) -> Origin:
             {name for source in sources if _is_hub_name(name := source.hf_name or "") and name not in _FILE_READERS}
         ),
         "data": {key: _what_is_set(values[key]["dataset"]) for key in config.loaders()},
-        "settings": _what_is_set({"max_seq_len": config.max_seq_len, "model.config_overrides": model.config_overrides}),
+        "settings": _what_is_set(
+            {
+                "max_seq_len": config.max_seq_len,
+                "model.config_overrides": model.config_overrides,
+                "tokenizer.chat_template_kwargs": config.tokenizer.chat_template_kwargs,
+            }
+        ),
     }
     return redacted(origin)
 

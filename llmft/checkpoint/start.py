@@ -99,10 +99,20 @@ def require_same_examples(start: Start, config: Config, steps: BaseSteps) -> Non
     if checkpoint is None or checkpoint.state["identity"].get(_TRAINING_DATA) != start.identity[_TRAINING_DATA]:
         return
     with ranks.together():
-        if (saved := checkpoint.state.get("last_examples")) and saved != steps.checksum(start.step - 1):
+        if _had_other_examples(start, checkpoint.state.get("last_examples"), steps):
             if not config.resume_on_changed_data:
                 raise _refusal(checkpoint, [change], is_data=True)
             say(f"Changed since then, and applied from here on: {change}")
+
+
+def _had_other_examples(start: Start, checksum: str | None, steps: BaseSteps) -> bool:
+    """In its last step. A checkpoint without their checksum has their counts."""
+    examples = steps.uncovered_examples(start.step - 1)
+    if checksum is not None or not examples:
+        return checksum not in (None, steps.checksum(start.step - 1))
+    last = [record for record in map(json.loads, start.metrics.splitlines()) if "target_tokens" in record][-1]
+    counts = sum(map(len, examples)), sum(example.num_targets for example in examples)
+    return counts != (last["tokens"], last["target_tokens"])
 
 
 def _has_result(folder: RunFolder, status: Status | None, identity: Identity) -> bool:
@@ -110,13 +120,14 @@ def _has_result(folder: RunFolder, status: Status | None, identity: Identity) ->
         return False
     if "export.dtype" not in identity or folder.export.is_whole():
         return True
-    say(f"{folder.export} is missing or damaged, and will be written again.")
+    source = "from the checkpoint" if saved_steps(folder.checkpoints) else "by training anew, as there is no checkpoint"
+    say(f"{folder.export} is missing or damaged, and will be written again {source}.")
     return False
 
 
 def _protect_result(folder: RunFolder, status: Status | None, identity: Identity) -> None:
     changed = changes(status.identity, identity) if status else []
-    if status and changed and (status.is_finished or folder.export.storage.names()):
+    if status and changed and (status.is_finished or folder.export.model_files()):
         raise ConfigError(
             f"save_folder: {folder} holds the result of a run that differs in {listed(changed, 'and', 4)}, and no "
             "checkpoint to go on from; name another folder, or delete this one."
@@ -197,8 +208,10 @@ def _refusal(checkpoint: Checkpoint, refused: list[Change], is_data: bool) -> Co
     if any(change.key == "model" for change in refused) and (checkpoint.state.get("origin") or {}).get("is_on_hub"):
         ways.append("name the commit that it started from in model.revision")
     anew = f"load_path={shlex.quote(str(checkpoint))} load_weights_only=true and another save_folder"
+    is_from_before = is_data and "last_examples" not in checkpoint.state
     return ConfigError(
-        f"cannot resume from {checkpoint}, because this run differs in {listed(refused, 'and')}; "
+        f"cannot resume from {checkpoint}, because this run differs in {listed(refused, 'and')}"
+        f"{', perhaps because llmft has since corrected how it reads such data' * is_from_before}; "
         f"{', '.join(ways)}, or start anew from its weights with {anew}."
     )
 

@@ -1,7 +1,7 @@
 """Reads a YAML file, applies `key=value` overrides and resolves `${...}`."""
 
-import codecs
 import io
+import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -55,7 +55,7 @@ def read_yaml(path: Path) -> DictConfig:
             data = file.read(4 * MOST_CHARACTERS + 1)
         if len(data) > 4 * MOST_CHARACTERS:
             raise ConfigError(f"{path}: {TOO_LARGE}")
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}; name a YAML file, or make one with `llmft init DIR`.") from None
     except UnicodeDecodeError:

@@ -24,6 +24,8 @@ from llmft.config.types import (
     Weight,
 )
 
+OWN_TEMPLATE = "chatml"
+
 Auto = Literal["auto"]
 ShardingStrategy = Literal["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "NO_SHARD"]
 ExportDtype = Literal["auto", "float32", "bfloat16", "float16", "fp32", "bf16", "fp16"]
@@ -34,6 +36,8 @@ Column = Literal[
     "completion",
     "instruction",
     "input",
+    "context",
+    "history",
     "output",
     "system",
     "messages",
@@ -65,9 +69,16 @@ class TokenizerConfig:
     name: Text | None = None
     kwargs: dict[str, Any] = field(default_factory=dict)
     chat_template: Text = "auto"
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.name = self.name and os.path.expanduser(self.name)
+
+    @property
+    def lender(self) -> str | None:
+        """The tokenizer whose chat template is borrowed."""
+        is_name = self.chat_template not in ("auto", "none", OWN_TEMPLATE) and not self.chat_template.endswith(".jinja")
+        return self.chat_template if is_name else None
 
 
 @dataclass(kw_only=True)
@@ -79,7 +90,9 @@ class SourceConfig:
     local: Text | None = None
     remote: Text | None = None
     cache_limit: Size | None = None
+    encoding: Text | None = None
     columns: dict[Column, Text] = field(default_factory=dict)
+    ignore_columns: list[Text] = field(default_factory=list)
     preprocessing_fn: Text | None = None
 
 
@@ -96,6 +109,8 @@ class DatasetConfig(SourceConfig):
     shuffle: bool = True
     holdout: Holdout = 0
     target_responses: Literal["all", "last"] = "all"
+    whole_chats: bool = False
+    special_tokens: Literal["text", "tokens"] | None = None
     overlong: Literal["truncate", "drop", "error"] = "truncate"
     bad_rows: Literal["error", "skip"] = "error"
     mlm_probability: Share | None = None

@@ -1,10 +1,15 @@
 """Which keys of a dataset's section go together."""
 
-from llmft.config.schema import DatasetConfig
+from llmft.config.schema import DatasetConfig, SourceConfig
 from llmft.errors import ConfigError, listed
 
 _KINDS = {"path": ["path"], "hf_name": ["hf_name"], "shards": ["local", "remote"]}
-_ONLY_FOR = {"hf_kwargs": ["hf_name"], "split": ["hf_name", "shards"], "cache_limit": ["shards"]}
+_ONLY_FOR = {
+    "hf_kwargs": ["hf_name"],
+    "split": ["hf_name", "shards"],
+    "cache_limit": ["shards"],
+    "encoding": ["path", "hf_name"],
+}
 _WEIGHTS = ("proportion", "repeat", "choose")
 
 
@@ -43,11 +48,17 @@ def _kind(config: object, key: str) -> str:
     return next(iter(given))
 
 
-def _refuse_unused(config: object, kinds: set[str], key: str) -> None:
+def _refuse_unused(config: SourceConfig, kinds: set[str], key: str) -> None:
     for name, users in _ONLY_FOR.items():
         if getattr(config, name) and kinds.isdisjoint(users):
             keys = listed(source for kind in users for source in _KINDS[kind])
             raise ConfigError(f"{key}.{name}: it has an effect only with {keys}; remove it.")
+    try:
+        "".encode(encoding := config.encoding or "utf-8")
+    except LookupError:
+        raise ConfigError(
+            f"{key}.encoding: {encoding} is unknown; use a Python codec's name, such as cp1252."
+        ) from None
 
 
 def _check_weights(config: DatasetConfig, key: str) -> None:

@@ -19,7 +19,7 @@ import xxhash
 
 from llmft.data.account import Account
 from llmft.data.dataset import Dataset
-from llmft.data.stored import ENTRIES, ENTRY, TOKENS, StoredExamples, fingerprint_of
+from llmft.data.stored import ENTRIES, ENTRY, TOKENS, StoredSamples, fingerprint_of
 from llmft.errors import RunError
 from llmft.scratch import scratch_folder
 
@@ -55,7 +55,7 @@ def cached(key: str, make: Callable[[], Iterable[Piece]]) -> Dataset:
         with contextlib.suppress(OSError):
             os.utime(folder)
         summary = json.loads((folder / _SUMMARY).read_bytes())
-        examples = StoredExamples.open(folder, summary["fingerprint"])
+        examples = StoredSamples.open(folder, summary["fingerprint"])
     except OSError as error:
         raise RunError(
             f"cannot keep the tokens in {folder.parent} ({error.strerror}); make room there, or set LLMFT_CACHE."

@@ -1,4 +1,4 @@
-"""A microbatch's examples as the tensors that the model reads.
+"""A microbatch's sequences as the tensors that the model reads.
 
 All that depends on the values of the labels is worked out here, on the host, so that the model never waits for the GPU.
 """
@@ -9,25 +9,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from llmft.data.example import IGNORED, Example
 from llmft.data.kinds import Kind, as_row
 from llmft.data.microbatches import Layout
+from llmft.data.sample import IGNORED, TokenSequence
 
 Microbatch = dict[str, Any]
 
-# A rank with no examples left still has to take part in each gather and reduction. Its loss is given no weight.
-_FILLER = Example(np.zeros(2, np.int32), np.array([IGNORED, 3], np.int32))
+# A rank with no sequences left still has to take part in each gather and reduction. Its loss is given no weight.
+_FILLER = TokenSequence(np.zeros(2, np.int32), np.array([IGNORED, 3], np.int32))
 
 
-def collate(examples: Sequence[Example], layout: Layout, row_multiple: int = 1, kind: Kind = Kind.CAUSAL) -> Microbatch:
-    """A packed row's length is rounded up to `row_multiple`. With no examples, the microbatch is a filler."""
-    present = examples or [_FILLER]
+def collate(
+    sequences: Sequence[TokenSequence], layout: Layout, row_multiple: int = 1, kind: Kind = Kind.CAUSAL
+) -> Microbatch:
+    """A packed row's length is rounded up to `row_multiple`. With no sequences, the microbatch is a filler."""
+    present = sequences or [_FILLER]
     batch = _packed(present, row_multiple) if layout is Layout.PACKED else _padded(present, kind)
     return batch | {
         "target_positions": target_positions(batch["labels"], kind),
-        "num_examples": len(examples),
-        "num_tokens": sum(map(len, examples)),
-        "num_targets": sum(example.num_targets for example in examples),
+        "num_examples": len(sequences),
+        "num_tokens": sum(map(len, sequences)),
+        "num_targets": sum(sequence.num_targets for sequence in sequences),
     }
 
 
@@ -39,15 +41,15 @@ def target_positions(labels: torch.Tensor, kind: Kind) -> torch.Tensor:
     return is_trained.flatten().nonzero().squeeze(1)
 
 
-def _packed(examples: Sequence[Example], row_multiple: int) -> Microbatch:
-    lengths = [len(example) for example in examples]
+def _packed(sequences: Sequence[TokenSequence], row_multiple: int) -> Microbatch:
+    lengths = [len(sequence) for sequence in sequences]
     spare = -sum(lengths) % row_multiple
-    labels = _row([example.labels for example in examples], spare, IGNORED)
-    # An example's last position must not predict its neighbour's first token.
+    labels = _row([sequence.labels for sequence in sequences], spare, IGNORED)
+    # A sequence's last position must not predict its neighbour's first token.
     labels[0, np.cumsum([0, *lengths[:-1]])] = IGNORED
     segments = [*lengths, spare] if spare else lengths
     return {
-        "input_ids": _row([example.input_ids for example in examples], spare, 0),
+        "input_ids": _row([sequence.input_ids for sequence in sequences], spare, 0),
         "labels": labels,
         "position_ids": _row([np.arange(length) for length in lengths], spare, 0),
         "boundaries": torch.tensor(np.cumsum([0, *segments]), dtype=torch.int32),
@@ -55,8 +57,8 @@ def _packed(examples: Sequence[Example], row_multiple: int) -> Microbatch:
     }
 
 
-def _padded(examples: Sequence[Example], kind: Kind) -> Microbatch:
-    rows = [as_row(example, kind) for example in examples]
+def _padded(sequences: Sequence[TokenSequence], kind: Kind) -> Microbatch:
+    rows = [as_row(sequence, kind) for sequence in sequences]
     inputs = [row["input_ids"] for row in rows]
     return {
         "input_ids": _rows(inputs, 0),

@@ -5,20 +5,25 @@ from collections.abc import Sequence
 import numpy as np
 
 from llmft.data.account import Account
-from llmft.data.example import Example
-from llmft.data.stored import StoredExamples
+from llmft.data.sample import Sample
+from llmft.data.stored import StoredSamples
 
 
 class Dataset:
-    def __init__(self, examples: Sequence[Example], account: Account | None = None):
-        self.examples = examples if isinstance(examples, StoredExamples) else StoredExamples.of(examples)
-        self.account = account or Account(read=int((~self.examples.entries["continues"]).sum()))
+    def __init__(self, examples: Sequence[Sample], account: Account | None = None):
+        self.examples = examples if isinstance(examples, StoredSamples) else StoredSamples.of(examples)
+        self.account = account or Account(read=len(self.examples))
 
     def __len__(self) -> int:
         return len(self.examples)
 
-    def __getitem__(self, index: int) -> Example:
+    def __getitem__(self, index: int) -> Sample:
         return self.examples[index]
+
+    @property
+    def longest(self) -> int:
+        """Of its sequences."""
+        return int(self.examples.entries["longest"].max())
 
     def lengths(self) -> np.ndarray:
         return self.examples.entries["length"].astype(np.int64)

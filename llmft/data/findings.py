@@ -16,13 +16,10 @@ _MOST_BAD_ROWS_SHOWN = 20
 
 class Finding(enum.Enum):
     SPECIAL_TOKEN = (
-        "hold a special token in their text, which the model takes as that token; remove it if it is not meant so"
+        "hold a special token in their text, which the model takes as that token; if it is not meant so, "
+        "set special_tokens: text"
     )
     EMPTY_REPLY = "have an empty answer, which teaches the model to say nothing; fill them in or remove them"
-    NO_STOP_TOKEN = (
-        "have a reply that ends with no special token, so the model will not learn to stop there; "
-        "make tokenizer.chat_template write the tokenizer's EOS after each reply"
-    )
 
 
 class Findings:

@@ -9,13 +9,33 @@ from llmft.errors import ConfigError
 
 
 def hold_out(dataset: Dataset, amount: float, seed: int) -> tuple[Dataset, Dataset]:
-    """The training and the evaluation set. `amount` is a fraction or a count of whole rows."""
-    rows = dataset.account.kept
-    count = int(amount) if amount >= 1 else max(1, round(amount * rows))
-    if count >= rows:
-        raise ConfigError(f"train_loader.dataset.holdout: {count:,} of {rows:,} rows leave none to train on; lower it.")
+    """The training and the evaluation set. `amount` is a fraction or a count of examples. Copies stay together."""
+    entries = dataset.examples.entries
+    count = int(amount) if amount >= 1 else max(1, round(amount * len(entries)))
+    _, firsts, groups, sizes = np.unique(entries["digest"], return_index=True, return_inverse=True, return_counts=True)
+    if count >= len(entries) or len(sizes) == 1:
+        problem = f"{count:,} of {len(entries):,} examples leave none to train on; lower it"
+        problem = problem if count >= len(entries) else "all examples are copies of one; add others"
+        raise ConfigError(f"train_loader.dataset.holdout: {problem}.")
     # Only the legacy generator is promised to give the same numbers in every NumPy release.
-    held = np.random.RandomState(seed).permutation(rows) < count
-    is_held = held[np.cumsum(~dataset.examples.entries["continues"]) - 1]
-    training = Dataset(dataset.examples[~is_held], dataclasses.replace(dataset.account, held_out=count))
-    return training, Dataset(dataset.examples[is_held])
+    order = np.random.RandomState(seed).permutation(len(entries))[firsts].argsort()
+    is_held = np.isin(groups, _filling(order, sizes, count))
+
+    rows = np.cumsum(~entries["continues"]) - 1
+    in_training = np.isin(rows, rows[~is_held])
+    held_rows = int((~entries["continues"] & ~in_training).sum())
+    account = dataclasses.replace(
+        dataset.account, held_out=held_rows, pieces_held_out=int((is_held & in_training).sum())
+    )
+    return Dataset(dataset.examples[~is_held], account), Dataset(dataset.examples[is_held])
+
+
+def _filling(order: np.ndarray, sizes: np.ndarray, count: int) -> list[int]:
+    """The first groups that fit into `count`, or else the smallest."""
+    taken = []
+    for group in order:
+        if sizes[group] <= count:
+            taken.append(group)
+            if not (count := count - sizes[group]):
+                break
+    return taken or [order[sizes[order].argmin()]]

@@ -1,4 +1,4 @@
-"""The three kinds of language model, and how each keeps its rows in an `Example`."""
+"""The three kinds of language model, and how each keeps its rows in a `TokenSequence`."""
 
 import enum
 import zlib
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llmft.data.example import IGNORED, Example
+from llmft.data.sample import IGNORED, Sample, TokenSequence
 
 MASKABLE = -1
 """The label of a token that a step may hide."""
@@ -25,25 +25,25 @@ class Kind(enum.Enum):
         return {Kind.CAUSAL: "causal", Kind.SEQ2SEQ: "encoder-decoder", Kind.MASKED: "masked"}[self]
 
 
-def joined(source: np.ndarray, target: np.ndarray) -> Example:
+def joined(source: np.ndarray, target: np.ndarray) -> TokenSequence:
     """The target's first token must be trained, since that marks where the source ends."""
     labels = np.concatenate([np.full_like(source, IGNORED), target])
-    return Example(np.concatenate([source, target.clip(min=0)]), labels)
+    return TokenSequence(np.concatenate([source, target.clip(min=0)]), labels)
 
 
-def source_and_target(example: Example) -> tuple[np.ndarray, np.ndarray]:
-    trained = np.flatnonzero(example.labels != IGNORED)
-    start = trained[0] if len(trained) else len(example)
-    return example.input_ids[:start], example.labels[start:]
+def source_and_target(sequence: TokenSequence) -> tuple[np.ndarray, np.ndarray]:
+    trained = np.flatnonzero(sequence.labels != IGNORED)
+    start = trained[0] if len(trained) else len(sequence)
+    return sequence.input_ids[:start], sequence.labels[start:]
 
 
-def as_row(example: Example, kind: Kind) -> dict[str, np.ndarray]:
+def as_row(sequence: TokenSequence, kind: Kind) -> dict[str, np.ndarray]:
     """As a file would have it."""
-    input_ids, labels = source_and_target(example) if kind is Kind.SEQ2SEQ else (example.input_ids, example.labels)
+    input_ids, labels = source_and_target(sequence) if kind is Kind.SEQ2SEQ else (sequence.input_ids, sequence.labels)
     return {"input_ids": input_ids, "labels": labels}
 
 
-class MaskedExample(Example):
+class MaskedSequence(TokenSequence):
     @property
     def num_targets(self) -> int:
         return int(np.count_nonzero(self.labels != IGNORED))
@@ -60,21 +60,24 @@ class Masking:
     varies: bool
     """From one epoch to the next. Every evaluation must hide the same tokens."""
 
-    def __call__(self, example: Example, epoch: int) -> MaskedExample:
+    def of(self, example: Sample, epoch: int) -> Sample:
+        return Sample(tuple(self(sequence, epoch) for sequence in example.sequences))
+
+    def __call__(self, sequence: TokenSequence, epoch: int) -> MaskedSequence:
         """At least one token is chosen. An example that came with its own labels stays as it is."""
-        if not len(maskable := np.flatnonzero(example.labels == MASKABLE)):
-            return MaskedExample(example.input_ids, example.labels)
+        if not len(maskable := np.flatnonzero(sequence.labels == MASKABLE)):
+            return MaskedSequence(sequence.input_ids, sequence.labels)
         # Only the legacy generator is promised to give the same numbers in every NumPy release.
         random = np.random.RandomState(
-            [self.seed, epoch * self.varies, zlib.crc32(example.input_ids.astype("<i4").tobytes())]
+            [self.seed, epoch * self.varies, zlib.crc32(sequence.input_ids.astype("<i4").tobytes())]
         )
         draws = random.random_sample(len(maskable))
         chosen = maskable[(draws < self.probability) | (draws == draws.min())]
-        input_ids, labels = example.input_ids.copy(), np.full_like(example.labels, IGNORED)
+        input_ids, labels = sequence.input_ids.copy(), np.full_like(sequence.labels, IGNORED)
         labels[chosen], fates = input_ids[chosen], random.random_sample(len(chosen))
         swapped = chosen[fates >= 1 - _SWAPPED]
         input_ids[chosen[fates < _HIDDEN]], input_ids[swapped] = (
             self.mask_id,
             random.randint(self.vocab_size, size=len(swapped)),
         )
-        return MaskedExample(input_ids, labels)
+        return MaskedSequence(input_ids, labels)

@@ -19,7 +19,9 @@ from llmft.config.schema import DatasetConfig
 from llmft.data.account import Account
 from llmft.data.cache import Piece, cache_folder, cached
 from llmft.data.dataset import Dataset
-from llmft.data.files import find_files, read_records
+from llmft.data.files import kind_of, read_records
+from llmft.data.folders import find_files
+from llmft.data.formats.lines import Reading
 from llmft.data.hub_datasets import hub_source
 from llmft.data.kinds import Kind
 from llmft.data.rows import KEYS
@@ -27,7 +29,7 @@ from llmft.data.stored import flattened
 from llmft.data.tokenise import Tokeniser
 from llmft.data.tokenise_kinds import TOKENISERS
 from llmft.data.tokenizer import whole_tokenizer
-from llmft.data.values import plain_key
+from llmft.data.values import RowError, plain_key
 from llmft.data.workers import map_in_order, usable_cores
 from llmft.errors import ConfigError
 
@@ -50,6 +52,8 @@ def load_dataset(
     """For the config's section `key`, which names a `path` or an `hf_name`. By default on every core."""
     tokeniser = TOKENISERS[kind](config, key, tokenizer, max_seq_len=max_seq_len, vocab_size=vocab_size)
     source = find_files(config.path, f"{key}.path") if config.path else hub_source(config, key)
+    if config.encoding and not (isinstance(source, list) and {*map(kind_of, source)} - {".parquet", ".xlsx"}):
+        raise ConfigError(f"{key}.encoding: it is for text files that llmft reads itself, and here is none; remove it.")
     records = _records_of(source, config) if isinstance(source, list) else source
     workers = usable_cores() if workers is None else workers
     if isinstance(source, list) and config.preprocessing_fn is None:
@@ -61,8 +65,9 @@ def load_dataset(
 
 
 def _records_of(files: list[Path], config: DatasetConfig) -> Records:
+    reading = Reading(KEYS | set(map(plain_key, config.columns.values())), config.encoding)
     for file in files:
-        yield from read_records(file, KEYS | set(map(plain_key, config.columns.values())))
+        yield from read_records(file, reading)
 
 
 def _from_files(tokeniser: Tokeniser, files: list[Path], records: Records, workers: int) -> Dataset:
@@ -116,6 +121,7 @@ def _cache_key(tokeniser: Tokeniser, content: Any) -> str:
         content,
         tokeniser.settings(),
         tokeniser.config.bad_rows,
+        tokeniser.config.encoding,
         whole_tokenizer(tokeniser.tokenizer),
         _software(),
     ]
@@ -147,7 +153,7 @@ def _tokenised(tokeniser: Tokeniser, chunks: Iterator[list[bytes]], workers: int
     def tokenise(chunk: list[bytes]) -> Piece:
         account, examples = Account(), []
         for place, record in map(pickle.loads, chunk):
-            row = tokeniser.row(place, record) if isinstance(record, dict) else record
+            row = tokeniser.row(place, record) if isinstance(record, dict | RowError) else record
             examples += tokeniser.examples(place, row, account)
         return *flattened(examples), account
 

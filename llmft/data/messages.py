@@ -15,9 +15,11 @@ _OTHER_ROLES = {
     **dict.fromkeys(["gpt", "chatgpt", "model", "bot", "function_call"], "assistant"),
     **dict.fromkeys(["observation", "function", "function_response", "ipython"], "tool"),
 }
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+THINK, END_THINK = "<think>", "</think>"
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
-_KEYS = {"role", "content", "from", "value", "weight", "tool_calls", "function_call"}
+_KEYS = {"role", "content", "from", "value", "weight", "tool_calls", "function_call", *REASONING_KEYS}
 
 
 def parse_messages(value: Any, name: str) -> list[Message]:
@@ -25,6 +27,20 @@ def parse_messages(value: Any, name: str) -> list[Message]:
     if not isinstance(turns, list) or not all(isinstance(turn, Mapping) for turn in turns):
         raise RowError(f'{name} is not a list of objects; write [{{"role": "user", "content": "..."}}, ...].')
     return [_message(turn, f"message {number}") for number, turn in enumerate(turns, start=1)]
+
+
+def reasoning_field(message: Message) -> str:
+    return next(filter(None, map(message.get, REASONING_KEYS)), "")
+
+
+def reasoning_of(message: Message) -> str:
+    """From a key of its own, or else from the content."""
+    return reasoning_field(message) or message["content"].rpartition(END_THINK)[0].rpartition(THINK)[2]
+
+
+def answer_of(message: Message) -> str:
+    """The content without the reasoning."""
+    return message["content"].rpartition(END_THINK)[2]
 
 
 def parse_tools(value: Any) -> list[dict[str, Any]]:
@@ -45,8 +61,9 @@ def _message(turn: Mapping[str, Any], name: str) -> Message:
     if message.get("weight", 1) not in (0, 1):
         raise RowError(f"weight {shown(message['weight'])} is not valid; use 0 to leave a turn untrained, or 1.")
 
+    message |= {key: as_text(message[key], f"{key} in {name}") for key in REASONING_KEYS if key in message}
     content = message.pop("content" if "content" in message else "value", None)
-    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
+    calls = next(filter(None, [message.pop(key, None) for key in ("tool_calls", "function_call")]), None)
     if plain_key(written) == "function_call":
         content, calls = None, content
     if calls:
@@ -73,9 +90,15 @@ def _content(content: Any, name: str) -> str:
     for part in content:
         if isinstance(part, Mapping) and part.get("type") not in (None, *_TEXT_TYPES):
             raise RowError(f"{name} has a part of type {shown(part['type'])}, and only text trains; remove that part.")
-    return "".join(
-        as_text(part.get("text") if isinstance(part, Mapping) else part, f"a part of {name}") for part in content
-    )
+    return "".join(_part(part, name) for part in content)
+
+
+def _part(part: Any, name: str) -> str:
+    if isinstance(part, Mapping):
+        if not (keys := [key for key in ("text", "value", "content") if part.get(key) is not None]):
+            raise RowError(f"a part of {name} has no text, only {listed(part, 'and')}; put its text under text.")
+        part = part[keys[0]]
+    return as_text(part, f"a part of {name}")
 
 
 def _call(call: Any, name: str) -> dict[str, Any]:

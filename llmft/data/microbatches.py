@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from llmft.data.balance import balance
-from llmft.data.example import Example
+from llmft.data.sample import Sample
 
 # Padding a short example to a long one's length costs more than the extra microbatch that avoids it.
 _PADDING_ALLOWED = 0.25
@@ -20,9 +20,21 @@ class Layout(enum.Enum):
 
 
 def split_share(
-    examples: Sequence[Example], layout: Layout, max_tokens: int, max_examples: int | None = None
-) -> list[list[Example]]:
-    """Groups within both caps. An example that alone exceeds `max_tokens` gets a group to itself."""
+    examples: Sequence[Sample], layout: Layout, max_tokens: int, max_examples: int | None = None
+) -> list[list[Sample]]:
+    """Groups within both caps. A sequence that alone exceeds `max_tokens` gets a group to itself.
+
+    An example stays whole in a packed row that can hold it. Else its sequences go apart: their losses only add up.
+    """
+    examples = [
+        part
+        for example in examples
+        for part in (
+            [example]
+            if len(example.sequences) == 1 or (layout is Layout.PACKED and len(example) <= max_tokens)
+            else (Sample((sequence,)) for sequence in example.sequences)
+        )
+    ]
     if layout is Layout.PACKED:
         oversized = [[example] for example in examples if len(example) > max_tokens]
         return oversized + _pack(
@@ -31,7 +43,7 @@ def split_share(
     return _group_by_length(examples, max_tokens, 1 if layout is Layout.SINGLE else max_examples)
 
 
-def extend_to(groups: list[list[Example]], count: int) -> list[list[Example]]:
+def extend_to(groups: list[list[Sample]], count: int) -> list[list[Sample]]:
     """Exactly `count` groups: the largest are halved, and empty ones are added when no more can be."""
     groups = list(groups)
     while len(groups) < count:
@@ -44,7 +56,7 @@ def extend_to(groups: list[list[Example]], count: int) -> list[list[Example]]:
     return groups
 
 
-def _pack(examples: list[Example], max_tokens: int, max_examples: int | None) -> list[list[Example]]:
+def _pack(examples: list[Sample], max_tokens: int, max_examples: int | None) -> list[list[Sample]]:
     lengths = [len(example) for example in examples]
     count = max(math.ceil(sum(lengths) / max_tokens), math.ceil(len(lengths) / (max_examples or math.inf)))
     while True:
@@ -54,8 +66,8 @@ def _pack(examples: list[Example], max_tokens: int, max_examples: int | None) ->
         count += 1
 
 
-def _group_by_length(examples: Sequence[Example], max_tokens: int, max_examples: int | None) -> list[list[Example]]:
-    groups: list[list[Example]] = []
+def _group_by_length(examples: Sequence[Sample], max_tokens: int, max_examples: int | None) -> list[list[Sample]]:
+    groups: list[list[Sample]] = []
     tokens = 0
     for example in sorted(examples, key=len, reverse=True):
         group = groups[-1] if groups else []

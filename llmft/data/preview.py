@@ -11,8 +11,8 @@ from transformers import PreTrainedTokenizerBase
 
 from llmft.console import say
 from llmft.data.dataset import Dataset
-from llmft.data.example import IGNORED, Example
-from llmft.data.kinds import Kind, MaskedExample, Masking, as_row
+from llmft.data.kinds import Kind, MaskedSequence, Masking, as_row
+from llmft.data.sample import IGNORED, Sample, TokenSequence
 from llmft.data.sets import Data, one_epoch
 
 _EXAMPLES_OF_SHARDS = 10_000
@@ -32,20 +32,24 @@ def sampled(data: Data) -> Dataset:
     return Dataset(examples, data.account)
 
 
-def first_examples(dataset: Dataset, limit: int, masking: Masking | None) -> list[Example]:
+def first_examples(dataset: Dataset, limit: int, masking: Masking | None) -> list[Sample]:
     """As the first epoch has them."""
-    return [masking(example, 0) if masking else example for example in dataset.examples[:limit]]
+    return [masking.of(example, 0) if masking else example for example in dataset.examples[:limit]]
 
 
-def as_json(dataset: Dataset, examples: list[Example], kind: Kind) -> dict[str, Any]:
-    counts = {name: getattr(dataset.account, name) for name in ("read", "kept", "truncated", "split", "held_out")}
-    return counts | {
-        "dropped": dict(dataset.account.dropped),
-        "examples": [{name: ids.tolist() for name, ids in as_row(example, kind).items()} for example in examples],
-    }
+def as_json(dataset: Dataset, examples: list[Sample], kind: Kind) -> dict[str, Any]:
+    def shown(example: Sample) -> dict[str, Any]:
+        rows = [{name: ids.tolist() for name, ids in as_row(each, kind).items()} for each in example.sequences]
+        return rows[0] if len(rows) == 1 else {"sequences": rows}
+
+    account = dataset.account
+    counts = {name: getattr(account, name) for name in ("read", "kept", "truncated", "split", "held_out")}
+    # With those of the account's other figures that apply.
+    counts |= {name: value for name, value in account.as_json().items() if name not in ("findings", "stops")}
+    return counts | {"examples": list(map(shown, examples))}
 
 
-def show(dataset: Dataset, examples: list[Example], kind: Kind, tokenizer: PreTrainedTokenizerBase | None) -> None:
+def show(dataset: Dataset, examples: list[Sample], kind: Kind, tokenizer: PreTrainedTokenizerBase | None) -> None:
     console, lengths = Console(highlight=False, markup=False, emoji=False, soft_wrap=True), dataset.lengths()
     spread = ", ".join(
         f"{name} {np.percentile(lengths, share, method='higher'):,}" for name, share in _PERCENTILES.items()
@@ -57,12 +61,15 @@ def show(dataset: Dataset, examples: list[Example], kind: Kind, tokenizer: PreTr
     console.print(f"Tokens an example: {spread}")
     for number, example in enumerate(examples, start=1):
         console.print(f"\nExample {number}, with the trained tokens in ⟦ ⟧:", style="bold")
-        console.print(_highlighted(example, tokenizer))
+        for part, sequence in enumerate(example.sequences, start=1):
+            if len(example.sequences) > 1:
+                console.print(f"Sequence {part} of {len(example.sequences)}:", style="bold")
+            console.print(_highlighted(sequence, tokenizer))
 
 
-def _highlighted(example: Example, tokenizer: PreTrainedTokenizerBase | None) -> Text:
+def _highlighted(example: TokenSequence, tokenizer: PreTrainedTokenizerBase | None) -> Text:
     text, ids, end, shown = Text(), example.input_ids.tolist(), 0, ""
-    labels = example.labels if isinstance(example, MaskedExample) else example.labels[1:]
+    labels = example.labels if isinstance(example, MaskedSequence) else example.labels[1:]
     for is_trained, run in itertools.groupby([False] * (len(example) - len(labels)) + list(labels != IGNORED)):
         end += len(list(run))
         # From the start each time: decoded alone, a run can lose its leading space.

@@ -11,11 +11,11 @@ from llmft.config.schema import DatasetConfig, LoaderConfig
 from llmft.console import say
 from llmft.data.balance import attention_parity
 from llmft.data.dataset import Dataset
-from llmft.data.example import Example
 from llmft.data.findings import warn_about_overlap
 from llmft.data.holdout import hold_out
 from llmft.data.kinds import Kind, Masking
 from llmft.data.load import load_dataset
+from llmft.data.sample import Sample
 from llmft.data.steps import BaseSteps, Steps
 from llmft.data.streams.mixture import MixedSteps, Mixture, Source
 from llmft.data.streams.order import counts_an_epoch
@@ -105,7 +105,7 @@ def masking_of(config: Config, key: str, tokenizer: PreTrainedTokenizerBase | No
     return Masking(config.seed, probability, mask_id, vocab_size, varies=key == "train_loader")
 
 
-def one_epoch(data: Data, seed: int | None = None) -> Iterator[Example]:
+def one_epoch(data: Data, seed: int | None = None) -> Iterator[Sample]:
     """In file order, unless there is a `seed` and weights leave a choice of rows. With shards, on every rank."""
     if isinstance(data, Dataset):
         yield from data.examples

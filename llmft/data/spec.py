@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from composer import DataSpec
 
 from llmft.data.collate import Microbatch, collate
-from llmft.data.example import Example
 from llmft.data.kinds import Kind
 from llmft.data.microbatches import Layout, extend_to, split_share
+from llmft.data.sample import Sample
 from llmft.data.steps import StepLoader
 from llmft.parallel import ranks
 
@@ -22,7 +22,7 @@ class Splitter:
     row_multiple: int = 1
     kind: Kind = Kind.CAUSAL
 
-    def __call__(self, share: list[Example], max_tokens: float) -> list[Microbatch]:
+    def __call__(self, share: list[Sample], max_tokens: float) -> list[Microbatch]:
         """This rank's microbatches. All ranks get equally many, since each microbatch gathers the weights."""
         groups = split_share(share, self.layout, int(max_tokens), self.max_examples)
         groups = extend_to(groups, ranks.largest(len(groups), within_step=True))
@@ -31,8 +31,9 @@ class Splitter:
             for number, group in enumerate(groups, 1)
         ]
 
-    def collate(self, group: list[Example]) -> Microbatch:
-        return collate(group, self.layout, self.row_multiple, self.kind)
+    def collate(self, group: list[Sample]) -> Microbatch:
+        sequences = [sequence for example in group for sequence in example.sequences]
+        return collate(sequences, self.layout, self.row_multiple, self.kind)
 
 
 def build_data_spec(loader: StepLoader, splitter: Splitter) -> DataSpec:
@@ -42,11 +43,11 @@ def build_data_spec(loader: StepLoader, splitter: Splitter) -> DataSpec:
     )
 
 
-def _count_examples(batch: list[Example] | Microbatch) -> int:
+def _count_examples(batch: list[Sample] | Microbatch) -> int:
     return batch["num_examples"] if isinstance(batch, dict) else len(batch)
 
 
-def _count_tokens(batch: list[Example] | Microbatch) -> dict[str, int]:
+def _count_tokens(batch: list[Sample] | Microbatch) -> dict[str, int]:
     if isinstance(batch, dict):
         return {"total": batch["num_tokens"], "loss_generating": batch["num_targets"]}
     return {"total": sum(map(len, batch)), "loss_generating": sum(example.num_targets for example in batch)}

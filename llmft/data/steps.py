@@ -1,6 +1,7 @@
 """Examples to steps: a step's examples are a pure function of the seed and the step's number."""
 
 import abc
+import hashlib
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -10,8 +11,9 @@ import numpy as np
 from llmft.config.duration import Duration
 from llmft.data.balance import deal
 from llmft.data.dataset import Dataset
-from llmft.data.example import Example
 from llmft.data.kinds import Masking
+from llmft.data.sample import Sample
+from llmft.data.stored import flattened
 
 
 class BaseSteps(abc.ABC):
@@ -27,21 +29,21 @@ class BaseSteps(abc.ABC):
     @property
     @abc.abstractmethod
     def longest(self) -> int:
-        """No example is longer."""
+        """No sequence is longer."""
 
     @abc.abstractmethod
     def tokens(self, step: int) -> int: ...
 
     @abc.abstractmethod
-    def share(self, step: int, rank: int, world_size: int) -> list[Example]:
+    def share(self, step: int, rank: int, world_size: int) -> list[Sample]:
         """It may be empty."""
 
     @abc.abstractmethod
-    def first(self, count: int) -> list[Example]:
+    def first(self, count: int) -> list[Sample]:
         """Up to `count` examples from the start of the data. They are not counted as read."""
 
     def usual_lengths(self, world_size: int) -> list[int]:
-        """Like those of a rank's share."""
+        """Like those of the sequences in a rank's share."""
         return [self.longest] * math.ceil(min(self.batch_size, len(self.dataset)) / world_size)
 
     def large_share(self, world_size: int) -> int:
@@ -61,9 +63,13 @@ class BaseSteps(abc.ABC):
             steps += 1
         return steps
 
-    def checksum(self, step: int) -> str | None:
-        """Of a step's examples, where the dataset's fingerprint does not cover them."""
+    def uncovered_examples(self, step: int) -> list[Sample] | None:
+        """A step's, if the dataset's fingerprint does not cover them. They are not counted as read."""
         return None
+
+    def checksum(self, step: int) -> str | None:
+        examples = self.uncovered_examples(step)
+        return None if examples is None else hashlib.sha256(flattened(examples)[0]).hexdigest()
 
     def report(self) -> None:  # noqa: B027
         """Say what became of rows that were not read before the run started."""
@@ -88,7 +94,7 @@ class Steps(BaseSteps):
 
     @property
     def longest(self) -> int:
-        return int(self.lengths.max())
+        return self.dataset.longest
 
     def indices(self, step: int) -> np.ndarray:
         epoch, step_in_epoch = divmod(step, self.per_epoch)
@@ -101,20 +107,20 @@ class Steps(BaseSteps):
     def tokens(self, step: int) -> int:
         return int(self.lengths[self.indices(step)].sum())
 
-    def share(self, step: int, rank: int, world_size: int) -> list[Example]:
+    def share(self, step: int, rank: int, world_size: int) -> list[Sample]:
         indices = self.indices(step)
         own = deal(self.lengths[indices].tolist(), world_size, self._parity)[rank]
         return [self.dataset[index] for index in indices[own]]
 
-    def first(self, count: int) -> list[Example]:
+    def first(self, count: int) -> list[Sample]:
         return [self.dataset[index] for index in range(min(count, len(self.dataset)))]
 
     def usual_lengths(self, world_size: int) -> list[int]:
-        return list(map(len, self.share(0, 0, world_size)))
+        return [len(sequence) for example in self.share(0, 0, world_size) for sequence in example.sequences]
 
     def large_share(self, world_size: int) -> int:
-        most = super().large_share(world_size)
-        return min(most, int(2 * most / self.longest * self.lengths.mean()) + self.longest)
+        count, largest = math.ceil(min(self.batch_size, len(self.dataset)) / world_size), int(self.lengths.max())
+        return min(count * largest, int(2 * count * self.lengths.mean()) + largest)
 
 
 class StepLoader:
@@ -130,11 +136,11 @@ class StepLoader:
     def __len__(self) -> int:
         return self.steps.per_epoch
 
-    def __iter__(self) -> Iterator[list[Example]]:
+    def __iter__(self) -> Iterator[list[Sample]]:
         for step in range(self.next_step, (self.next_step // len(self) + 1) * len(self)):
             self.next_step = step + 1
             yield self.share(step)
 
-    def share(self, step: int) -> list[Example]:
+    def share(self, step: int) -> list[Sample]:
         share = self.steps.share(step, self._rank, self._world_size)
-        return share if self._masking is None else [self._masking(example, step // len(self)) for example in share]
+        return share if self._masking is None else [self._masking.of(example, step // len(self)) for example in share]

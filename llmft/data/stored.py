@@ -8,15 +8,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from llmft.data.example import Example
+from llmft.data.sample import Sample
 
-ENTRY = np.dtype([("length", "<i4"), ("targets", "<i4"), ("digest", "<u8"), ("continues", "?")])
+ENTRY = np.dtype([("length", "<i4"), ("longest", "<i4"), ("targets", "<i4"), ("digest", "<u8"), ("continues", "?")])
 TOKEN = np.dtype("<i4")
 TOKENS, ENTRIES = "tokens.bin", "entries.bin"
 
 
 @dataclass(frozen=True, eq=False)
-class StoredExamples(Sequence[Example]):
+class StoredSamples(Sequence[Sample]):
     tokens: np.ndarray
     """Each example's ids, followed by its labels."""
     entries: np.ndarray
@@ -24,7 +24,7 @@ class StoredExamples(Sequence[Example]):
     known_fingerprint: str | None = None
 
     @classmethod
-    def of(cls, examples: Iterable[Example]) -> Self:
+    def of(cls, examples: Iterable[Sample]) -> Self:
         tokens, entries = flattened(examples)
         return cls._from_arrays(np.frombuffer(tokens, TOKEN), np.frombuffer(entries, ENTRY))
 
@@ -45,10 +45,10 @@ class StoredExamples(Sequence[Example]):
     def __getitem__(self, index: Any) -> Any:
         """A slice or a mask gives a part that shares the tokens."""
         if not isinstance(index, int | np.integer):
-            return StoredExamples(self.tokens, self.entries[index], self.starts[index])
+            return StoredSamples(self.tokens, self.entries[index], self.starts[index])
         entry = self.entries[index]
         input_ids, labels = np.array(self._both(index)).reshape(2, -1)
-        return Example(input_ids, labels, bool(entry["continues"]))
+        return Sample.from_flat(input_ids, labels, bool(entry["continues"]))
 
     def fingerprint(self) -> str:
         return self.known_fingerprint or fingerprint_of(self.entries, map(self._both, range(len(self))))
@@ -61,14 +61,14 @@ class StoredExamples(Sequence[Example]):
         return self.tokens[self.starts[index] : self.starts[index] + 2 * int(self.entries[index]["length"])]
 
 
-def flattened(examples: Iterable[Example]) -> tuple[bytes, bytes]:
+def flattened(examples: Iterable[Sample]) -> tuple[bytes, bytes]:
     """What to append to the file of tokens, and to that of entries."""
     tokens, entries = [], []
     for example in examples:
         ids, labels = (np.asarray(part, TOKEN).tobytes() for part in (example.input_ids, example.labels))
         digest = int.from_bytes(hashlib.blake2b(ids, digest_size=8).digest())
         tokens += [ids, labels]
-        entries.append((len(example), example.num_targets, digest, example.continues))
+        entries.append((len(example), example.longest, example.num_targets, digest, example.continues))
     return b"".join(tokens), np.array(entries, ENTRY).tobytes()
 
 

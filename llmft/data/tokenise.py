@@ -10,13 +10,17 @@ from transformers import PreTrainedTokenizerBase
 from llmft.config.components import resolve
 from llmft.config.schema import DatasetConfig
 from llmft.data.account import Account
-from llmft.data.encode import Encoder
-from llmft.data.example import IGNORED, Example
-from llmft.data.findings import Finding
+from llmft.data.chat.template import source_of
+from llmft.data.encode import Encoded, Encoder
 from llmft.data.kinds import Kind
-from llmft.data.rows import Row, TextRow, TokenRow, parse_row
+from llmft.data.messages import REASONING_KEYS
+from llmft.data.records import parse_row
+from llmft.data.rows import ChatRow, Row, TextRow, TokenRow
+from llmft.data.sample import IGNORED, Sample, TokenSequence
 from llmft.data.values import RowError
 from llmft.errors import ConfigError, first_line
+
+_OF_A_MESSAGE = {"role", "content", "weight", "tool_calls", *REASONING_KEYS}
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,8 @@ class Tokeniser:
     ):
         self.config, self.key, self.tokenizer, self.max_seq_len = config, key, tokenizer, max_seq_len
         self._vocab_size = vocab_size
-        self._encoder = Encoder(tokenizer, config.target_responses)
+        # The refusal of an overlong row gives its length.
+        self.encoder = Encoder(tokenizer, config, None if config.overlong == "error" else max_seq_len)
         self._unknown_id = _unknown_id(tokenizer)
         self._special_ids = list(tokenizer.all_special_ids) if tokenizer else []
         name = config.preprocessing_fn
@@ -57,6 +62,8 @@ class Tokeniser:
     def settings(self) -> list[Any]:
         """Beside the tokenizer and the preprocessing, all that decides a record's examples."""
         config = self.config
+        # Stored runs have a checksum of this, from before there were these keys.
+        newer = {name: getattr(config, name) for name in ("special_tokens", "whole_chats", "ignore_columns")}
         return [
             self.kind.value,
             config.columns,
@@ -64,11 +71,15 @@ class Tokeniser:
             config.overlong,
             self.longest,
             self._vocab_size,
+            *(item for item in newer.items() if item[1]),
         ]
 
-    def row(self, place: str, record: dict[str, Any]) -> Row | BadRow:
+    def row(self, place: str, record: dict[str, Any] | RowError) -> Row | BadRow:
+        if isinstance(record, RowError):
+            return self.bad_row(place, record)
         try:
-            row = parse_row(record if self._preprocess is None else self._preprocessed(record), self.config.columns)
+            processed = record if self._preprocess is None else self._preprocessed(record)
+            row = parse_row(processed, self.config.columns, self.config.ignore_columns)
             if isinstance(row, TokenRow) and self.kind is not Kind.SEQ2SEQ and len(row.labels) != len(row.input_ids):
                 raise RowError(
                     f"there are {len(row.labels)} labels for {len(row.input_ids)} input_ids; "
@@ -84,24 +95,28 @@ class Tokeniser:
             raise BadRowError(f"{place}: {error}") from None
         return BadRow(str(error))
 
-    def examples(self, place: str, row: Row | BadRow, account: Account) -> list[Example]:
+    def examples(self, place: str, row: Row | BadRow | Sample, account: Account) -> list[Sample]:
         """None for a row that is dropped, and several for a document that is split."""
         account.read += 1
         if isinstance(row, BadRow):
             return self._skip(place, row, account)
         try:
-            example, found = self._encode(row, account)
-            self._check_vocabulary(example)
+            sequences, found = (list(row.sequences), set()) if isinstance(row, Sample) else self._encode(row, account)
+            for sequence in sequences:
+                self._check_vocabulary(sequence)
         except RowError as error:
             return self._skip(place, self.bad_row(place, error), account)
         account.findings.add(found, place)
-        account.findings.tokens += len(example)
-        account.findings.unknown_tokens += int(np.count_nonzero(example.input_ids == self._unknown_id))
-        is_long = len(example) > self.max_seq_len and example.num_targets
-        if is_long and self._is_document(row) and self.config.overlong == "truncate":
-            account.split += 1
-            return list(self._pieces(example))
-        return self._within_the_limit(place, example, account)
+        for sequence in sequences:
+            account.findings.tokens += len(sequence)
+            account.findings.unknown_tokens += int(np.count_nonzero(sequence.input_ids == self._unknown_id))
+        if not isinstance(row, Sample):
+            account.unused_keys.update(row.unused, self._unused_in_messages(row))
+            is_long = any(len(sequence) > self.max_seq_len and sequence.num_targets for sequence in sequences)
+            if is_long and self._is_document(row) and self.config.overlong == "truncate":
+                account.split += 1
+                return [Sample((piece,), continues=at > 0) for at, piece in enumerate(self._pieces(sequences[0]))]
+        return self._within_the_limit(place, sequences, account)
 
     def require_targets(self, account: Account, source: str) -> None:
         if not account.kept:
@@ -111,29 +126,29 @@ class Tokeniser:
                 fix = "mend its rows. In {}, {}".format(*next(iter(account.findings.bad_rows.items()))).rstrip(".")
             raise ConfigError(f"{self.key}: {source} has no target tokens: {account.describe()}; {fix}.")
 
-    def _skip(self, place: str, row: BadRow, account: Account) -> list[Example]:
+    def _skip(self, place: str, row: BadRow, account: Account) -> list[Sample]:
         account.dropped["bad"] += 1
         account.findings.bad_rows[place] = row.problem
         return []
 
-    def _encode(self, row: Row, account: Account) -> tuple[Example, set[Finding]]:
-        return self._encoder.encode(row, account.stops)
+    def _encode(self, row: Row, account: Account) -> Encoded:
+        return self.encoder.encode(row, account.stop_token_ids)
 
     def _is_document(self, row: Row) -> bool:
         return isinstance(row, TextRow) or (isinstance(row, TokenRow) and row.is_document)
 
-    def _length(self, example: Example) -> int:
-        return len(example)
+    def _length(self, sequence: TokenSequence) -> int:
+        return len(sequence)
 
-    def _cut(self, example: Example) -> Example:
-        return type(example)(example.input_ids[: self.max_seq_len], example.labels[: self.max_seq_len])
+    def _cut(self, sequence: TokenSequence) -> TokenSequence:
+        return type(sequence)(sequence.input_ids[: self.max_seq_len], sequence.labels[: self.max_seq_len])
 
-    def _pieces(self, document: Example) -> Iterator[Example]:
+    def _pieces(self, document: TokenSequence) -> Iterator[TokenSequence]:
         """Each starts with the last token of the one before, since nothing predicts an example's first."""
         for start in range(0, len(document) - 1, self.max_seq_len - 1):
             labels = document.labels[start : start + self.max_seq_len].copy()
             labels[: int(start > 0)] = IGNORED
-            yield Example(document.input_ids[start : start + self.max_seq_len], labels, continues=start > 0)
+            yield TokenSequence(document.input_ids[start : start + self.max_seq_len], labels)
 
     def _preprocessed(self, record: dict[str, Any]) -> Mapping[str, Any]:
         assert self._preprocess is not None
@@ -146,19 +161,23 @@ class Tokeniser:
             raise RowError(f"{name} returned {type(processed).__name__}; return a dict of the row's keys.")
         return processed
 
-    def _check_vocabulary(self, example: Example) -> None:
-        highest = max(example.input_ids.max(initial=0), example.labels.max(initial=0))
+    def _check_vocabulary(self, sequence: TokenSequence) -> None:
+        highest = max(sequence.input_ids.max(initial=0), sequence.labels.max(initial=0))
         if highest >= self._vocab_size:
             raise RowError(
                 f"token id {highest} is outside the model's vocabulary of {self._vocab_size}; "
                 "use the model's own tokenizer."
             )
 
-    def _within_the_limit(self, place: str, example: Example, account: Account) -> list[Example]:
+    def _unused_in_messages(self, row: Row) -> set[str]:
+        keys = {key for message in row.messages for key in message} - _OF_A_MESSAGE if isinstance(row, ChatRow) else ()
+        return {f"a message's {key}" for key in keys if key not in source_of(self.tokenizer)}
+
+    def _within_the_limit(self, place: str, sequences: list[TokenSequence], account: Account) -> list[Sample]:
         limit, overlong = self.max_seq_len, self.config.overlong
-        is_overlong = (length := self._length(example)) > limit
-        kept = self._cut(example) if is_overlong else example
-        if not example.num_targets:
+        is_overlong = (length := max(map(self._length, sequences), default=0)) > limit
+        kept = [cut for cut in map(self._cut, sequences) if cut.num_targets] if is_overlong else sequences
+        if not any(sequence.num_targets for sequence in sequences):
             account.dropped["with no target tokens"] += 1
         elif is_overlong and overlong == "error":
             raise ConfigError(
@@ -167,11 +186,14 @@ class Tokeniser:
             )
         elif is_overlong and overlong == "drop":
             account.dropped["longer than max_seq_len"] += 1
-        elif is_overlong and not kept.num_targets:
+        elif not kept:
             account.dropped["with no target tokens within max_seq_len"] += 1
         else:
+            sample = Sample(tuple(kept))
             account.truncated += is_overlong
-            return [kept]
+            account.split_chats += len(kept) > 1
+            account.added_tokens += len(sample) - sample.longest
+            return [sample]
         return []
 
 

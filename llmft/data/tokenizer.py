@@ -8,13 +8,15 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase
 
-from llmft.config.schema import Config
+from llmft.config.schema import OWN_TEMPLATE, Config
 from llmft.console import muted
+from llmft.data.chat.template import ARGUMENTS, unread_argument
 from llmft.errors import ConfigError
 from llmft.hub import loading_errors
 
+_OWN_TEMPLATES_TOKENS = ("<|im_start|>", "<|im_end|>")
 _VOCABULARY_FILES = ("tokenizer*", "*vocab*", "*.model", "*.tiktoken", "tekken.json")
 _FINDING_ARGUMENTS = (
     "cache_dir",
@@ -53,8 +55,17 @@ def load_tokenizer(config: Config) -> PreTrainedTokenizerBase | None:
         tokenizer.chat_template = None
     elif settings.chat_template.endswith(".jinja"):
         tokenizer.chat_template = _read_template(settings.chat_template)
-    elif settings.chat_template != "auto":
-        _borrow_template(tokenizer, settings.chat_template, config)
+    elif settings.chat_template == OWN_TEMPLATE:
+        tokenizer.chat_template = _read_template(str(Path(__file__).parent / "chat" / f"{OWN_TEMPLATE}.jinja"))
+        _add_tokens(tokenizer, [AddedToken(text, special=True, normalized=False) for text in _OWN_TEMPLATES_TOKENS])
+    elif settings.lender is not None:
+        _borrow_template(tokenizer, settings.lender, config)
+    if problem := unread_argument(tokenizer, settings.chat_template_kwargs):
+        raise ConfigError(f"tokenizer.{ARGUMENTS}: {problem}.")
+    # An earlier run's export has that run's.
+    tokenizer.init_kwargs.pop(ARGUMENTS, None)
+    if settings.chat_template_kwargs:
+        tokenizer.init_kwargs[ARGUMENTS] = settings.chat_template_kwargs
     if "strftime_now" in str(tokenizer.chat_template):
         set_template_date(tokenizer, datetime.date.today())
     return tokenizer
@@ -69,6 +80,7 @@ def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase | None) -> str | No
     if tokenizer is None:
         return None
     content = [tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.eos_token_id]
+    content += [arguments] if (arguments := template_arguments(tokenizer)) else []
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
@@ -87,6 +99,10 @@ def whole_tokenizer(tokenizer: PreTrainedTokenizerBase | None) -> list[Any]:
         files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
         contents = [hashlib.sha256(path.read_bytes()).hexdigest() for path in files]
     return [type(tokenizer).__qualname__, contents, template_date(tokenizer)]
+
+
+def template_arguments(tokenizer: PreTrainedTokenizerBase | None) -> dict[str, Any]:
+    return {} if tokenizer is None else tokenizer.init_kwargs.get(ARGUMENTS, {})
 
 
 def template_date(tokenizer: PreTrainedTokenizerBase | None) -> datetime.date | None:
@@ -113,17 +129,22 @@ def _borrow_template(tokenizer: PreTrainedTokenizerBase, name: str, config: Conf
         )
     if not lender.chat_template:
         raise ConfigError(f"tokenizer.chat_template: {name} has no chat template; name a chat model or a .jinja file.")
-    tokenizer.chat_template, known = lender.chat_template, tokenizer.get_vocab()
+    tokenizer.chat_template = lender.chat_template
     templates = lender.chat_template.values() if isinstance(lender.chat_template, dict) else [lender.chat_template]
     used = [
         token
         for token in lender.added_tokens_decoder.values()
         if token.content.strip() and any(token.content in template for template in templates)
     ]
-    for token in used:
+    _add_tokens(tokenizer, used)
+
+
+def _add_tokens(tokenizer: Any, tokens: list[AddedToken]) -> None:
+    known = tokenizer.get_vocab()
+    for token in tokens:
         tokenizer.add_tokens([token], special_tokens=token.special)
     vocabulary = tokenizer.get_vocab()
-    tokenizer.borrowed_token_ids = [vocabulary[token.content] for token in used if token.content not in known]
+    tokenizer.borrowed_token_ids = [vocabulary[token.content] for token in tokens if token.content not in known]
 
 
 def _read_template(setting: str) -> str:

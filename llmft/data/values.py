@@ -61,6 +61,8 @@ def shown(value: Any) -> str:
 
 
 def as_text(value: Any, name: str) -> str:
+    if isinstance(value, RowError):
+        raise value
     if isinstance(value, _WrittenNumber):
         return value.text
     if type(value) is int or (type(value) is float and math.isfinite(value)):

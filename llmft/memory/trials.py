@@ -10,6 +10,7 @@ from torch import nn
 
 from llmft.data.collate import Microbatch
 from llmft.data.microbatches import Layout
+from llmft.data.sample import Sample
 from llmft.data.spec import Splitter
 from llmft.memory.budget import Budget
 from llmft.memory.footprint import Footprint
@@ -65,7 +66,7 @@ class Trials:
         """The worst case: the longest examples, with every token a target."""
         count, rest = divmod(tokens, longest)
         lengths = [longest] * count + ([rest] if rest > 1 and self._splitter.layout is Layout.PACKED else [])
-        return self._splitter.collate(list(map(self._probe.example, lengths)))
+        return self._splitter.collate([Sample((self._probe.example(length),)) for length in lengths])
 
     def _run(self, kind: str, batch: Microbatch, exchange: Exchange) -> None:
         self._model.train(kind == TRAINING)

@@ -12,6 +12,7 @@ from llmft.config.schema import ModelConfig
 from llmft.console import muted
 from llmft.data.kinds import Kind
 from llmft.data.prompts import prompt_ids
+from llmft.data.values import RowError
 from llmft.errors import ConfigError, first_line
 from llmft.model.adapter import ADAPTER_CONFIG, TASK_TYPES
 from llmft.model.architecture import length_limit
@@ -46,7 +47,10 @@ class ExportedModel:
     def reply(self, prompt: str, system: str, raw: bool, max_new_tokens: int, temperature: float) -> tuple[str, bool]:
         """The answer, and whether it was cut off."""
         tokenizer = self._tokenizer
-        ids = tokenizer.encode(prompt, verbose=False) if raw else prompt_ids(tokenizer, self.kind, prompt, system)
+        try:
+            ids = tokenizer.encode(prompt, verbose=False) if raw else prompt_ids(tokenizer, self.kind, prompt, system)
+        except RowError as error:
+            raise ConfigError(f"PROMPT: {str(error).partition('; ')[0]}; leave --system out, or add --raw.") from None
         if limit := self._limit(len(ids) + (self.kind is Kind.CAUSAL)):
             max_new_tokens = min(max_new_tokens, limit - (len(ids) if self.kind is Kind.CAUSAL else 1))
         tokens = answer(self._model, ids, self._device, max_new_tokens, temperature=temperature)
@@ -75,7 +79,8 @@ class ExportedModel:
     def _load_adapter(self, folder: Path, base: str | None) -> tuple[Kind, Any]:
         settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
         kind = {task: kind for kind, task in TASK_TYPES.items()}[settings.get("task_type")]
-        model = self._load_weights(base or settings["base_model_name_or_path"], kind)
+        revision = None if base else settings.get("revision")
+        model = self._load_weights(base or settings["base_model_name_or_path"], kind, revision)
         # A borrowed chat template may have added tokens, whose rows the adapter brings.
         if settings.get("modules_to_save") and len(self._tokenizer) > model.get_input_embeddings().weight.shape[0]:
             model.resize_token_embeddings(len(self._tokenizer), mean_resizing=False)
@@ -83,6 +88,6 @@ class ExportedModel:
             model.generation_config = GenerationConfig.from_pretrained(folder)
         return kind, peft.PeftModel.from_pretrained(model, folder).get_base_model()
 
-    def _load_weights(self, source: str, kind: Kind) -> Any:
+    def _load_weights(self, source: str, kind: Kind, revision: str | None = None) -> Any:
         dtype = torch.float32 if self._device.type == "cpu" else "auto"
-        return auto_class(kind).from_pretrained(source, dtype=dtype, **self._options)
+        return auto_class(kind).from_pretrained(source, revision=revision, dtype=dtype, **self._options)

@@ -14,8 +14,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from llmft.console import muted
 from llmft.data.collate import Microbatch, target_positions
-from llmft.data.example import IGNORED
 from llmft.data.kinds import Kind
+from llmft.data.sample import IGNORED
 from llmft.errors import ConfigError
 from llmft.model import loss
 from llmft.model.adapter import adapter_of

@@ -2,49 +2,66 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from llmft.data.formats.lines import MAX_ROW_CHARACTERS, read_pieces, too_long
+from llmft.data.formats.lines import MAX_ROW_CHARACTERS, Reading, Records, read_pieces, too_long
 from llmft.data.values import RowError, json_decoder, plain_key, require_shallow
-from llmft.errors import ConfigError
+from llmft.errors import ConfigError, listed
 
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
+_OPENS_A_LIST = re.compile(r"\[\s*([{\]]|$)")
 
 
-def read_json(path: Path, headings: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    text, is_in_list, is_first = _Text(path), False, True
+def read_json(path: Path, reading: Reading) -> Records:
+    text, is_in_list, is_first = _Text(path, reading.encoding), False, True
     while first := text.skip_to_value():
-        if first == ("]" if is_in_list else "["):
-            text.advance(1)
-            is_in_list = not is_in_list
-        elif first != "{":
-            raise ConfigError(f'{text.place}: this is not a JSON object; write one a row, such as {{"text": "..."}}.')
-        else:
-            place, record = text.place, text.take_object()
-            rows = _wrapped_rows(record, headings) if is_first and not text.skip_to_value() else []
-            yield from [(f"{path} row {number}", row) for number, row in enumerate(rows, start=1)] or [(place, record)]
+        place = text.place
+        try:
+            if text.opens_a_list() if not is_in_list else first == "]":
+                text.advance(1)
+                is_in_list = not is_in_list
+            elif first != "{":
+                raise RowError('this is not a JSON object; write one a row, such as {"text": "..."}.')
+            else:
+                record = text.take_object()
+                rows = _wrapped_rows(record, reading.headings) if is_first and not text.skip_to_value() else []
+                yield from [(f"{path} row {at}", row) for at, row in enumerate(rows, start=1)] or [(place, record)]
+        except RowError as error:
+            if is_in_list:
+                raise ConfigError(f"{place}: {error}") from None
+            yield place, error
+            text.skip_to_next_row()
         is_first = False
     if is_in_list:
         raise ConfigError(f"{text.place}: the file ends without its closing ]; it may have been cut short.")
 
 
 def _wrapped_rows(whole_file: dict[str, Any], headings: Collection[str]) -> list[dict[str, Any]]:
-    """The one list of rows in an object that is itself no row."""
+    """The one list of rows in an object that is itself no row. A `text` beside it is its title."""
 
-    def is_row(value: Any) -> bool:
-        return isinstance(value, dict) and any(plain_key(key) in headings for key in value)
+    def is_row(value: dict[str, Any]) -> bool:
+        return any(plain_key(key) in headings for key in value)
 
-    lists = [value for value in whole_file.values() if isinstance(value, list) and value and all(map(is_row, value))]
-    return lists[0] if len(lists) == 1 and not is_row(whole_file) else []
+    if is_row({key: value for key, value in whole_file.items() if plain_key(key) != "text"}):
+        return []
+    lists = {
+        key: value
+        for key, value in whole_file.items()
+        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value)
+    }
+    lists = {key: rows for key, rows in lists.items() if all(map(is_row, rows))} or lists
+    if len(lists) > 1:
+        raise RowError(f"{listed(lists, 'and')} are all lists of rows; which is meant? Save each as a file of its own.")
+    return next(iter(lists.values()), [])
 
 
 class _Text:
     """What has been read of a file and not yet used."""
 
-    def __init__(self, path: Path):
-        self._path, self._pieces = path, read_pieces(path)
+    def __init__(self, path: Path, encoding: str | None):
+        self._path, self._pieces = path, read_pieces(path, encoding)
         self._text, self._start, self._line = "", 0, 1
 
     @property
@@ -72,6 +89,19 @@ class _Text:
                 break
         return self._text[self._start : self._start + 1]
 
+    def opens_a_list(self) -> bool:
+        """Of rows, as far as can be seen yet."""
+        return bool(_OPENS_A_LIST.match(self._text, self._start))
+
+    def skip_to_next_row(self) -> None:
+        """To the next line that starts with a brace. The inner lines of an indented row do not."""
+        while (end := self._text.find("\n{", self._start)) < 0:
+            self.advance(max(0, len(self._text) - self._start - 1))
+            if not self.read_on(1):
+                end = len(self._text) - 1
+                break
+        self.advance(end + 1 - self._start)
+
     def take_object(self) -> dict[str, Any]:
         while True:
             try:
@@ -83,13 +113,11 @@ class _Text:
                 return record
             except json.JSONDecodeError as error:
                 self._read_on_or_refuse(error)
-            except RowError as error:
-                raise ConfigError(f"{self.place}: {error}") from None
             except ConfigError:
                 raise
             except (RecursionError, ValueError):
-                raise ConfigError(
-                    f"{self.place}: the JSON is nested too deeply or holds a huge number; mend or remove the row."
+                raise RowError(
+                    "the JSON is nested too deeply or holds a huge number; mend or remove the row."
                 ) from None
 
     def _read_on_or_refuse(self, error: json.JSONDecodeError) -> None:
@@ -100,7 +128,7 @@ class _Text:
             raise too_long(self.place)
         if not (is_unfinished and self.read_on(size)):
             where = f"line {self._line + lines_in}, column" if lines_in else "column"
-            raise ConfigError(
-                f"{self.place}: the row is not valid JSON ({error.msg.removesuffix(' at')} at {where} {error.colno}); "
+            raise RowError(
+                f"the row is not valid JSON ({error.msg.removesuffix(' at')} at {where} {error.colno}); "
                 "mend it there. Text takes double quotes, and \\n for a new line."
             ) from None

@@ -1,31 +1,32 @@
-"""A text file's lines, whatever its compression, encoding and line ends."""
+"""A text file's lines, whatever its compression and line ends, and what all readers share."""
 
 import bz2
-import codecs
-import contextlib
 import gzip
 import io
+import json
 import lzma
 import re
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from llmft.data.values import RowError
 from llmft.errors import ConfigError
 
 MAX_ROW_CHARACTERS = 2**24
 CHUNK = 2**20
-# UTF-32's little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_BEYOND_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
+
+Records = Iterator[tuple[str, dict[str, Any] | RowError]]
+"""Each with its place. A row that cannot be read, but can be passed over, stands as its error."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    headings: Collection[str]
+    """The keys by which a row or a table's header is known."""
+    encoding: str | None = None
 
 
 def _open_zstd(path: Path, mode: str) -> Any:
@@ -37,14 +38,19 @@ def _open_zstd(path: Path, mode: str) -> Any:
 COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _open_zstd}
 
 
-def read_pieces(path: Path) -> Iterator[tuple[int, str]]:
+def read_pieces(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
     """Each line with its number, ending in \\n. A line over `CHUNK` characters comes in several pieces."""
-    encoding, number = _encoding(path), 1
-    with _opened(path, encoding) as text:
+    with COMPRESSIONS.get(path.suffix.lower(), open)(path, "rb") as data:
+        number, unicode_form = 1, json.detect_encoding(data.peek(4)[:4])
+        # A file that says which form of Unicode it is in is believed.
+        encoding = encoding if encoding and unicode_form == "utf-8" else unicode_form
+        text = io.TextIOWrapper(data, encoding, "surrogateescape")
         try:
             while piece := text.readline(CHUNK):
                 if "\0" in piece:
-                    raise ConfigError(f"{path} line {number}: there is a NUL byte; remove it, or name a text file.")
+                    raise ConfigError(
+                        f"{path} line {number}: there is a NUL byte; remove it, or name the file's dataset.encoding."
+                    )
                 if not piece.isascii() and _UNDECODED.search(piece):
                     raise UnicodeError
                 # Files that were joined keep each one's mark.
@@ -52,7 +58,8 @@ def read_pieces(path: Path) -> Iterator[tuple[int, str]]:
                 number += piece.endswith("\n")
         except UnicodeError:
             raise ConfigError(
-                f"{path} line {number}: the text is not UTF-8 here, or mixes encodings; save the whole file as UTF-8."
+                f"{path} line {number}: the text is not {encoding.upper().removesuffix('-SIG')} here; save the whole "
+                "file as UTF-8, or set dataset.encoding to the Python name of the one that it is in."
             ) from None
 
 
@@ -61,31 +68,3 @@ def too_long(place: str) -> ConfigError:
         f"{place}: the row has over {MAX_ROW_CHARACTERS:,} characters; "
         "close its quotes and brackets, or write smaller rows, one a line."
     )
-
-
-@contextlib.contextmanager
-def _opened(path: Path, encoding: str) -> Iterator[io.TextIOWrapper]:
-    with COMPRESSIONS.get(path.suffix.lower(), open)(path, "rb") as data:
-        yield io.TextIOWrapper(data, encoding, "surrogateescape")
-
-
-def _encoding(path: Path) -> str:
-    with _opened(path, "ascii") as text:
-        start = bytes(text.buffer.read(4))
-    if marked := [encoding for mark, encoding in _MARKS.items() if start.startswith(mark)]:
-        return marked[0]
-    if len(start) == 4 and start.count(0) == 2 and start[0::2].count(0) != 1:
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    is_utf8 = True
-    with _opened(path, "utf-8") as text:
-        while chunk := text.read(CHUNK):
-            if not chunk.isascii():
-                # Real UTF-8 beside stray bytes is a broken file, which Windows-1252 would garble.
-                if _BEYOND_ASCII.search(chunk):
-                    return "utf-8"
-                is_utf8 = False
-    if not is_utf8:
-        warnings.warn(
-            f"{path} is not UTF-8, and is read as Windows-1252. If that is wrong, save it as UTF-8.", stacklevel=1
-        )
-    return "utf-8" if is_utf8 else "cp1252"

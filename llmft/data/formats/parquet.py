@@ -2,12 +2,13 @@
 
 import datetime
 import decimal
-from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from llmft.data.formats.lines import Reading, Records
 
-def read_parquet(path: Path, headings: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+
+def read_parquet(path: Path, reading: Reading) -> Records:
     import pyarrow.parquet
 
     with pyarrow.parquet.ParquetFile(path) as file:

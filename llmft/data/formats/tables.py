@@ -4,39 +4,46 @@ import csv
 import itertools
 import re
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from llmft.data.formats.lines import MAX_ROW_CHARACTERS, read_pieces, too_long
-from llmft.data.values import plain_key
+from llmft.data.formats.lines import MAX_ROW_CHARACTERS, Reading, Records, read_pieces, too_long
+from llmft.data.values import RowError, plain_key
 from llmft.errors import ConfigError, listed
 
 _DELIMITERS = ",;\t|"
-_LINES_TO_SEARCH = 20
+LINES_TO_SEARCH = 20
 _EXCELS_HINT = re.compile(r'"?sep=.?"?\s*', re.IGNORECASE)
 
 
-def read_table(path: Path, headings: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """`headings` are the names by which the header is known, below any title."""
+def read_table(path: Path, reading: Reading) -> Records:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    lines = _whole_lines(path)
-    top = list(itertools.islice(lines, _LINES_TO_SEARCH))
-    skipped, delimiter = _find_header(top, headings, "\t" if ".tsv" in path.name.lower() else ",")
+    lines = _whole_lines(path, reading.encoding)
+    top = list(itertools.islice(lines, LINES_TO_SEARCH))
+    skipped, delimiter = _find_header(top, reading.headings, "\t" if ".tsv" in path.name.lower() else ",")
     if any(line.strip(f"{delimiter} \n") and not _EXCELS_HINT.fullmatch(line) for line in top[:skipped]):
-        warnings.warn(
-            f"{path}: line {skipped + 1} is taken as the header, and what stands above it as a title.", stacklevel=1
-        )
+        announce_title(f"{path}: line {skipped + 1}")
     # A space is part of a cell, unless the header shows that one is typed after each delimiter.
     is_spaced = any(line.count(delimiter) == line.count(f"{delimiter} ") > 0 for line in top[skipped:][:1])
+    rows = _rows(itertools.chain(top[skipped:], lines), delimiter, is_spaced, path, skipped + 1)
+    yield from records_of(((f"{path} line {number}", cells) for number, cells in rows), delimiter)
+
+
+def announce_title(header: str) -> None:
+    warnings.warn(f"{header} is taken as the header, and what stands above it as a title.", stacklevel=1)
+
+
+def records_of(rows: Iterator[tuple[str, Sequence[str | RowError]]], delimiter: str) -> Records:
+    """The first row is the header. A cell that cannot be read matters only if it is used."""
     header: list[str] = []
-    for number, cells in _rows(itertools.chain(top[skipped:], lines), delimiter, is_spaced, path, skipped + 1):
-        place = f"{path} line {number}"
+    for place, cells in rows:
+        texts = [str(cell).strip() for cell in cells]
         if not header:
-            header = _checked_header(cells, place)
+            header = _checked_header(texts, place)
         # Files that were joined repeat their header.
-        elif any(map(str.strip, cells)) and [cell.strip() for cell in cells] != header:
-            yield place, _record(header, cells, delimiter, place)
+        elif any(texts) and texts != header:
+            yield place, _record(header, cells, delimiter)
 
 
 def _rows(
@@ -75,9 +82,9 @@ def _rows(
         taken.clear()
 
 
-def _whole_lines(path: Path) -> Iterator[str]:
+def _whole_lines(path: Path, encoding: str | None) -> Iterator[str]:
     line = ""
-    for number, piece in read_pieces(path):
+    for number, piece in read_pieces(path, encoding):
         line += piece
         if len(line) > MAX_ROW_CHARACTERS:
             raise too_long(f"{path} line {number}")
@@ -109,19 +116,23 @@ def _find_header(lines: list[str], headings: Collection[str], usual_delimiter: s
 
 
 def _checked_header(cells: list[str], place: str) -> list[str]:
-    header = [cell.strip().strip('"') for cell in cells]
+    header = [cell.strip('"') for cell in cells]
     names = [plain_key(name) for name in header if name]
     if twice := sorted({name for name in names if names.count(name) > 1}):
         raise ConfigError(f"{place}: the header names {listed(twice, 'and')} twice; rename or remove one.")
     return header
 
 
-def _record(header: list[str], cells: list[str], delimiter: str, place: str) -> dict[str, Any]:
+def _record(header: list[str], cells: Sequence[str | RowError], delimiter: str) -> dict[str, Any] | RowError:
     last_named = max(index for index, name in enumerate(["start", *header]) if name)
-    if any(map(str.strip, cells[last_named:])):
-        raise ConfigError(
-            f"{place}: the row has {len(cells)} cells under {last_named} names; "
-            f"put a cell that holds {delimiter!r} in double quotes, or name its column."
+    if any(str(cell).strip() for cell in cells[last_named:]):
+        fix = (
+            f"put a cell that holds {delimiter!r} in double quotes, or name its column"
+            if delimiter
+            else "name its column"
         )
+        return RowError(f"the row has {len(cells)} cells under {last_named} names; {fix}.")
     # A cell that is left out is null, and an error where the row needs it.
-    return {name: cell for name, cell in itertools.zip_longest(header, cells) if name}
+    record = {name: cell for name, cell in itertools.zip_longest(header, cells) if name}
+    unnamed = (number for number, (name, cell) in enumerate(zip(header, cells, strict=False), 1) if not name and cell)
+    return record | {f"column {number}": cells[number - 1] for number in unnamed}

@@ -12,9 +12,8 @@ from llmft.console import say
 from llmft.data.account import Account
 from llmft.data.balance import deal
 from llmft.data.dataset import Dataset
-from llmft.data.example import Example
+from llmft.data.sample import Sample
 from llmft.data.steps import BaseSteps
-from llmft.data.stored import flattened
 from llmft.data.streams.order import ShardOrder, taken_before
 from llmft.data.streams.shards import Shards
 from llmft.errors import ConfigError
@@ -103,8 +102,7 @@ class MixedSteps(BaseSteps):
 
     @property
     def longest(self) -> int:
-        data = [source.data for source in self.dataset.sources]
-        return max(rows.longest if isinstance(rows, Shards) else int(rows.lengths().max()) for rows in data)
+        return max(source.data.longest for source in self.dataset.sources)
 
     def rows(self, step: int) -> Iterator[tuple[Dataset | Shards, int]]:
         epoch, step_in_epoch = divmod(step, self.per_epoch)
@@ -116,21 +114,17 @@ class MixedSteps(BaseSteps):
             for row in order.rows(epoch * source.count + start, epoch * source.count + stop):
                 yield source.data, row
 
-    def examples(self, step: int, account: Account | None = None) -> list[Example]:
+    def examples(self, step: int, account: Account | None = None) -> list[Sample]:
         """Fewer than a batch where a shard's row is dropped, and more where one is split."""
-        found: list[Example] = []
+        found: list[Sample] = []
         for data, row in self.rows(step):
             found += data.examples(row, account) if isinstance(data, Shards) else [data[row]]
         return found
 
-    def checksum(self, step: int) -> str | None:
-        return (
-            hashlib.sha256(flattened(self.examples(step, Account()))[0]).hexdigest()
-            if self.dataset.has_shards
-            else None
-        )
+    def uncovered_examples(self, step: int) -> list[Sample] | None:
+        return self.examples(step, Account()) if self.dataset.has_shards else None
 
-    def share(self, step: int, rank: int, world_size: int) -> list[Example]:
+    def share(self, step: int, rank: int, world_size: int) -> list[Sample]:
         self._fetch_ahead(step)
         examples = self.examples(step)
         if (step + 1) % self.per_epoch == 0:
@@ -141,10 +135,10 @@ class MixedSteps(BaseSteps):
             examples = self._next_usable(step)
         return [examples[at] for at in deal(list(map(len, examples)), world_size, self._parity)[rank]]
 
-    def first(self, count: int) -> list[Example]:
+    def first(self, count: int) -> list[Sample]:
         """From each source in turn."""
         sources = [source.data for source in self.dataset.sources]
-        found: list[Example] = []
+        found: list[Sample] = []
         for row, data in itertools.product(range(count), sources):
             if row < len(data):
                 found += data.examples(row, Account()) if isinstance(data, Shards) else [data[row]]
@@ -177,7 +171,7 @@ class MixedSteps(BaseSteps):
                     data.fetch_ahead(row)
         self._fetched_until = end
 
-    def _next_usable(self, step: int) -> list[Example]:
+    def _next_usable(self, step: int) -> list[Sample]:
         """A step needs a target to divide by, and skipping it would give the later ones other numbers."""
         for later in itertools.count(step + 1):
             if examples := self.examples(later):

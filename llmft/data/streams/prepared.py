@@ -12,13 +12,15 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from llmft.data.account import Account
-from llmft.data.example import Example
 from llmft.data.kinds import Kind, as_row
+from llmft.data.rows import TokenRow
+from llmft.data.sample import Sample, TokenSequence
 from llmft.data.tokenise import Tokeniser
-from llmft.data.tokenizer import vocabulary_fingerprint
+from llmft.data.tokenizer import template_arguments, vocabulary_fingerprint
 from llmft.errors import ConfigError, listed
 
-FORMAT_VERSION = 1
+# 2 has examples of several sequences. Shards without any are written as 1.
+FORMAT_VERSION = 2
 # In the index, which Streaming reads past, so that the notes can never be missing or of other shards.
 _NOTES = "llmft"
 
@@ -30,7 +32,7 @@ class Notes:
 
 
 def write_shards(
-    examples: Iterable[Example],
+    examples: Iterable[Sample],
     account: Callable[[], Account],
     tokenizer: PreTrainedTokenizerBase | None,
     kind: Kind,
@@ -41,15 +43,17 @@ def write_shards(
     """Returns how many examples there were. `account` is called after the last."""
     from streaming import MDSWriter
 
-    count = longest = 0
+    count, longest, version = 0, 0, 1
     columns = dict.fromkeys(["input_ids", "labels"], "ndarray:int32")
     with MDSWriter(out=str(folder), columns=columns, size_limit=shard_bytes, hashes=["xxh64"]) as writer:
         for example in examples:
-            writer.write({name: np.asarray(ids, np.int32) for name, ids in as_row(example, kind).items()})
-            count, longest = count + 1, max(longest, len(example))
+            row = as_row(TokenSequence(example.input_ids, example.labels), kind)
+            writer.write({name: np.asarray(ids, np.int32) for name, ids in row.items()})
+            count, longest = count + 1, max(longest, example.longest)
+            version = FORMAT_VERSION if len(example.sequences) > 1 else version
     counts = account().as_json()
     notes = {
-        "format_version": FORMAT_VERSION,
+        "format_version": version,
         "vocabulary": vocabulary_fingerprint(tokenizer),
         "kind": kind.value,
         "template": _template_fingerprint(tokenizer),
@@ -61,6 +65,11 @@ def write_shards(
     index = folder / "index.json"
     index.write_text(json.dumps(json.loads(index.read_bytes()) | {_NOTES: notes}))
     return count
+
+
+def row_of(stored: dict[str, np.ndarray]) -> TokenRow | Sample:
+    example = Sample.from_flat(stored["input_ids"], stored["labels"])
+    return example if len(example.sequences) > 1 else TokenRow(stored["input_ids"].tolist(), stored["labels"].tolist())
 
 
 def read_notes(index: dict[str, Any], key: str, tokeniser: Tokeniser) -> Notes | None:
@@ -91,4 +100,5 @@ def read_notes(index: dict[str, Any], key: str, tokeniser: Tokeniser) -> Notes |
 
 
 def _template_fingerprint(tokenizer: PreTrainedTokenizerBase | None) -> str:
-    return hashlib.sha256(json.dumps(getattr(tokenizer, "chat_template", None)).encode()).hexdigest()
+    template, arguments = getattr(tokenizer, "chat_template", None), template_arguments(tokenizer)
+    return hashlib.sha256(json.dumps([template, arguments] if arguments else template).encode()).hexdigest()

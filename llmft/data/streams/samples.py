@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from llmft.data.example import IGNORED
 from llmft.data.rows import Row, TokenRow
+from llmft.data.sample import IGNORED
 from llmft.data.tokenise import BadRow, Tokeniser
 from llmft.data.values import RowError
 

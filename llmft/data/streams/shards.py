@@ -13,13 +13,12 @@ from typing import Any
 
 from llmft.config.size import parse_size, shown
 from llmft.data.account import Account
-from llmft.data.example import Example
-from llmft.data.rows import Row, TokenRow
+from llmft.data.sample import Sample
 from llmft.data.streams import prepared
 from llmft.data.streams.order import SHARDS_A_WINDOW
 from llmft.data.streams.samples import row_of_sample
 from llmft.data.streams.shard_cache import INDEX, shard_files
-from llmft.data.tokenise import BadRow, BadRowError, Tokeniser
+from llmft.data.tokenise import BadRowError, Tokeniser
 from llmft.errors import ConfigError, RunError, first_line
 from llmft.parallel import ranks
 
@@ -65,7 +64,7 @@ class Shards:
         # Streaming would unpack shards beside the user's own, and evict those.
         self._reads_in_place = not ("://" in self._source or self._cache or is_compressed or self._limit)
         self._notes = prepared.read_notes(index, self._source_key, tokeniser)
-        self.account = Account(stops=self._notes.account.stops) if self._notes else Account()
+        self.account = Account(stop_token_ids=self._notes.account.stop_token_ids) if self._notes else Account()
         self._wanted: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._waiting: set[int] = set()
         self._verified: set[int] = set()
@@ -95,22 +94,22 @@ class Shards:
         self._dataset = open_shards(self.key, self._index, self._source, self._cache, self._reads_in_place, self._limit)
         for _ in range(0 if self._reads_in_place else _DOWNLOADS_AT_ONCE):
             threading.Thread(target=self._download, name="shards", daemon=True).start()
-        trial = Account(stops=self.account.stops)
+        trial = Account(stop_token_ids=self.account.stop_token_ids)
         with ranks.together():
             for row in range(min(len(self), next(filter(None, self.sizes)), _ROWS_CHECKED_AT_THE_START)):
                 self.examples(row, trial)
             if trial.read == len(self):
                 self._tokeniser.require_targets(trial, "the folder")
+            elif not self._notes:
+                # A later row may be the first with a call.
+                self.account.stop_token_ids |= self._tokeniser.encoder.stops_of_chats()
 
-    def examples(self, row: int, account: Account | None = None) -> list[Example]:
+    def examples(self, row: int, account: Account | None = None) -> list[Sample]:
         place = f"{self._source_key} row {row + 1}"
         sample = self._sample(row)
         try:
-            if self._notes:
-                # Columns and preprocessing had their turn when the shards were prepared.
-                parsed: Row | BadRow = TokenRow(sample["input_ids"].tolist(), sample["labels"].tolist())
-            else:
-                parsed = row_of_sample(self._tokeniser, place, sample)
+            # Columns and preprocessing had their turn when shards were prepared.
+            parsed = prepared.row_of(sample) if self._notes else row_of_sample(self._tokeniser, place, sample)
             return self._tokeniser.examples(place, parsed, account or self.account)
         except BadRowError as error:
             raise ConfigError(

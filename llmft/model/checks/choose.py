@@ -10,9 +10,11 @@ from torch.distributed.fsdp import FSDPModule
 
 from llmft import compat
 from llmft.console import muted, say
-from llmft.data.collate import Microbatch, collate
+from llmft.data.collate import Microbatch
 from llmft.data.kinds import Kind
 from llmft.data.microbatches import Layout, split_share
+from llmft.data.sample import Sample
+from llmft.data.spec import Splitter
 from llmft.errors import ConfigError
 from llmft.model.architecture import caps_attention_scores
 from llmft.model.checks.adapters import require_adapters_to_run
@@ -82,8 +84,9 @@ def choose_fast_paths(
         if is_fused and blocks and layout is Layout.PACKED:
             _choose_last_mlp(probe, blocks[-1], min(longest, SHORT))
         if compiles:
-            examples = max(split_share(list(map(probe.example, usual_lengths)), layout, max_tokens), key=len)
-            batch = collate(examples, layout, row_multiple, model.kind)
+            share = [Sample((probe.example(length),)) for length in usual_lengths]
+            group = max(split_share(share, layout, max_tokens), key=len)
+            batch = Splitter(layout, None, row_multiple, model.kind).collate(group)
             is_compiled, compile_words = _choose_compile(probe, compile, blocks, batch)
         else:
             reason = " (the run is too short to repay it)" if goes_by_length else ""

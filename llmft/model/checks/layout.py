@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from transformers import PretrainedConfig
 
-from llmft.data.example import Example
 from llmft.data.kinds import Kind
 from llmft.data.microbatches import Layout
+from llmft.data.sample import TokenSequence
 from llmft.model.checks.probe import Probe, difference, require, setting
 
 SHORT = 24
@@ -49,7 +49,7 @@ def is_causal(probe: Probe, length: int) -> bool:
     if probe.model.kind is Kind.SEQ2SEQ:
         # mBART's decoder starts from the target's last token, which names the language.
         input_ids[-1] = labels[-1] = example.labels[-1]
-    [after] = probe.logits([Example(input_ids, labels)])
+    [after] = probe.logits([TokenSequence(input_ids, labels)])
     return probe.agree([after[:-changed]], [before[:-changed]])
 
 

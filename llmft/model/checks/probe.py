@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from llmft.data.collate import Microbatch, collate
-from llmft.data.example import Example
-from llmft.data.kinds import Kind, MaskedExample, joined, source_and_target
+from llmft.data.kinds import Kind, MaskedSequence, joined, source_and_target
 from llmft.data.microbatches import Layout
+from llmft.data.sample import TokenSequence
 from llmft.errors import RunError, first_line
 from llmft.model.language_model import LanguageModel
 from llmft.parallel import ranks
@@ -93,13 +93,13 @@ class Probe:
         self.rounding = ROUNDING[model.compute_dtype]
         self._random = np.random.RandomState(0)
 
-    def example(self, length: int) -> Example:
+    def example(self, length: int) -> TokenSequence:
         # Special tokens, which some models treat apart, lie at the ends of a vocabulary.
         vocab_size = self.model.config.get_text_config().vocab_size
         ids = self._random.randint(vocab_size // 8, vocab_size - vocab_size // 8, max(2, length))
         if self.model.kind is Kind.SEQ2SEQ:
             return joined(*np.array_split(ids, 2))
-        return (MaskedExample if self.model.kind is Kind.MASKED else Example)(ids[:length], ids[:length])
+        return (MaskedSequence if self.model.kind is Kind.MASKED else TokenSequence)(ids[:length], ids[:length])
 
     def run(self, batch: Microbatch) -> dict[str, Any]:
         if (problem := _first_problem(None)) is not None:
@@ -110,7 +110,7 @@ class Probe:
         return {name: value.to(self.device) if torch.is_tensor(value) else value for name, value in batch.items()}
 
     def logits(
-        self, examples: Sequence[Example], layout: Layout = Layout.SINGLE, pad_id: int = 0
+        self, examples: Sequence[TokenSequence], layout: Layout = Layout.SINGLE, pad_id: int = 0
     ) -> list[torch.Tensor]:
         """Each example's logits, from one microbatch of them all."""
         batch = collate(examples, layout, kind=self.model.kind)

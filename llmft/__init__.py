@@ -4,16 +4,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from llmft.config import Config, load_config
-from llmft.entry import main
-from llmft.errors import ConfigError
+from llmft.runtime.errors import ConfigError
+from llmft.training.main import main
 
 if TYPE_CHECKING:
-    from llmft.algorithms import GradientClipping, LearningRate
-    from llmft.callbacks.checkpointer import Checkpointer
-    from llmft.model.language_model import CausalLM, LanguageModel, MaskedLM, Seq2SeqLM
-    from llmft.parallel.plan import FSDPPlan, build_fsdp_plan
-    from llmft.parallel.shard import apply_fsdp_plan
-    from llmft.recipe import Recipe
+    from llmft.objectives.language_model import CausalLM, LanguageModel, MaskedLM, Seq2SeqLM
+    from llmft.sharding.apply import apply_fsdp_plan
+    from llmft.sharding.plan import FSDPPlan, build_fsdp_plan
+    from llmft.training.algorithms import GradientClipping, LearningRate
+    from llmft.training.callbacks.hand_built import Checkpointer
+    from llmft.training.recipe import Recipe
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,17 +36,17 @@ __all__ = [
 
 # These import torch, which takes seconds that `llmft --help` should not spend.
 _LAZY = {
-    "CausalLM": "llmft.model.language_model",
-    "Checkpointer": "llmft.callbacks.checkpointer",
-    "FSDPPlan": "llmft.parallel.plan",
-    "GradientClipping": "llmft.algorithms",
-    "LanguageModel": "llmft.model.language_model",
-    "LearningRate": "llmft.algorithms",
-    "MaskedLM": "llmft.model.language_model",
-    "Recipe": "llmft.recipe",
-    "Seq2SeqLM": "llmft.model.language_model",
-    "apply_fsdp_plan": "llmft.parallel.shard",
-    "build_fsdp_plan": "llmft.parallel.plan",
+    "CausalLM": "llmft.objectives.language_model",
+    "Checkpointer": "llmft.training.callbacks.hand_built",
+    "FSDPPlan": "llmft.sharding.plan",
+    "GradientClipping": "llmft.training.algorithms",
+    "LanguageModel": "llmft.objectives.language_model",
+    "LearningRate": "llmft.training.algorithms",
+    "MaskedLM": "llmft.objectives.language_model",
+    "Recipe": "llmft.training.recipe",
+    "Seq2SeqLM": "llmft.objectives.language_model",
+    "apply_fsdp_plan": "llmft.sharding.apply",
+    "build_fsdp_plan": "llmft.sharding.plan",
 }
 
 

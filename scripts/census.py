@@ -19,7 +19,7 @@ import transformers  # noqa: E402
 
 from tests.support import census  # noqa: E402
 
-RESULTS, PAGE = ROOT / "llmft/parallel/census.json", ROOT / "docs/support.md"
+RESULTS, PAGE = ROOT / "llmft/sharding/census.json", ROOT / "docs/support.md"
 _FIRST_WRITTEN_LINE = "## The count\n"
 _KIND_NAMES = {"hf_causal_lm": "Causal", "hf_seq2seq_lm": "Encoder-decoder", "hf_masked_lm": "Masked"}
 _VERDICTS = (census.RIGHT, census.REFUSED, census.WRONG, census.CRASHED, census.NOT_SHRUNK)

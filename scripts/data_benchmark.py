@@ -46,7 +46,7 @@ def write_chats(path: Path, count: int, tokenizer: Any) -> None:
 
 def with_llmft(path: Path, tokenizer: Any, cores: int) -> Callable[[], int]:
     from llmft.config.schema import DatasetConfig
-    from llmft.data.load import load_dataset
+    from llmft.data.pipeline import load_dataset
 
     def prepare() -> int:
         limits: dict[str, Any] = {"max_seq_len": MAX_SEQ_LEN, "vocab_size": len(tokenizer), "workers": cores}

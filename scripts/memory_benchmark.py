@@ -22,9 +22,9 @@ from benchmarking.work import LEARNING_RATE, random_rows
 
 import llmft
 from llmft.config.size import GIB, parse_size
+from llmft.dry_run.plan import plan_memory
 from llmft.memory.budget import Budget
 from llmft.memory.forecast import Machine
-from llmft.memory.report import plan_memory
 from llmft.memory.trials import TRAINING
 
 

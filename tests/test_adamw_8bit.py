@@ -7,9 +7,9 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
+from llmft.kernels.moments_8bit import Moments, decode, step_in_torch
 from llmft.optim import adamw_8bit
 from llmft.optim.adamw_8bit import AdamW8bit
-from llmft.optim.moments_8bit import Moments, decode, step_in_torch
 from tests.support.jobs import whole
 from tests.support.ranks import run_ranks
 
@@ -110,7 +110,7 @@ def test_the_state_does_not_depend_on_the_world_size(ranks):
 
 
 def _kernel_beside_torch():
-    from llmft.optim.kernel_8bit import step_in_triton
+    from llmft.kernels.moments_8bit_triton import step_in_triton
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     assert device.type == "cpu" or adamw_8bit.fastest_step(device) is step_in_triton

@@ -12,7 +12,7 @@ import torch
 import llmft
 from llmft.config import Config
 from llmft.config.convert import all_keys
-from llmft.trainer import Trainer
+from llmft.training.trainer import Trainer
 from tests.support.jobs import job_config, train
 
 ROOT = Path(__file__).parents[1]

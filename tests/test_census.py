@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from llmft.parallel.plan import COVERED_FAMILIES
+from llmft.sharding.plan import COVERED_FAMILIES
 from tests.support.census import REFUSED, RIGHT, examine
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.__version__ < "2.8", reason="it is of the current stack")]

@@ -6,7 +6,7 @@ import pytest
 
 from llmft import ConfigError
 from llmft.config.schema import DatasetConfig
-from llmft.data.load import load_dataset
+from llmft.data.pipeline import load_dataset
 from tests.support.chats import reply, targets_of, user
 from tests.support.jobs import write_rows
 from tests.support.models import CHATML

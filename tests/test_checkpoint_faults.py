@@ -20,14 +20,15 @@ import torch.distributed.checkpoint as dcp
 
 import llmft
 from llmft import ConfigError
-from llmft.checkpoint import claim, tree, write_shards
+from llmft.checkpoint import tree, write_shards
+from llmft.checkpoint.load import Checkpoint, find_checkpoint
 from llmft.checkpoint.manifest import FORMAT_VERSION, DamagedCheckpoint, entry_of
 from llmft.checkpoint.read_shards import read_index
-from llmft.checkpoint.reader import Checkpoint, find_checkpoint
-from llmft.checkpoint.storage import LocalStorage
-from llmft.errors import RunError
+from llmft.hardware.host_memory import available_host_memory
 from llmft.parallel import ranks
-from llmft.parallel.host_memory import available_host_memory
+from llmft.runtime.errors import RunError
+from llmft.storage import lock
+from llmft.storage.folders import LocalStorage
 from tests.support.jobs import job_config, train
 from tests.support.reference import load_plain
 from tests.support.resuming import ProbedRecipe, assert_bit_equal, assert_same_records, train_until
@@ -242,7 +243,7 @@ class ChecksItsLock(llmft.Recipe):
 
 class OnItsOwnDisk(llmft.Recipe):
     def __init__(self, config):
-        claim.SECONDS_TO_SHOW = 0.5
+        lock.SECONDS_TO_SHOW = 0.5
         disk = Path(config.train_loader.dataset.path).with_name(f"node{os.environ['NODE_RANK']}")
         disk.mkdir(exist_ok=True)
         os.chdir(disk)

@@ -12,7 +12,7 @@ import pytest
 from rich.console import Console
 
 from llmft import ConfigError, cli, load_config
-from llmft.callbacks import Progress
+from llmft.training.callbacks import Progress
 from tests.support.jobs import train
 from tests.support.models import CHATML, save_with_tokenizer
 

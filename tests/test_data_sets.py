@@ -11,10 +11,10 @@ import transformers
 import yaml
 
 from llmft import ConfigError, cli
-from llmft.data.dataset import Dataset
+from llmft.batches.sample import Sample, trained_on
 from llmft.data.holdout import hold_out
-from llmft.data.sample import Sample, trained_on
-from llmft.data.tokenizer import set_template_date
+from llmft.data.store.dataset import Dataset
+from llmft.data.tokenize.loading import set_template_date
 from tests.support.jobs import job_config, token_rows, train, write_rows
 from tests.support.models import CHATML, save_with_tokenizer, tiny_model, tiny_tokenizer
 from tests.support.reference import load_plain, plain_loss

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from llmft import ConfigError
-from llmft.data.microbatches import Layout
+from llmft.batches.grouping import Layout
 from tests.support.jobs import assert_equals_plain_loop, job_config, token_rows, train
 from tests.support.models import (
     CORE_FAMILIES,

@@ -7,7 +7,7 @@ import transformers
 
 from llmft import ConfigError
 from llmft.config.schema import DatasetConfig
-from llmft.data.load import load_dataset
+from llmft.data.pipeline import load_dataset
 from tests.support.jobs import write_rows
 from tests.support.models import CHATML, tiny_tokenizer
 

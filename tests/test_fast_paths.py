@@ -7,11 +7,11 @@ import torch
 import transformers
 
 from llmft import CausalLM, ConfigError
-from llmft.data.microbatches import Layout
-from llmft.model import loss
+from llmft.batches.grouping import Layout
 from llmft.model.checks import choose_fast_paths
-from llmft.model.head import LogitTransform
-from llmft.parallel.blocks import find_blocks
+from llmft.model.forward import loss
+from llmft.model.forward.head import LogitTransform
+from llmft.sharding.blocks import find_blocks
 from tests.support.models import tiny_config, tiny_model
 
 BOTH_PRECISIONS = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -11,12 +11,12 @@ import pyarrow.parquet
 import pytest
 
 from llmft import ConfigError
-from llmft.data.files import read_records
-from llmft.data.folders import find_files
-from llmft.data.formats import lines
-from llmft.data.records import parse_row
-from llmft.data.rows import KEYS, PromptRow
-from llmft.data.values import RowError
+from llmft.data.read import lines
+from llmft.data.read.files import read_records
+from llmft.data.read.folders import find_files
+from llmft.data.read.values import RowError
+from llmft.data.shape.keys import parse_row
+from llmft.data.shape.rows import KEYS, PromptRow
 
 PAIRS = [("agent?", "007"), ("size, in m", "1.50"), ('say "café"\nnow', "N/A"), ("when; where", "2024-01-05")]
 RECORDS = [{"prompt": prompt, "response": response} for prompt, response in PAIRS]

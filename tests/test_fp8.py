@@ -12,9 +12,9 @@ import transformers
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
-from llmft.errors import ConfigError
 from llmft.model.checks.float8 import check_float8_casts
 from llmft.model.checks.probe import CheckFailed
+from llmft.runtime.errors import ConfigError
 from tests.support.jobs import LR, RecordingRecipe, batches_of, job_config, token_rows, train, write_rows
 from tests.support.models import tiny_config
 from tests.support.ranks import run_ranks
@@ -113,7 +113,8 @@ def test_the_compiled_product_is_torchaos_to_bf16s_rounding(trains, gpu):
 @needs_torchao
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_fp8_inputs_are_freed_by_backward_and_not_kept_by_a_recomputed_block(recomputes, monkeypatch):
-    from llmft.model import float8, float8_product
+    from llmft.kernels import float8_product
+    from llmft.model import float8
 
     storages, allocate = [], float8_product._empty_results
 
@@ -138,7 +139,7 @@ def test_fp8_inputs_are_freed_by_backward_and_not_kept_by_a_recomputed_block(rec
 
 @needs_torchao
 def test_the_start_up_check_catches_a_cast_that_garbles_one_value(monkeypatch):
-    from llmft.model import float8_product
+    from llmft.kernels import float8_product
 
     cast, calls = float8_product.cast, itertools.count()
 
@@ -155,7 +156,7 @@ def test_the_start_up_check_catches_a_cast_that_garbles_one_value(monkeypatch):
 
 
 def _casts_equal_torchs():
-    from llmft.model.float8_product import cast
+    from llmft.kernels.float8_product import cast
 
     torch.manual_seed(0)
     values, scale = torch.randn(272, 144).exp() * torch.randn(272, 144), torch.tensor(100.0)

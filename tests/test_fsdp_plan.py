@@ -9,7 +9,7 @@ from torch import nn
 
 from llmft import ConfigError, build_fsdp_plan
 from llmft.config.schema import FSDPConfig
-from llmft.parallel.plan import UntestedModelWarning
+from llmft.sharding.plan import UntestedModelWarning
 from tests.support.models import CORE_FAMILIES, MASKED_FAMILIES, OTHER_FAMILIES, SEQ2SEQ_FAMILIES, tiny_model
 
 

@@ -10,11 +10,11 @@ import torch
 import transformers
 
 import llmft
-from llmft import compat
-from llmft.data.collate import collate
-from llmft.data.microbatches import Layout
-from llmft.data.sample import TokenSequence
-from llmft.model.attention import packed_attention, packing_arguments
+from llmft.batches.grouping import Layout
+from llmft.batches.microbatch import collate
+from llmft.batches.sample import TokenSequence
+from llmft.model.forward.packed_attention import packed_attention, packing_arguments
+from llmft.runtime import compat
 from tests.support.jobs import LR, RecordingRecipe, assert_equals_plain_loop, batches_of, job_config, token_rows, train
 from tests.support.models import CORE_FAMILIES, tiny_model
 from tests.support.ranks import run_ranks

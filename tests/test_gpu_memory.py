@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from llmft.config.size import GIB
-from llmft.errors import ConfigError
+from llmft.hardware.device_memory import outside_the_allocator
 from llmft.memory.budget import Budget
 from llmft.memory.trials import TRAINING
-from llmft.model import nf4
+from llmft.model.lora import nf4
 from llmft.parallel import ranks
-from llmft.parallel.device_memory import outside_the_allocator
+from llmft.runtime.errors import ConfigError
 from tests.support.jobs import RecordingRecipe, assert_equals_plain_loop, job_config, token_rows, train
 from tests.support.models import tiny_model
 from tests.support.ranks import run_ranks

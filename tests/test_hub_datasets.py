@@ -4,8 +4,8 @@ import datasets
 import pytest
 
 from llmft.config.schema import DatasetConfig
-from llmft.data.load import load_dataset
-from llmft.errors import ConfigError
+from llmft.data.pipeline import load_dataset
+from llmft.runtime.errors import ConfigError
 from tests.support.jobs import write_rows
 from tests.support.models import CHATML, tiny_tokenizer
 

@@ -4,10 +4,10 @@ import pytest
 
 from llmft import ConfigError
 from llmft.config.schema import DatasetConfig
-from llmft.data.load import load_dataset
-from llmft.data.records import parse_row
-from llmft.data.rows import ChatRow, PromptRow, TextRow
-from llmft.data.values import RowError
+from llmft.data.pipeline import load_dataset
+from llmft.data.read.values import RowError
+from llmft.data.shape.keys import parse_row
+from llmft.data.shape.rows import ChatRow, PromptRow, TextRow
 from tests.support.chats import reply, user
 from tests.support.jobs import write_rows
 from tests.support.models import CHATML, tiny_tokenizer

@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from llmft import CausalLM
-from llmft.data.collate import collate
-from llmft.data.sample import IGNORED, TokenSequence
-from llmft.model import loss
+from llmft.batches.microbatch import collate
+from llmft.batches.sample import IGNORED, TokenSequence
 from llmft.model.checks import choose_fast_paths
 from llmft.model.checks.last_mlp import check_last_mlp
 from llmft.model.checks.probe import CheckFailed, Probe
-from llmft.parallel.blocks import find_blocks
-from llmft.parallel.recompute import allow_recomputing, recompute_first
+from llmft.model.forward import loss
+from llmft.sharding.activation_checkpointing import allow_recomputing, recompute_first
+from llmft.sharding.blocks import find_blocks
 from tests.support.models import tiny_model
 from tests.support.reference import relative_distance
 from tests.test_fast_paths import BOTH_PRECISIONS, choose

@@ -12,7 +12,7 @@ import yaml
 from mcli import RunConfig
 
 from llmft import cli, load_config
-from llmft.cluster import mcli, slurm
+from llmft.launch import mcli, slurm
 from tests.support.launched import AWKWARD
 
 ROOT = Path(__file__).parents[1]
@@ -39,7 +39,7 @@ def launch(tmp_path, monkeypatch, capsys):
         return output.err if status else output.out
 
     # An error's exit would leave this process deaf to Ctrl-C.
-    monkeypatch.setattr("llmft.signals.ignore_stop_signals", lambda: None)
+    monkeypatch.setattr("llmft.runtime.signals.ignore_stop_signals", lambda: None)
     return run
 
 

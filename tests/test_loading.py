@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 import llmft
 from llmft import ConfigError
 from llmft.config.schema import ModelConfig
-from llmft.model.architecture import load_architecture, resolve_max_seq_len
 from llmft.model.kinds import model_class
+from llmft.model.loading.architecture import load_architecture, resolve_max_seq_len
 from tests.support.jobs import assert_equals_plain_loop, job_config, train, whole
 from tests.support.models import tiny_config, tiny_model
 from tests.support.ranks import run_ranks

@@ -5,10 +5,10 @@ import random
 import pytest
 
 from llmft.config.schema import DatasetConfig
-from llmft.data import text_tokens
-from llmft.data.account import Account
 from llmft.data.kinds import Kind
-from llmft.data.tokenise_kinds import TOKENISERS
+from llmft.data.tokenize.other_kinds import TOKENISERS
+from llmft.data.tokenize.summary import Account
+from llmft.data.tokenize.text import positions
 from tests.support.chats import reply, user
 from tests.support.models import CHATML
 from tests.support.templates import STYLES, tokenizer_for
@@ -47,8 +47,8 @@ def test_windows_give_the_whole_texts_examples(kind, template, row, style, monke
     expected = outcome()
     assert max(sizes) >= len(LONG)
     sizes.clear()
-    monkeypatch.setattr(text_tokens, "WINDOW", 1500)
-    monkeypatch.setattr(text_tokens, "_OVERLAP", 400)
+    monkeypatch.setattr(positions, "WINDOW", 1500)
+    monkeypatch.setattr(positions, "_OVERLAP", 400)
 
     assert outcome() == expected
     assert max(sizes) <= 1501

@@ -11,9 +11,9 @@ import transformers
 from safetensors.torch import load_file
 
 from llmft.checkpoint.read_shards import read_index
-from llmft.errors import ConfigError
-from llmft.parallel.experts import give_idle_experts_gradients
-from llmft.parallel.shard import reshard
+from llmft.runtime.errors import ConfigError
+from llmft.sharding.apply import reshard
+from llmft.sharding.experts import give_idle_experts_gradients
 from tests.support.jobs import LR, RecordingRecipe, batches_of, export, job_config, token_rows, train, whole
 from tests.support.models import CHATML, tiny_model, tiny_tokenizer
 from tests.support.reference import load_plain, nf4_rounded, plain_steps, relative_distance

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from llmft.errors import ConfigError
-from llmft.model.lora_layer import FusedLoraLinear, finding_siblings, fuse_adapters
+from llmft.model.lora.fused_layer import FusedLoraLinear, finding_siblings, fuse_adapters
+from llmft.runtime.errors import ConfigError
 from tests.support.jobs import job_config, train
 from tests.support.reference import load_plain, relative_distance
 from tests.test_lora import Observed, assert_gives_the_live_logits, plain_peft_steps, with_lora

@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from llmft.model.head import LogitTransform
+from llmft.model.forward.head import LogitTransform
 from tests.support.interpreter import interpreted
 from tests.support.ranks import run_ranks
 from tests.support.reference import relative_distance
 
 
 def _errors(device, dtype, vocabulary, scale, cap):
-    from llmft.model.kernel_loss import cross_entropy_in_place
+    from llmft.kernels.cross_entropy_triton import cross_entropy_in_place
 
     torch.manual_seed(0)
     raw, labels = (4 * torch.randn(3, vocabulary)).to(dtype), torch.tensor([0, vocabulary // 2, vocabulary - 1])

@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 import llmft
-from llmft.errors import RunError
-from llmft.lifetime import is_lost_contact
 from llmft.parallel import ranks
+from llmft.runtime.errors import RunError
+from llmft.runtime.lifetime import is_lost_contact
 from tests.support import faults
 from tests.support.jobs import job_config, token_rows, train, write_rows
 from tests.support.ranks import run_ranks

@@ -6,9 +6,9 @@ import huggingface_hub
 import yaml
 
 from llmft import load_config
-from llmft.checkpoint.identity import run_identity
-from llmft.checkpoint.model_card import ModelCard, describe_origin
 from llmft.data.kinds import Kind
+from llmft.export.model_card import ModelCard, describe_origin
+from llmft.run.identity import run_identity
 from tests.support.jobs import job_config, train
 
 SECRET = "hf_0123456789abcdefghij"

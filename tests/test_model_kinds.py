@@ -10,12 +10,12 @@ import torch
 import transformers
 import yaml
 
+from llmft.batches.sample import TokenSequence
 from llmft.config.schema import ModelConfig
 from llmft.data.kinds import MASKABLE, Kind, Masking
-from llmft.data.sample import TokenSequence
-from llmft.errors import ConfigError
-from llmft.model.architecture import resolve_max_seq_len
 from llmft.model.kinds import model_class
+from llmft.model.loading.architecture import resolve_max_seq_len
+from llmft.runtime.errors import ConfigError
 from tests.support import census
 from tests.support.jobs import assert_equals_plain_loop, export, job_config, token_rows, train
 from tests.support.models import MASKED_FAMILIES, SEQ2SEQ_FAMILIES, auto_class, save_with_tokenizer, tiny_config

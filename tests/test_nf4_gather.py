@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import llmft
-from llmft.model.nf4 import NF4Linear, levels
+from llmft.model.lora.nf4 import NF4Linear, levels
 from llmft.parallel import ranks
 from tests.support.jobs import job_config, train
 from tests.support.models import tiny_model

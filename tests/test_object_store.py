@@ -14,9 +14,9 @@ import composer
 import pytest
 
 from llmft import ConfigError
-from llmft.checkpoint import lease, object_store
-from llmft.checkpoint.reader import Checkpoint
-from llmft.errors import RunError
+from llmft.checkpoint.load import Checkpoint
+from llmft.runtime.errors import RunError
+from llmft.storage import lease, s3
 from tests.support.jobs import command, export, job_config, train
 from tests.support.network import wait_for
 from tests.support.reference import load_plain
@@ -93,7 +93,7 @@ def test_a_node_with_an_empty_disk_resumes_on_another_world_size(remote, config,
 
 class ImpatientAtFirst(ProbedRecipe):
     def __init__(self, config, stop_after):
-        object_store.PATIENCE_AT_FIRST = 1
+        s3.PATIENCE_AT_FIRST = 1
         super().__init__(config, stop_after)
 
 
@@ -107,7 +107,7 @@ def test_an_upload_outlasts_a_server_that_goes_away(remote, port):
 
 class GivesUpSoon(ImpatientAtFirst):
     def __init__(self, config, stop_after):
-        object_store.PATIENCE_LATER = 1
+        s3.PATIENCE_LATER = 1
         super().__init__(config, stop_after)
 
 
@@ -141,7 +141,7 @@ def test_a_store_that_cannot_be_used_is_said_at_start_up(remote):
 
 def test_a_refusal_to_read_is_not_taken_for_damage(remote, monkeypatch):
     monkeypatch.setenv("S3_ENDPOINT_URL", f"http://127.0.0.1:{remote.port}")
-    storage = object_store.S3Storage.from_url(remote.config["save_folder"])
+    storage = s3.S3Storage.from_url(remote.config["save_folder"])
 
     with botocore.stub.Stubber(storage.bucket.client) as server:
         server.add_client_error("head_object", "403", http_status_code=403)
@@ -151,7 +151,7 @@ def test_a_refusal_to_read_is_not_taken_for_damage(remote, monkeypatch):
 
 def test_an_empty_page_hides_nothing_and_a_listing_ends_in_a_slash(remote, monkeypatch):
     monkeypatch.setenv("S3_ENDPOINT_URL", f"http://127.0.0.1:{remote.port}")
-    storage = object_store.S3Storage.from_url("s3://runs/first")
+    storage = s3.S3Storage.from_url("s3://runs/first")
     request = {"Bucket": "runs", "Prefix": "first/"}
 
     with botocore.stub.Stubber(storage.bucket.client) as server:
@@ -223,7 +223,7 @@ def test_a_second_job_is_refused_until_the_first_stalls_and_then_shuts_that_out(
 def test_of_jobs_that_start_at_one_moment_one_gets_the_lease(remote, monkeypatch):
     monkeypatch.setenv("S3_ENDPOINT_URL", f"http://127.0.0.1:{remote.port}")
     monkeypatch.setattr(lease, "SECONDS", 6)
-    storages = [object_store.S3Storage.from_url(remote.config["save_folder"]) for _ in range(4)]
+    storages = [s3.S3Storage.from_url(remote.config["save_folder"]) for _ in range(4)]
     assert [storage.names() for storage in storages] == [set()] * 4
 
     with ThreadPoolExecutor(4) as threads:

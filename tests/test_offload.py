@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import llmft
-from llmft.errors import ConfigError, RunError
+from llmft.hardware.host_tensors import zeros_in_files
 from llmft.optim import streamed
-from llmft.parallel.host_tensors import zeros_in_files
-from llmft.parallel.shard import reshard
-from llmft.parallel.tensors import local_part
+from llmft.runtime.errors import ConfigError, RunError
+from llmft.sharding.apply import reshard
+from llmft.sharding.tensors import local_part
 from tests.support.jobs import RecordingRecipe, assert_equals_plain_loop, job_config, token_rows, train
 from tests.support.models import tiny_config
 from tests.support.ranks import run_ranks

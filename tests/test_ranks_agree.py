@@ -16,13 +16,13 @@ import torch.distributed as dist
 import transformers
 
 import llmft
-from llmft import entry
-from llmft.errors import ConfigError, RunError
+from llmft.hardware.precision import Hardware
 from llmft.model.checks import compile_cache, probe
 from llmft.parallel import ranks
-from llmft.parallel.hardware import Hardware
 from llmft.parallel.nodes import roll_call
-from llmft.parallel.shard import reshard
+from llmft.runtime.errors import ConfigError, RunError
+from llmft.sharding.apply import reshard
+from llmft.training import main
 from tests.support.jobs import RecordingRecipe, _train, assert_equals_plain_loop, job_config, train, write_rows
 from tests.support.models import tiny_model
 from tests.support.ranks import run_ranks
@@ -184,7 +184,7 @@ def test_a_rank_whose_driver_is_out_of_memory_ends_at_once_with_the_cause(messag
     config = llmft.load_config(config | {"run_name": message}, [SOON])
 
     with pytest.raises(RunError, match=r"CUDA or NCCL itself is out of memory on rank 1 .*lower max_device_memory"):
-        run_ranks(2, entry._run, LosesItsDriversMemory, config)
+        run_ranks(2, main._run, LosesItsDriversMemory, config)
 
 
 class AsksTheInnerModel(RecordingRecipe):

@@ -8,8 +8,8 @@ import composer
 import pytest
 import torch
 
-from llmft.errors import RunError
 from llmft.parallel import ranks
+from llmft.runtime.errors import RunError
 from tests.support.jobs import job_config, token_rows, train
 from tests.support.reference import load_plain, plain_loss
 from tests.support.resuming import ProbedRecipe, assert_same_records, resumable_config, train_until
@@ -92,9 +92,9 @@ def test_evaluation_counts_each_of_101_rows_once_on_any_ranks(server, saved_mode
 
 class Impatient(ProbedRecipe):
     def run(self):
-        from llmft.data.streams import library
+        from llmft.data.shards import download
 
-        library._DOWNLOAD_TRIES = 1
+        download._DOWNLOAD_TRIES = 1
         super().run()
 
 

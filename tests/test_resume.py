@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from llmft.checkpoint import saver, write_shards
+from llmft.checkpoint import save, write_shards
 from tests.support.jobs import batches_of, token_rows, train, whole
 from tests.support.models import tiny_model
 from tests.support.reference import load_plain, plain_steps, relative_distance
@@ -136,8 +136,8 @@ def test_a_background_save_holds_the_state_of_its_own_step(config, tmp_path):
 
 class ShortOfMemory(ProbedRecipe):
     def build_callbacks(self):
-        saver.host_memory_a_rank = lambda: 1000
-        saver.Staging.allocate = None
+        save.host_memory_a_rank = lambda: 1000
+        save.Staging.allocate = None
         checkpoints = self.folder.checkpoints
 
         class ExpectCommitted(composer.Callback):

@@ -7,7 +7,7 @@ import huggingface_hub
 import pytest
 
 from llmft import ConfigError, load_config
-from llmft.model.exported import ExportedModel
+from llmft.inference.exported import ExportedModel
 from llmft.parallel.ranks import gather
 from tests.support import jobs
 from tests.support.jobs import job_config, train

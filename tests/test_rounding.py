@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from llmft.model import merging, rounding
+from llmft.export import rounding
+from llmft.model.lora import merging
 from tests.support.jobs import export, job_config, token_rows, train
 from tests.support.models import tiny_model
 from tests.support.ranks import run_ranks

@@ -8,8 +8,8 @@ from llmft import load_config
 from llmft.config.size import GIB
 from llmft.memory import advice
 from llmft.memory.forecast import expected_footprint
-from llmft.memory.run_length import repays_compiling
-from llmft.parallel.plan import build_fsdp_plan
+from llmft.sharding.plan import build_fsdp_plan
+from llmft.training.when_to_compile import repays_compiling
 
 
 @pytest.mark.parametrize(

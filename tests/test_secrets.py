@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 
 from llmft import ConfigError, load_config
 from llmft.config.dump import dump_config
-from llmft.entry import exit_for
+from llmft.training.main import exit_for
 from tests.support.jobs import command, job_config, train
 from tests.support.resuming import train_until
 
@@ -124,7 +124,7 @@ def test_a_command_repeats_no_password_of_a_url(key, saved_model, tmp_path):
 
 
 def test_a_traceback_passes_the_filter(capsys, monkeypatch):
-    monkeypatch.setattr("llmft.signals.ignore_stop_signals", lambda: None)
+    monkeypatch.setattr("llmft.runtime.signals.ignore_stop_signals", lambda: None)
 
     with pytest.raises(SystemExit):
         exit_for(KeyError(TOKEN))

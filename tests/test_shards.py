@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from llmft.errors import ConfigError, RunError
+from llmft.runtime.errors import ConfigError, RunError
 from tests.support.jobs import assert_equals_plain_loop, job_config, token_rows, train, write_rows
 from tests.support.models import CHATML, save_with_tokenizer, tiny_tokenizer
 from tests.support.resuming import ProbedRecipe, assert_same_records, train_until
@@ -136,7 +136,7 @@ def test_repeat_and_choose_count_rows_an_epoch(config, tmp_path):
 
 class WatchesTheCache(ProbedRecipe):
     def run(self):
-        from llmft.data.streams.library import CheckedStream
+        from llmft.data.shards.download import CheckedStream
 
         sizes, fetch = [], CheckedStream.prepare_shard
 

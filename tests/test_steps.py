@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import transformers
 
+from llmft.batches.balance import attention_parity, deal
+from llmft.batches.grouping import Layout, extend_to, split_share
+from llmft.batches.microbatch import collate
+from llmft.batches.sample import Sample, TokenSequence
 from llmft.config.duration import Duration
-from llmft.data.balance import attention_parity, deal
-from llmft.data.collate import collate
-from llmft.data.dataset import Dataset
-from llmft.data.microbatches import Layout, extend_to, split_share
-from llmft.data.sample import Sample, TokenSequence
-from llmft.data.steps import StepLoader, Steps
+from llmft.data.steps.dealing import StepLoader, Steps
+from llmft.data.store.dataset import Dataset
 
 
 def numbered(lengths):

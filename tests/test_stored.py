@@ -10,7 +10,7 @@ import torch
 
 from llmft import ConfigError
 from llmft.checkpoint.manifest import FORMAT_VERSION
-from llmft.data.streams import prepared
+from llmft.data.shards import prepared
 from tests.support.jobs import command, export
 from tests.support.reference import load_plain, nf4_rounded
 from tests.support.resuming import assert_bit_equal, assert_same_records, train_until

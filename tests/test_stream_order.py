@@ -6,10 +6,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from llmft.data.dataset import Dataset
-from llmft.data.sample import Sample
-from llmft.data.streams.mixture import MixedSteps, Mixture, Source
-from llmft.data.streams.order import SHARDS_A_WINDOW, ShardOrder, counts_an_epoch
+from llmft.batches.sample import Sample
+from llmft.data.shards.order import SHARDS_A_WINDOW, ShardOrder, counts_an_epoch
+from llmft.data.steps.mixture import MixedSteps, Mixture, Source
+from llmft.data.store.dataset import Dataset
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from llmft import ConfigError
-from llmft.data.chat import sequences
+from llmft.data.tokenize.chat import splitting
 from tests.support.chats import (
     TOOLS,
     assert_holds_the_definition,
@@ -52,10 +52,10 @@ def content(example):
 def test_the_way_for_long_chats_gives_what_each_replys_own_prompt_does(name, monkeypatch):
     tokenizer = tokenizer_for(TEMPLATES[name][0], "bytes")
     encode, encode_whole = encoder(tokenizer), encoder(tokenizer, whole_chats=True)
-    monkeypatch.setattr(sequences, "_FEW_REPLIES", 999)
+    monkeypatch.setattr(splitting, "_FEW_REPLIES", 999)
     rows = accepted_rows(TEMPLATES[name][0], encode, 12, rounds=[2, 6])
     expected = [encode(row)[0] for row in rows]
-    monkeypatch.setattr(sequences, "_FEW_REPLIES", 0)
+    monkeypatch.setattr(splitting, "_FEW_REPLIES", 0)
 
     assert [content(encode(row)[0]) for row in rows] == list(map(content, expected))
     for row, example in zip(rows, expected, strict=True):

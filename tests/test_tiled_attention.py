@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from llmft.model.tiled_attention import TILE, tiled_attention, tiles_of
+from llmft.kernels.attention import TILE, tiled_attention, tiles_of
 from tests.support.interpreter import interpreted
 from tests.support.ranks import run_ranks
 from tests.support.reference import relative_distance

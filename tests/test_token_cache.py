@@ -10,9 +10,9 @@ import types
 import pytest
 
 from llmft.config.schema import DatasetConfig
-from llmft.data import load
-from llmft.data.encode import Encoder
-from llmft.errors import ConfigError
+from llmft.data import pipeline
+from llmft.data.tokenize.sequences import Encoder
+from llmft.runtime.errors import ConfigError
 from tests.support.jobs import write_rows
 from tests.support.models import CHATML, tiny_tokenizer
 
@@ -23,7 +23,7 @@ ROWS = [{"prompt": f"say {number}", "response": "hello " * (number % 9), "other"
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("LLMFT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(load, "_CHUNK_BYTES", 2000)
+    monkeypatch.setattr(pipeline, "_CHUNK_BYTES", 2000)
     return tmp_path / "cache/tokens"
 
 
@@ -33,7 +33,9 @@ def read(cache, tmp_path):
 
     def read(tokenizer=own_tokenizer, max_seq_len=64, workers=0, **settings):
         config = DatasetConfig(**{"path": path} | settings)
-        return load.load_dataset(config, "data", tokenizer, max_seq_len=max_seq_len, vocab_size=999, workers=workers)
+        return pipeline.load_dataset(
+            config, "data", tokenizer, max_seq_len=max_seq_len, vocab_size=999, workers=workers
+        )
 
     return read
 

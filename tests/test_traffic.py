@@ -8,8 +8,8 @@ import composer
 import pytest
 import torch
 
-from llmft.memory.step_time import Traffic
-from llmft.parallel.journal import journal
+from llmft.dry_run.step_time import Traffic
+from llmft.sharding.journal import journal
 from tests.support.jobs import RecordingRecipe, assert_equals_plain_loop, job_config, token_rows, train
 
 # With the argument that is the whole tensor.

@@ -6,7 +6,7 @@ import pytest
 import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from llmft.data.word_memo import WordMemo
+from llmft.data.tokenize.text.word_memo import WordMemo
 
 PARTS = [
     *"ab  \n\t.'-1éя字😀\xa0\x04▁",

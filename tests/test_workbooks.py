@@ -6,11 +6,11 @@ import openpyxl
 import pytest
 
 from llmft import ConfigError
-from llmft.data.files import read_records
-from llmft.data.formats.lines import Reading
-from llmft.data.records import parse_row
-from llmft.data.rows import KEYS, PromptRow
-from llmft.data.values import RowError
+from llmft.data.read.files import read_records
+from llmft.data.read.lines import Reading
+from llmft.data.read.values import RowError
+from llmft.data.shape.keys import parse_row
+from llmft.data.shape.rows import KEYS, PromptRow
 
 EVENING = datetime.datetime(2024, 1, 5, 18, 7, 9)
 

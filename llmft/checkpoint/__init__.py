@@ -1,1 +1,1 @@
-"""What a run stores: its folder, its checkpoints and its export, on a file system or in an object store."""
+"""Saves and loads the training state, on any number of ranks."""

@@ -7,9 +7,9 @@ import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from llmft.checkpoint.storage import Storage
 from llmft.config.run_files import METRICS
-from llmft.errors import ConfigError
+from llmft.runtime.errors import ConfigError
+from llmft.storage.folders import Storage
 
 FORMAT_VERSION = 1
 MANIFEST, STATE, MODEL_FILES = "manifest.json", "state.json", "model"

@@ -9,8 +9,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from llmft.checkpoint.tree import Tensors
-from llmft.compat import CHECKPOINT_INDEX_GLOBALS
-from llmft.parallel.tensors import local_part
+from llmft.runtime.compat import CHECKPOINT_INDEX_GLOBALS
+from llmft.sharding.tensors import local_part
 
 INDEX = ".metadata"
 

@@ -3,7 +3,7 @@
 import torch
 
 from llmft.checkpoint.tree import Tensors
-from llmft.parallel.host_tensors import pinned_zeros
+from llmft.hardware.host_tensors import pinned_zeros
 
 
 class Staging:

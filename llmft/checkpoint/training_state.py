@@ -9,16 +9,16 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 
 from llmft.checkpoint import tree
-from llmft.checkpoint.reader import Checkpoint
+from llmft.checkpoint.load import Checkpoint
 from llmft.checkpoint.tree import Reference, Tensors
-from llmft.compat import VERSIONS
-from llmft.errors import ConfigError, listed
-from llmft.model.adapter import adapter_of
-from llmft.model.ties import tied_names
-from llmft.model.token_rows import ROWS
+from llmft.model.loading.ties import tied_names
+from llmft.model.lora.adapter import adapter_of
+from llmft.model.lora.token_rows import ROWS
 from llmft.parallel import ranks
-from llmft.parallel.shard import reshard
-from llmft.parallel.tensors import zeros_beside
+from llmft.runtime.compat import VERSIONS
+from llmft.runtime.errors import ConfigError, listed
+from llmft.sharding.apply import reshard
+from llmft.sharding.tensors import zeros_beside
 
 # Set from the config and the step's number.
 _NEVER_SAVED = ("params", "lr", "initial_lr")

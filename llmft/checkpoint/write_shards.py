@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from llmft.checkpoint.tree import Tensors
 from llmft.parallel import ranks
-from llmft.parallel.tensors import local_part
+from llmft.sharding.tensors import local_part
 
 # Several files a rank can be written, checked and uploaded side by side.
 FILE_BYTES = 2**29

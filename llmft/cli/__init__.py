@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from llmft import __version__
 from llmft.cli import export, generate, init, inspect, launch, plan, prepare, report, schema, train
-from llmft.entry import exit_for
-from llmft.errors import ConfigError
+from llmft.runtime.errors import ConfigError
+from llmft.training.main import exit_for
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from llmft.config.schema import ExportDtype
 from llmft.config.validate import check_location
-from llmft.entry import quieten_libraries
-from llmft.errors import ConfigError
+from llmft.runtime.errors import ConfigError
+from llmft.training.main import quieten_libraries
 
 _SOURCE = "RUN_OR_CHECKPOINT"
 
@@ -28,10 +28,10 @@ def run(arguments: argparse.Namespace) -> int:
     if not 0 < arguments.max_shard_size < 1e6:
         raise ConfigError(f"--max-shard-size: {arguments.max_shard_size} is not valid; use gigabytes, such as 2.")
     # Imported only now, so that `llmft --help` answers at once.
-    from llmft.checkpoint.export_checkpoint import export_checkpoint
-    from llmft.checkpoint.export_folder import ExportFolder
-    from llmft.checkpoint.result import result_checkpoint
-    from llmft.model.source_files import named_dtype
+    from llmft.export.folder import ExportFolder
+    from llmft.export.from_checkpoint import export_checkpoint
+    from llmft.model.loading.source_files import named_dtype
+    from llmft.run.result import result_checkpoint
 
     quieten_libraries()
     destination = ExportFolder(empty_destination(arguments.out))
@@ -52,8 +52,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def empty_destination(out: str) -> typing.Any:
-    from llmft.checkpoint.locations import open_storage
-    from llmft.checkpoint.storage import SharedFolder, storage_errors
+    from llmft.storage.folders import SharedFolder, storage_errors
+    from llmft.storage.locations import open_storage
 
     destination = open_storage(out) if out.startswith("s3://") else SharedFolder(Path(out))
     with storage_errors(ConfigError, f"--out: cannot use {destination}", "name a new or empty folder"):

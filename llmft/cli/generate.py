@@ -6,8 +6,8 @@ import math
 import sys
 
 from llmft.config.validate import check_location
-from llmft.entry import quieten_libraries
-from llmft.errors import ConfigError
+from llmft.runtime.errors import ConfigError
+from llmft.training.main import quieten_libraries
 
 _SOURCE = "RUN_OR_FOLDER"
 
@@ -29,9 +29,9 @@ def run(arguments: argparse.Namespace) -> int:
     if not prompt.strip():
         raise ConfigError("PROMPT: it is empty; write something for the model to answer.")
     # Imported only now, so that `llmft --help` answers at once.
-    from llmft.checkpoint.result import local_result
     from llmft.data.kinds import Kind
-    from llmft.model.exported import ExportedModel
+    from llmft.inference.exported import ExportedModel
+    from llmft.run.result import local_result
 
     quieten_libraries()
     # The answer alone goes to standard output, for a pipe.

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from llmft.config.json_schema import json_schema_text
-from llmft.errors import ConfigError
+from llmft.runtime.errors import ConfigError
 
 _STARTER = Path(__file__).parents[1] / "starter"
 _FILES = ("train.yaml", "data/train.jsonl", "data/eval.jsonl")

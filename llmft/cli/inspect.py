@@ -9,8 +9,8 @@ from typing import Any
 
 from llmft.cli.train import add_config_arguments
 from llmft.config import Config, load_config
-from llmft.entry import quieten_libraries
-from llmft.errors import ConfigError
+from llmft.runtime.errors import ConfigError
+from llmft.training.main import quieten_libraries
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,8 +24,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError(f"--limit {arguments.limit}: use a number from 0.")
     config = load_config(arguments.config, arguments.overrides)
     # Imported only now, so that a wrong config fails at once.
-    from llmft.data import preview
     from llmft.data.sets import masking_of
+    from llmft.dry_run import preview
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -43,9 +43,9 @@ def run(arguments: argparse.Namespace) -> int:
 def read_data(config: Config, checks_training: bool = False) -> tuple[Any, Any, Any]:
     """The training set, the tokenizer and the model's kind."""
     from llmft.data.sets import build_datasets, read_dataset
-    from llmft.data.tokenizer import load_tokenizer
-    from llmft.model.architecture import load_architecture, resolve_max_seq_len
+    from llmft.data.tokenize.loading import load_tokenizer
     from llmft.model.kinds import model_class
+    from llmft.model.loading.architecture import load_architecture, resolve_max_seq_len
 
     quieten_libraries()
     for notice in config.notices:
@@ -58,7 +58,7 @@ def read_data(config: Config, checks_training: bool = False) -> tuple[Any, Any, 
         config, lambda loader, key: read_dataset(config, loader, key, tokenizer, architecture, kind)
     )
     if checks_training:
-        from llmft.cli.preflight import check_as_training_would
+        from llmft.dry_run.preflight import check_as_training_would
 
         check_as_training_would(config, architecture, kind, tokenizer, datasets)
     return datasets["train_loader"], tokenizer, kind

@@ -10,12 +10,12 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from llmft.cli.train import add_config_arguments
-from llmft.cluster import hosts, mcli, slurm
-from llmft.cluster.connection import ssh_command
-from llmft.cluster.job_files import job_name, refuse_secrets, write_job_file
 from llmft.config import Config, load_config
 from llmft.config.load import read_yaml
-from llmft.errors import ConfigError, listed
+from llmft.launch import hosts, mcli, slurm
+from llmft.launch.connection import ssh_command
+from llmft.launch.job_files import job_name, refuse_secrets, write_job_file
+from llmft.runtime.errors import ConfigError, listed
 
 _RESTARTS, _USUAL_GPUS_A_NODE = 2, 8
 # Option: the ways of launching that use it.

@@ -9,8 +9,8 @@ import sys
 from llmft.cli.train import add_config_arguments
 from llmft.config import load_config
 from llmft.config.size import parse_size
-from llmft.entry import quieten_libraries
-from llmft.errors import ConfigError
+from llmft.runtime.errors import ConfigError
+from llmft.training.main import quieten_libraries
 
 _USUAL_GPUS_A_NODE = 8
 _SPEEDS = {
@@ -49,15 +49,15 @@ def run(arguments: argparse.Namespace) -> int:
         if not 0 < value < math.inf:
             raise ConfigError(f"{option} {value:g}: use a number above 0.")
     # Imported only now, so that a wrong config fails at once.
-    from llmft.memory import report
+    from llmft.dry_run import plan
+    from llmft.dry_run.step_time import Speeds
     from llmft.memory.forecast import Machine
-    from llmft.memory.step_time import Speeds
 
     quieten_libraries()
     with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
         speeds = Speeds(tflops * 1e12, node_gbps * 1e9 / 8, network_gbps * 1e9 / 8)
-        result = report.plan_memory(config, gpus, Machine(gpu_memory, host_memory, per_node), speeds)
-    print(json.dumps(result) if arguments.json else report.as_text(result))
+        result = plan.plan_memory(config, gpus, Machine(gpu_memory, host_memory, per_node), speeds)
+    print(json.dumps(result) if arguments.json else plan.as_text(result))
     return 0
 
 

@@ -8,7 +8,7 @@ from llmft.cli.train import add_config_arguments
 from llmft.config import load_config
 from llmft.config.size import parse_size
 from llmft.config.validate import check_location
-from llmft.errors import ConfigError, RunError
+from llmft.runtime.errors import ConfigError, RunError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,9 +23,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError(f'--shard-size: "{arguments.shard_size}" is not valid; use a size below 4GiB, such as 64MiB.')
     config = load_config(arguments.config, arguments.overrides)
     # Imported only now, so that a wrong config fails at once.
-    from llmft.checkpoint.storage import storage_errors
     from llmft.data.sets import one_epoch
-    from llmft.data.streams.prepared import write_shards
+    from llmft.data.shards.prepared import write_shards
+    from llmft.storage.folders import storage_errors
 
     destination = empty_destination(arguments.out)
     data, tokenizer, kind = read_data(config)

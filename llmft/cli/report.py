@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from llmft.checkpoint.locations import open_storage
-from llmft.checkpoint.storage import storage_errors
 from llmft.config.validate import check_location
-from llmft.errors import ConfigError
+from llmft.runtime.errors import ConfigError
+from llmft.storage.folders import storage_errors
+from llmft.storage.locations import open_storage
 
 _PAGE = "report.html"
 _MARK, _MOST_BYTES_TO_THE_MARK = b" &middot; llmft report</title>", 2**16

@@ -3,10 +3,10 @@
 import argparse
 import json
 
-from llmft import signals
-from llmft.cli.launcher import launch
 from llmft.config import load_config
-from llmft.errors import ConfigError
+from llmft.launch.local import launch
+from llmft.runtime import signals
+from llmft.runtime.errors import ConfigError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,4 +33,4 @@ def run(arguments: argparse.Namespace) -> int:
     # The launcher expands $NAME and ~ in a rank's arguments; as JSON with no dollar signs they arrive intact.
     encoded = json.dumps([arguments.config, *arguments.overrides]).replace("$", "\\u0024")
     ranks = [] if arguments.nproc is None else ["-n", str(arguments.nproc)]
-    return launch([*ranks, "-m", "llmft.cli.rank", encoded])
+    return launch([*ranks, "-m", "llmft.launch.rank", encoded])

@@ -4,7 +4,7 @@ from typing import Any
 
 from llmft.config.schema import Config
 from llmft.config.types import Rule
-from llmft.errors import ConfigError, listed, nearest
+from llmft.runtime.errors import ConfigError, listed, nearest
 
 KEY = "model.peft_config"
 

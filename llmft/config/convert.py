@@ -7,7 +7,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from llmft.config.types import Component
-from llmft.errors import ConfigError, listed, nearest
+from llmft.runtime.errors import ConfigError, listed, nearest
 
 Schema = TypeVar("Schema")
 

@@ -9,7 +9,7 @@ from typing import Any
 from llmft.config.interpolation import Place, Reference
 from llmft.config.schema import Config
 from llmft.config.types import Component
-from llmft.redaction import REDACTED, hide, redacted, secrets_in
+from llmft.runtime.redaction import REDACTED, hide, redacted, secrets_in
 
 # Their values go to other people's code, so any of them may be a secret.
 _FREE_SECTIONS = {"variables", "algorithms", "callbacks", "loggers", "kwargs", "hf_kwargs", "optimizer", "scheduler"}

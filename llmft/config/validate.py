@@ -6,8 +6,8 @@ import re
 from llmft.config.adapter import check_adapter
 from llmft.config.schema import Config, FSDPConfig
 from llmft.config.sources import check_sources
-from llmft.errors import ConfigError
-from llmft.redaction import is_secret
+from llmft.runtime.errors import ConfigError
+from llmft.runtime.redaction import is_secret
 
 
 def validate(config: Config) -> None:

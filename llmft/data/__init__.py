@@ -1,1 +1,1 @@
-"""From files to rows, examples, steps and microbatches, with a file for each arrow."""
+"""From files to each step's samples. A row goes read, shape, tokenize, store."""

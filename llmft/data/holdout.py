@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from llmft.data.dataset import Dataset
-from llmft.errors import ConfigError
+from llmft.data.store.dataset import Dataset
+from llmft.runtime.errors import ConfigError
 
 
 def hold_out(dataset: Dataset, amount: float, seed: int) -> tuple[Dataset, Dataset]:

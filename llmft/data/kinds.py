@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llmft.data.sample import IGNORED, Sample, TokenSequence
+from llmft.batches.sample import IGNORED, Sample, TokenSequence
 
 MASKABLE = -1
 """The label of a token that a step may hide."""

@@ -6,23 +6,23 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
+from llmft.batches.balance import attention_parity
+from llmft.batches.sample import Sample
 from llmft.config import Config
 from llmft.config.schema import DatasetConfig, LoaderConfig
-from llmft.console import say
-from llmft.data.balance import attention_parity
-from llmft.data.dataset import Dataset
-from llmft.data.findings import warn_about_overlap
 from llmft.data.holdout import hold_out
 from llmft.data.kinds import Kind, Masking
-from llmft.data.load import load_dataset
-from llmft.data.sample import Sample
-from llmft.data.steps import BaseSteps, Steps
-from llmft.data.streams.mixture import MixedSteps, Mixture, Source
-from llmft.data.streams.order import counts_an_epoch
-from llmft.data.streams.shards import Shards
-from llmft.data.tokenise_kinds import TOKENISERS
-from llmft.data.tokenizer import borrowed_token_ids
-from llmft.errors import ConfigError
+from llmft.data.pipeline import load_dataset
+from llmft.data.shards.order import counts_an_epoch
+from llmft.data.shards.source import Shards
+from llmft.data.steps.dealing import BaseSteps, Steps
+from llmft.data.steps.mixture import MixedSteps, Mixture, Source
+from llmft.data.store.dataset import Dataset
+from llmft.data.tokenize.loading import borrowed_token_ids
+from llmft.data.tokenize.other_kinds import TOKENISERS
+from llmft.data.tokenize.row_warnings import warn_about_overlap
+from llmft.runtime.console import say
+from llmft.runtime.errors import ConfigError
 
 Data = Dataset | Mixture
 _USUAL_MLM_PROBABILITY = 0.15

@@ -12,8 +12,8 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
-from llmft.errors import ConfigError, RunError
-from llmft.signals import STOP_SIGNALS
+from llmft.runtime.errors import ConfigError, RunError
+from llmft.runtime.signals import STOP_SIGNALS
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

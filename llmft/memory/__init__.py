@@ -1,1 +1,1 @@
-"""What a run needs of memory: the estimate, the budget that fits, and the settings that help."""
+"""Estimates memory, picks the microbatch size, and recovers when it runs out."""

@@ -6,12 +6,12 @@ from composer.utils import dist
 
 from llmft.config import Config
 from llmft.config.size import shown
-from llmft.errors import ConfigError, listed
+from llmft.hardware.device_memory import host_memory_a_rank, tensor_limit
 from llmft.memory.budget import Budget, room_within
 from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import Machine, budget_choices, remedies
 from llmft.parallel import ranks
-from llmft.parallel.device_memory import host_memory_a_rank, tensor_limit
+from llmft.runtime.errors import ConfigError, listed
 
 _ENOUGH_TO_TUNE_KERNELS = 16384
 

@@ -9,15 +9,15 @@ import torch
 
 from llmft.config import Config
 from llmft.config.size import parse_size, shown
-from llmft.console import say
-from llmft.errors import ConfigError
+from llmft.hardware.device_memory import host_memory_a_rank, tensor_limit
 from llmft.memory.advice import single_example_problem
 from llmft.memory.budget import Budget, Choices, room_within, search
 from llmft.memory.footprint import Footprint
 from llmft.memory.trials import EVALUATION, TRAINING, Trials
 from llmft.parallel import ranks
-from llmft.parallel.device_memory import host_memory_a_rank, tensor_limit
-from llmft.parallel.tensors import local_part
+from llmft.runtime.console import say
+from llmft.runtime.errors import ConfigError
+from llmft.sharding.tensors import local_part
 
 _REHEARSAL_TOKENS = 16
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import torch
 
+from llmft.hardware.device_memory import outside_the_allocator
+from llmft.hardware.precision import H100_FLOPS
 from llmft.memory.budget import Budget
 from llmft.memory.shapes import Shapes, Weights
-from llmft.model import loss
+from llmft.model.forward import loss
 from llmft.optim.streamed import PIECES_AT_ONCE, VALUES_A_PIECE
-from llmft.parallel.device_memory import outside_the_allocator
-from llmft.parallel.hardware import H100_FLOPS
-from llmft.parallel.plan import FSDPPlan
+from llmft.sharding.plan import FSDPPlan
 
 # Without the compiler, norms and activation functions keep their intermediate results too.
 _UNCOMPILED = 1.6

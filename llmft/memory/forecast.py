@@ -12,12 +12,12 @@ from transformers import PreTrainedModel
 
 from llmft.config import Config
 from llmft.config.size import GIB
+from llmft.hardware.precision import H100_FLOPS
 from llmft.memory.budget import HOST_SECONDS_A_BLOCK, MOST_TOKENS, Budget, Choices, room_within
 from llmft.memory.footprint import Footprint
 from llmft.memory.shapes import Shapes
-from llmft.model.architecture import caps_attention_scores
-from llmft.parallel.hardware import H100_FLOPS
-from llmft.parallel.plan import FSDPPlan
+from llmft.model.loading.architecture import caps_attention_scores
+from llmft.sharding.plan import FSDPPlan
 
 # Python, torch, CUDA's libraries and the compiler.
 PROCESS_BYTES = 4 * GIB

@@ -9,8 +9,8 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from llmft.model.adapter import adapter_of
-from llmft.model.nf4 import NF4Linear
+from llmft.model.lora.adapter import adapter_of
+from llmft.model.lora.nf4 import NF4Linear
 
 
 @dataclass(frozen=True)

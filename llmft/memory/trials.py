@@ -8,19 +8,19 @@ import torch
 from composer.utils import ensure_tuple
 from torch import nn
 
-from llmft.data.collate import Microbatch
-from llmft.data.microbatches import Layout
-from llmft.data.sample import Sample
-from llmft.data.spec import Splitter
+from llmft.batches.grouping import Layout
+from llmft.batches.microbatch import Microbatch
+from llmft.batches.sample import Sample
 from llmft.memory.budget import Budget
 from llmft.memory.footprint import Footprint
+from llmft.memory.recovery import PassFailed, Recovery
 from llmft.model.checks.probe import Probe
-from llmft.model.language_model import LanguageModel
+from llmft.objectives.language_model import LanguageModel
 from llmft.parallel import ranks
-from llmft.parallel.exchange import Exchange
-from llmft.parallel.recompute import recompute_first
-from llmft.parallel.recovery import PassFailed, Recovery
-from llmft.parallel.shard import reshard
+from llmft.sharding.activation_checkpointing import recompute_first
+from llmft.sharding.apply import reshard
+from llmft.sharding.exchange import Exchange
+from llmft.training.data_spec import Splitter
 
 TRAINING, EVALUATION = "training", "evaluation"
 # Whether each microbatch is the first and the last, in a step of three and a step of one.

@@ -1,1 +1,1 @@
-"""The model as Composer trains it: loading, attention, the loss, and the start-up checks."""
+"""The transformers model: loaded, adapted, checked and run."""

@@ -7,10 +7,10 @@ from torch import nn
 from torchao.float8 import Float8LinearConfig
 from torchao.float8.float8_linear import Float8Linear
 
-from llmft.console import say
-from llmft.errors import ConfigError
-from llmft.model.float8_product import Float8Product
-from llmft.model.language_model import LanguageModel
+from llmft.kernels.float8_product import Float8Product
+from llmft.objectives.language_model import LanguageModel
+from llmft.runtime.console import say
+from llmft.runtime.errors import ConfigError
 
 # The card multiplies only such sizes in fp8.
 _MULTIPLE = 16

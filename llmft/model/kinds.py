@@ -8,8 +8,8 @@ from transformers import PretrainedConfig
 from llmft.config.components import resolve
 from llmft.config.schema import ModelConfig
 from llmft.data.kinds import Kind
-from llmft.errors import ConfigError, listed
-from llmft.model.language_model import CausalLM, LanguageModel, MaskedLM, Seq2SeqLM
+from llmft.objectives.language_model import CausalLM, LanguageModel, MaskedLM, Seq2SeqLM
+from llmft.runtime.errors import ConfigError, listed
 
 BUILT_IN_MODELS: dict[str, type] = {model.kind.value: model for model in (CausalLM, Seq2SeqLM, MaskedLM)} | {
     "hf_t5": Seq2SeqLM

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.optim.adamw import adamw
 
-from llmft.errors import first_line
-from llmft.optim.moments_8bit import BLOCK, Coefficients, Moments, step_in_torch
-from llmft.parallel.tensors import local_part, zeros_beside
+from llmft.kernels.moments_8bit import BLOCK, Coefficients, Moments, step_in_torch
+from llmft.runtime.errors import first_line
+from llmft.sharding.tensors import local_part, zeros_beside
 
 # In a shorter row, the scales would take much of what the codes save.
 _SHORTEST_ROW = 16
@@ -116,7 +116,7 @@ def fastest_step(device: torch.device) -> Step:
     if device.type != "cuda":
         return step_in_torch
     try:
-        from llmft.optim.kernel_8bit import step_in_triton
+        from llmft.kernels.moments_8bit_triton import step_in_triton
 
         weight = torch.zeros(2, 2 * BLOCK, device=device)
         step_in_triton(weight, weight.clone(), _zero_moments(weight), Coefficients.of_step(1, 1, (0.9, 0.9), 1, 0))

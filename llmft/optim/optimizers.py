@@ -8,9 +8,9 @@ from composer.optim import DecoupledAdamW
 
 from llmft.config.components import instantiate, resolve
 from llmft.config.types import Component
-from llmft.errors import ConfigError
 from llmft.optim.adamw_8bit import AdamW8bit
 from llmft.optim.lion import DecoupledLionW
+from llmft.runtime.errors import ConfigError
 
 _OPTIMIZERS = {
     "adamw": torch.optim.AdamW,

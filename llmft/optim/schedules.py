@@ -7,7 +7,7 @@ from composer import optim
 from llmft.config.components import instantiate, resolve
 from llmft.config.duration import Duration
 from llmft.config.types import Component
-from llmft.errors import ConfigError
+from llmft.runtime.errors import ConfigError
 
 _SCHEDULERS = {
     "constant": optim.ConstantScheduler,

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from composer.optim import DecoupledAdamW, DecoupledSGDW
 
-from llmft.console import say
-from llmft.errors import ConfigError, listed
 from llmft.optim.adamw_8bit import AdamW8bit
 from llmft.optim.lion import DecoupledLionW
-from llmft.parallel.tensors import local_part, zeros_beside
+from llmft.runtime.console import say
+from llmft.runtime.errors import ConfigError, listed
+from llmft.sharding.tensors import local_part, zeros_beside
 
 # A row's update must depend on no other row. A subclass's may.
 _ROW_BY_ROW = (

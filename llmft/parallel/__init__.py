@@ -1,1 +1,1 @@
-"""The ranks of a job, and the sharding of a model over them."""
+"""The ranks: how they meet, agree, and share the work."""

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import yaml
 
-from llmft.checkpoint.storage import Storage, storage_errors
 from llmft.config.dump import flattened
 from llmft.config.run_files import CONFIG, FORMAT_VERSION, METRICS, SAMPLES, STARTS, STATUS
-from llmft.errors import ConfigError
-from llmft.redaction import redacted
 from llmft.report.metrics import RECORDED
 from llmft.report.records import Record, Series, read_records, read_series
+from llmft.runtime.errors import ConfigError
+from llmft.runtime.redaction import redacted
+from llmft.storage.folders import Storage, storage_errors
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import transformers
 
 from benchmarking.work import Work
 from llmft.memory.shapes import Shapes
-from llmft.parallel.blocks import find_blocks
+from llmft.sharding.blocks import find_blocks
 
 
 def flops_a_token(work: Work, steps: int) -> float:

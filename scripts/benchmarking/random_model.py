@@ -3,8 +3,8 @@
 import torch
 
 import llmft
-from llmft.model.adapter import add_adapter
-from llmft.model.loading import empty_model
+from llmft.model.loading.weights import empty_model
+from llmft.model.lora.adapter import add_adapter
 
 # A prime, so that no two rows are alike.
 _POOL = 16_777_259

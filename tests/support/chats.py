@@ -5,8 +5,8 @@ import itertools
 import re
 
 from llmft.config.schema import DatasetConfig
-from llmft.data.account import Account
-from llmft.data.tokenise import Tokeniser
+from llmft.data.tokenize.samples import Tokeniser
+from llmft.data.tokenize.summary import Account
 
 _PARAMETERS = {"type": "object", "properties": {"item": {"type": "string", "description": "What."}}, "required": []}
 TOOLS = [

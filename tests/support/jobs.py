@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 import llmft
 from llmft import cli
-from llmft.signals import Stopped
+from llmft.runtime.signals import Stopped
 from tests.support.models import VOCAB_SIZE
 from tests.support.ranks import run_ranks
 from tests.support.reference import load_plain, plain_loss, plain_steps, relative_distance, unshifted_loss

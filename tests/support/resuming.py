@@ -9,7 +9,7 @@ import torch
 
 import llmft
 from llmft.parallel import ranks
-from llmft.parallel.shard import reshard
+from llmft.sharding.apply import reshard
 from tests.support.jobs import RecordingRecipe, job_config, token_rows, train, whole, write_rows
 
 

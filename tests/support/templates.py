@@ -47,7 +47,7 @@ _IM_END = ("<|im_end|>",) * 2
 # With each, what ends a plain reply, and what ends a call if it has any.
 TEMPLATES = {
     "chatml": (CHATML, "<|im_end|>", None),
-    "llmft's own": ((Path(llmft.__file__).parent / "data/chat/chatml.jinja").read_text(), *_IM_END),
+    "llmft's own": ((Path(llmft.__file__).parent / "data/tokenize/chat/chatml.jinja").read_text(), *_IM_END),
     "headers": (_HEADERS, "<|eot_id|>", None),
     "trims": (_HEADERS.replace("m.content", "m.content | trim"), "<|eot_id|>", None),
     "always asks": (_HEADERS.replace("if add_generation_prompt", "if true"), "<|eot_id|>", None),

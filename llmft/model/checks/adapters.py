@@ -6,8 +6,8 @@ from peft.tuners import lora
 from torch import nn
 
 from llmft.config.adapter import KEY
-from llmft.errors import ConfigError, listed
 from llmft.model.checks.probe import Probe
+from llmft.runtime.errors import ConfigError, listed
 
 
 def require_adapters_to_run(probe: Probe, length: int) -> None:

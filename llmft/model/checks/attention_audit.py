@@ -12,10 +12,10 @@ from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
-from llmft.data.microbatches import Layout
-from llmft.model import tiled_attention
-from llmft.model.attention import flash_obstacle, packed_attention, visible_keys
+from llmft.batches.grouping import Layout
+from llmft.kernels import attention
 from llmft.model.checks.probe import Probe, setting
+from llmft.model.forward.packed_attention import flash_obstacle, packed_attention, visible_keys
 
 _AUDITED_ATTENTION = "llmft_audit"
 _UNDERSTOOD = {
@@ -57,7 +57,7 @@ class AttentionAudit:
         self.has_softcap |= arguments.get("softcap") is not None
         obstacle = flash_obstacle(query, value, arguments.get("softcap"))
         self.flash_obstacle = self.flash_obstacle or obstacle
-        if obstacle is None and arguments.get("sliding_window") is None and tiled_attention.suits(query):
+        if obstacle is None and arguments.get("sliding_window") is None and attention.suits(query):
             self.tiled_shapes.add((query.shape[1], key.shape[1], query.shape[3]))
         unknown = [
             name

@@ -8,15 +8,10 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from llmft import compat
-from llmft.console import muted, say
-from llmft.data.collate import Microbatch
+from llmft.batches.grouping import Layout, split_share
+from llmft.batches.microbatch import Microbatch
+from llmft.batches.sample import Sample
 from llmft.data.kinds import Kind
-from llmft.data.microbatches import Layout, split_share
-from llmft.data.sample import Sample
-from llmft.data.spec import Splitter
-from llmft.errors import ConfigError
-from llmft.model.architecture import caps_attention_scores
 from llmft.model.checks.adapters import require_adapters_to_run
 from llmft.model.checks.attention_audit import AttentionAudit
 from llmft.model.checks.compile_cache import compile_cache
@@ -28,10 +23,15 @@ from llmft.model.checks.precision import explaining_dtype_errors
 from llmft.model.checks.probe import Probe, problem_of
 from llmft.model.checks.stream import narrow_stream
 from llmft.model.checks.tiles import check_tiled_attention
-from llmft.model.language_model import LanguageModel
-from llmft.model.last_mlp import LastMlp
+from llmft.model.forward.last_mlp import LastMlp
+from llmft.model.loading.architecture import caps_attention_scores
+from llmft.objectives.language_model import LanguageModel
 from llmft.parallel import ranks
-from llmft.parallel.shard import reshard
+from llmft.runtime import compat
+from llmft.runtime.console import muted, say
+from llmft.runtime.errors import ConfigError
+from llmft.sharding.apply import reshard
+from llmft.training.data_spec import Splitter
 
 Switch = Literal["auto"] | bool
 

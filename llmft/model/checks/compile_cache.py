@@ -13,10 +13,10 @@ from pathlib import Path
 
 import torch
 
-from llmft.data.cache import cache_folder, has_expired
-from llmft.model.language_model import LanguageModel
+from llmft.data.store.cache import cache_folder, has_expired
+from llmft.objectives.language_model import LanguageModel
 from llmft.parallel import ranks
-from llmft.scratch import scratch_folder
+from llmft.runtime.scratch import scratch_folder
 
 
 @contextlib.contextmanager

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from llmft import compat
-from llmft.data.collate import Microbatch
-from llmft.errors import first_line
-from llmft.model import loss
-from llmft.model.adapter import adapter_of
+from llmft.batches.microbatch import Microbatch
 from llmft.model.checks.float8 import check_float8_casts
 from llmft.model.checks.probe import Probe, difference, require, setting
-from llmft.model.language_model import LanguageModel
-from llmft.model.lora_layer import finding_siblings, fuse_adapters, unfuse_adapters
-from llmft.parallel.recompute import forward_owner
+from llmft.model.forward import loss
+from llmft.model.lora.adapter import adapter_of
+from llmft.model.lora.fused_layer import finding_siblings, fuse_adapters, unfuse_adapters
+from llmft.objectives.language_model import LanguageModel
+from llmft.runtime import compat
+from llmft.runtime.errors import first_line
+from llmft.sharding.activation_checkpointing import forward_owner
 
 Forward = Callable[..., Any]
 # A last bit in bf16 can move a gradient in fp8 by a quarter, so two right versions of a block differ by about a tenth.
@@ -75,7 +75,7 @@ def _compiled(function: Forward) -> Forward:
 def _fast_loss_kernel(device: torch.device) -> loss.CrossEntropyKernel:
     if device.type != "cuda":
         return _compiled(loss.cross_entropy_and_gradient)
-    from llmft.model.kernel_loss import cross_entropy_in_place
+    from llmft.kernels.cross_entropy_triton import cross_entropy_in_place
 
     return cross_entropy_in_place
 

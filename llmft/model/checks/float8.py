@@ -8,7 +8,7 @@ from llmft.model.checks.probe import require
 
 
 def check_float8_casts(device: torch.device) -> None:
-    from llmft.model.float8_product import GRADIENTS, VALUES, cast
+    from llmft.kernels.float8_product import GRADIENTS, VALUES, cast
 
     values, scale = torch.randn(272, 144) * torch.randn(272, 144).exp(), torch.tensor(100.0)
     kinds = (torch.float32, VALUES), (torch.bfloat16, VALUES), (torch.bfloat16, GRADIENTS)

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from llmft.model.checks.probe import Probe, difference, require, setting
-from llmft.model.head import LogitTransform
+from llmft.model.forward.head import LogitTransform
 
 # A soft cap hides in small logits.
 _AMPLIFICATION = 64

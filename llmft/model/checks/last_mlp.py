@@ -7,7 +7,7 @@ from torch import nn
 
 from llmft.model.checks.layout import UNMOVED
 from llmft.model.checks.probe import Probe, difference, require
-from llmft.model.last_mlp import LastMlp
+from llmft.model.forward.last_mlp import LastMlp
 
 
 def largest_part(block: nn.Module) -> nn.Module:

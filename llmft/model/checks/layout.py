@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from transformers import PretrainedConfig
 
+from llmft.batches.grouping import Layout
+from llmft.batches.sample import TokenSequence
 from llmft.data.kinds import Kind
-from llmft.data.microbatches import Layout
-from llmft.data.sample import TokenSequence
 from llmft.model.checks.probe import Probe, difference, require, setting
 
 SHORT = 24

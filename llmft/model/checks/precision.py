@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
-from llmft.errors import ConfigError, first_line
-from llmft.model.language_model import LanguageModel
+from llmft.objectives.language_model import LanguageModel
+from llmft.runtime.errors import ConfigError, first_line
 
 # How torch's errors spell the 16-bit types.
 _NAMES_16_BITS = re.compile(r"\b(BFloat16|Half|b?float16)\b")

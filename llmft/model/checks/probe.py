@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from llmft.data.collate import Microbatch, collate
+from llmft.batches.grouping import Layout
+from llmft.batches.microbatch import Microbatch, collate
+from llmft.batches.sample import TokenSequence
 from llmft.data.kinds import Kind, MaskedSequence, joined, source_and_target
-from llmft.data.microbatches import Layout
-from llmft.data.sample import TokenSequence
-from llmft.errors import RunError, first_line
-from llmft.model.language_model import LanguageModel
+from llmft.hardware.device_memory import is_out_of_driver_memory
+from llmft.objectives.language_model import LanguageModel
 from llmft.parallel import ranks
-from llmft.parallel.device_memory import is_out_of_driver_memory
+from llmft.runtime.errors import RunError, first_line
 
 # Relative RMS differences. In bf16 two right kernels differ by a few percent after many layers, so comparisons
 # can only catch gross faults there. The checks that need no tolerance catch the subtle ones.

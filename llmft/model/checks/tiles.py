@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import torch
 
-from llmft import compat
+from llmft.kernels.attention import TILE, tiled_attention, tiles_of
 from llmft.model.checks.probe import Probe, difference, require
-from llmft.model.tiled_attention import TILE, tiled_attention, tiles_of
+from llmft.runtime import compat
 
 _LENGTHS = [2 * TILE + 5, 1, TILE - 6]
 # One layer's rounding, not a whole model's.

@@ -1,0 +1,1 @@
+"""Samples, and how they become a microbatch's tensors."""

@@ -1,9 +1,0 @@
-"""What `llmft train` starts for each rank."""
-
-import json
-import sys
-
-from llmft.entry import main
-
-if __name__ == "__main__":
-    main(argv=json.loads(sys.argv[1]))

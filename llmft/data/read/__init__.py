@@ -1,0 +1,1 @@
+"""Files and datasets to records, with every value as it was written."""

@@ -1,0 +1,1 @@
+"""MDS shards, which are read while training goes on."""

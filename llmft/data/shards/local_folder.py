@@ -1,0 +1,88 @@
+"""The folder that a job downloads shards to: its own, and free of what a crash or older shards have left."""
+
+import contextlib
+import fcntl
+import hashlib
+import itertools
+import json
+import os
+from pathlib import Path
+from typing import IO, Any
+
+from llmft.data.store.cache import cache_folder
+from llmft.runtime.errors import ConfigError
+
+INDEX = "index.json"
+UNCHECKED = ".unchecked"
+_CLAIM = ".llmft-cache"
+# Until the process ends.
+_locks: list[IO[str]] = []
+
+
+def claim_cache(key: str, index: bytes, source: str, cache: str | None) -> Path:
+    """A folder that no other job is using, with this index. Two jobs would evict each other's shards."""
+    first = Path(cache) if cache else cache_folder("shards") / hashlib.sha256(source.encode()).hexdigest()[:16]
+    try:
+        for folder in itertools.chain([first], (first / f".job-{number}" for number in itertools.count(2))):
+            folder.mkdir(parents=True, exist_ok=True)
+            # Shards that we did not fetch may be someone's only copy, and Streaming would unpack and evict them.
+            is_foreign = any(folder.glob("[!.]*")) and not (folder / _CLAIM).exists()
+            if not is_foreign and try_to_lock(folder / _CLAIM):
+                break
+        known = (folder / INDEX).read_bytes() if (folder / INDEX).exists() else index
+        then, now = (folder / _CLAIM).read_text(), _time_of_index(source)
+        _remove_leftovers(folder, known, is_outdated=known != index or then != now)
+        (folder / _CLAIM).write_text(now)
+        (folder / f"{INDEX}.tmp").write_bytes(index)
+        (folder / f"{INDEX}.tmp").replace(folder / INDEX)
+    except OSError as error:
+        raise ConfigError(f"{key}.local: cannot write to {first} ({error.strerror}); name another folder.") from None
+    return folder.resolve()
+
+
+def try_to_lock(path: Path) -> bool:
+    file = path.open("a")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        return False
+    except OSError:
+        # The file system has no locks.
+        pass
+    _locks.append(file)
+    return True
+
+
+def shard_files(shard: dict[str, Any]) -> list[dict[str, Any]]:
+    return [shard[part] for part in ("raw_data", "zip_data") if shard.get(part)]
+
+
+def files_by_name(index: bytes) -> dict[str, dict[str, Any]]:
+    return {file["basename"]: file for shard in json.loads(index)["shards"] for file in shard_files(shard)}
+
+
+def _time_of_index(source: str) -> str:
+    """Shards that were written anew may have the very same index: by default it holds no checksums."""
+    if "://" not in source:
+        return str(Path(source, INDEX).stat().st_mtime_ns)
+    if source.startswith("s3://"):
+        import boto3
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        bucket, _, name = f"{source}/{INDEX}".removeprefix("s3://").partition("/")
+        with contextlib.suppress(BotoCoreError, ClientError):
+            client = boto3.Session().client("s3", endpoint_url=os.environ.get("S3_ENDPOINT_URL"))
+            return str(client.head_object(Bucket=bucket, Key=name)["LastModified"])
+    return ""
+
+
+def _remove_leftovers(folder: Path, index: bytes, is_outdated: bool) -> None:
+    """Of a killed download, or of the dataset as it was before it was written anew."""
+    files = files_by_name(index)
+    for parent in {(folder / name).parent for name in files}:
+        for path in parent.iterdir() if parent.is_dir() else ():
+            name = path.relative_to(folder).as_posix()
+            is_partial = UNCHECKED in name or (name not in files and name.removesuffix(".tmp") in files)
+            if is_partial or (name in files and (is_outdated or path.stat().st_size != files[name]["bytes"])):
+                path.unlink()

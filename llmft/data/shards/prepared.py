@@ -1,0 +1,104 @@
+"""Writes examples as MDS shards, with notes on what tokens alone do not tell."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from llmft.batches.sample import Sample, TokenSequence
+from llmft.data.kinds import Kind, as_row
+from llmft.data.shape.rows import TokenRow
+from llmft.data.tokenize.loading import template_arguments, vocabulary_fingerprint
+from llmft.data.tokenize.samples import Tokeniser
+from llmft.data.tokenize.summary import Account
+from llmft.runtime.errors import ConfigError, listed
+
+# 2 has examples of several sequences. Shards without any are written as 1.
+FORMAT_VERSION = 2
+# In the index, which Streaming reads past, so that the notes can never be missing or of other shards.
+_NOTES = "llmft"
+
+
+@dataclass(frozen=True)
+class Notes:
+    account: Account
+    longest: int
+
+
+def write_shards(
+    examples: Iterable[Sample],
+    account: Callable[[], Account],
+    tokenizer: PreTrainedTokenizerBase | None,
+    kind: Kind,
+    target_responses: str,
+    folder: Path,
+    shard_bytes: int,
+) -> int:
+    """Returns how many examples there were. `account` is called after the last."""
+    from streaming import MDSWriter
+
+    count, longest, version = 0, 0, 1
+    columns = dict.fromkeys(["input_ids", "labels"], "ndarray:int32")
+    with MDSWriter(out=str(folder), columns=columns, size_limit=shard_bytes, hashes=["xxh64"]) as writer:
+        for example in examples:
+            row = as_row(TokenSequence(example.input_ids, example.labels), kind)
+            writer.write({name: np.asarray(ids, np.int32) for name, ids in row.items()})
+            count, longest = count + 1, max(longest, example.longest)
+            version = FORMAT_VERSION if len(example.sequences) > 1 else version
+    counts = account().as_json()
+    notes = {
+        "format_version": version,
+        "vocabulary": vocabulary_fingerprint(tokenizer),
+        "kind": kind.value,
+        "template": _template_fingerprint(tokenizer),
+        "target_responses": target_responses,
+        "longest": longest,
+        # The findings name the writer's files.
+        "account": counts | {"findings": Account().findings.as_json()},
+    }
+    index = folder / "index.json"
+    index.write_text(json.dumps(json.loads(index.read_bytes()) | {_NOTES: notes}))
+    return count
+
+
+def row_of(stored: dict[str, np.ndarray]) -> TokenRow | Sample:
+    example = Sample.from_flat(stored["input_ids"], stored["labels"])
+    return example if len(example.sequences) > 1 else TokenRow(stored["input_ids"].tolist(), stored["labels"].tolist())
+
+
+def read_notes(index: dict[str, Any], key: str, tokeniser: Tokeniser) -> Notes | None:
+    """None for shards that llmft did not write."""
+    if (notes := index.get(_NOTES)) is None:
+        return None
+    if notes["format_version"] > FORMAT_VERSION:
+        raise ConfigError(f"{key}: a newer llmft prepared these shards; upgrade llmft to read them.")
+    if (kind := Kind(notes["kind"])) is not tokeniser.kind:
+        raise ConfigError(f"{key}: these shards were prepared for {kind.words} models; prepare them again.")
+    own = vocabulary_fingerprint(tokeniser.tokenizer)
+    if None not in (own, notes["vocabulary"]) and own != notes["vocabulary"]:
+        raise ConfigError(
+            f"{key}: these shards were prepared with another tokenizer, so their ids mean other text; "
+            "use that one with its tokenizer.chat_template, or prepare them again."
+        )
+    differences = []
+    if own and notes["vocabulary"] and notes["template"] != _template_fingerprint(tokeniser.tokenizer):
+        differences.append("another chat template than the export will have")
+    if (notes["target_responses"], tokeniser.config.target_responses) == ("all", "last"):
+        differences.append("all replies as targets, which target_responses cannot change")
+    if notes["longest"] > tokeniser.longest:
+        differences.append(f"examples of up to {notes['longest']:,} tokens, which max_seq_len does not split")
+    if differences:
+        problem = f"these shards were prepared with {listed(differences, 'and')}"
+        warnings.warn(f"{key}: {problem}; prepare them again, or undo the change.", stacklevel=1)
+    return Notes(Account.from_json(notes["account"]), notes["longest"])
+
+
+def _template_fingerprint(tokenizer: PreTrainedTokenizerBase | None) -> str:
+    template, arguments = getattr(tokenizer, "chat_template", None), template_arguments(tokenizer)
+    return hashlib.sha256(json.dumps([template, arguments] if arguments else template).encode()).hexdigest()

@@ -1,0 +1,146 @@
+"""Examples to steps: a step's examples are a pure function of the seed and the step's number."""
+
+import abc
+import hashlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from llmft.batches.balance import deal
+from llmft.batches.sample import Sample
+from llmft.config.duration import Duration
+from llmft.data.kinds import Masking
+from llmft.data.store.arrays import flattened
+from llmft.data.store.dataset import Dataset
+
+
+class BaseSteps(abc.ABC):
+    """The order of a dataset over any number of epochs. Steps count from 0.
+
+    `parity` is the model's `attention_parity`, which decides only which rank gets an example.
+    """
+
+    def __init__(self, dataset: Any, batch_size: int, drop_last: bool, parity: float):
+        self.dataset, self.batch_size, self._parity = dataset, batch_size, parity
+        self.per_epoch = len(dataset) // batch_size if drop_last else math.ceil(len(dataset) / batch_size)
+
+    @property
+    @abc.abstractmethod
+    def longest(self) -> int:
+        """No sequence is longer."""
+
+    @abc.abstractmethod
+    def tokens(self, step: int) -> int: ...
+
+    @abc.abstractmethod
+    def share(self, step: int, rank: int, world_size: int) -> list[Sample]:
+        """It may be empty."""
+
+    @abc.abstractmethod
+    def first(self, count: int) -> list[Sample]:
+        """Up to `count` examples from the start of the data. They are not counted as read."""
+
+    def usual_lengths(self, world_size: int) -> list[int]:
+        """Like those of the sequences in a rank's share."""
+        return [self.longest] * math.ceil(min(self.batch_size, len(self.dataset)) / world_size)
+
+    def large_share(self, world_size: int) -> int:
+        """Tokens that few steps give a rank more of, even with padding."""
+        return math.ceil(min(self.batch_size, len(self.dataset)) / world_size) * self.longest
+
+    def count(self, duration: Duration) -> int:
+        """How many steps it takes to reach a duration in epochs, batches or tokens."""
+        if duration.unit == "tok":
+            return self.count_for_tokens(duration)
+        return math.ceil(duration.amount * (self.per_epoch if duration.unit == "ep" else 1))
+
+    def count_for_tokens(self, duration: Duration) -> int:
+        steps, tokens_left = 0, int(duration.amount)
+        while tokens_left > 0:
+            tokens_left -= self.tokens(steps)
+            steps += 1
+        return steps
+
+    def uncovered_examples(self, step: int) -> list[Sample] | None:
+        """A step's, if the dataset's fingerprint does not cover them. They are not counted as read."""
+        return None
+
+    def checksum(self, step: int) -> str | None:
+        examples = self.uncovered_examples(step)
+        return None if examples is None else hashlib.sha256(flattened(examples)[0]).hexdigest()
+
+    def report(self) -> None:  # noqa: B027
+        """Say what became of rows that were not read before the run started."""
+
+
+class Steps(BaseSteps):
+    dataset: Dataset
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int,
+        *,
+        shuffle_seed: int | None = None,
+        drop_last: bool = False,
+        parity: float = math.inf,
+    ):
+        super().__init__(dataset, batch_size, drop_last, parity)
+        self.lengths = dataset.lengths()
+        self._shuffle_seed = shuffle_seed
+        self._order, self._order_epoch = np.arange(len(dataset)), -1
+
+    @property
+    def longest(self) -> int:
+        return self.dataset.longest
+
+    def indices(self, step: int) -> np.ndarray:
+        epoch, step_in_epoch = divmod(step, self.per_epoch)
+        if self._shuffle_seed is not None and epoch != self._order_epoch:
+            # Only the legacy generator is promised to give the same numbers in every NumPy release.
+            self._order = np.random.RandomState([self._shuffle_seed, epoch]).permutation(len(self.dataset))
+            self._order_epoch = epoch
+        return self._order[step_in_epoch * self.batch_size :][: self.batch_size]
+
+    def tokens(self, step: int) -> int:
+        return int(self.lengths[self.indices(step)].sum())
+
+    def share(self, step: int, rank: int, world_size: int) -> list[Sample]:
+        indices = self.indices(step)
+        own = deal(self.lengths[indices].tolist(), world_size, self._parity)[rank]
+        return [self.dataset[index] for index in indices[own]]
+
+    def first(self, count: int) -> list[Sample]:
+        return [self.dataset[index] for index in range(min(count, len(self.dataset)))]
+
+    def usual_lengths(self, world_size: int) -> list[int]:
+        return [len(sequence) for example in self.share(0, 0, world_size) for sequence in example.sequences]
+
+    def large_share(self, world_size: int) -> int:
+        count, largest = math.ceil(min(self.batch_size, len(self.dataset)) / world_size), int(self.lengths.max())
+        return min(count * largest, int(2 * count * self.lengths.mean()) + largest)
+
+
+class StepLoader:
+    """Yields one rank's share of each step, from `next_step` to the end of that epoch. A share may be empty."""
+
+    def __init__(
+        self, steps: BaseSteps, rank: int, world_size: int, next_step: int = 0, masking: Masking | None = None
+    ):
+        self.steps, self._masking = steps, masking
+        self.next_step = next_step
+        self._rank, self._world_size = rank, world_size
+
+    def __len__(self) -> int:
+        return self.steps.per_epoch
+
+    def __iter__(self) -> Iterator[list[Sample]]:
+        for step in range(self.next_step, (self.next_step // len(self) + 1) * len(self)):
+            self.next_step = step + 1
+            yield self.share(step)
+
+    def share(self, step: int) -> list[Sample]:
+        share = self.steps.share(step, self._rank, self._world_size)
+        return share if self._masking is None else [self._masking.of(example, step // len(self)) for example in share]

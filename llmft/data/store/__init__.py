@@ -1,0 +1,1 @@
+"""Samples in flat arrays, in memory or in the token cache."""

@@ -1,1 +1,0 @@
-"""Data that is read while training runs: MDS shards, and mixtures of several sources."""

@@ -1,0 +1,1 @@
+"""Rows to samples: token ids, and which of them are trained."""

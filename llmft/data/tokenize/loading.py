@@ -1,0 +1,156 @@
+"""Loads the tokenizer and gives it the chat template that the config asks for."""
+
+import datetime
+import hashlib
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase
+
+from llmft.config.schema import OWN_TEMPLATE, Config
+from llmft.data.tokenize.chat.template import ARGUMENTS, unread_argument
+from llmft.runtime.console import muted
+from llmft.runtime.errors import ConfigError
+from llmft.runtime.hub import loading_errors
+
+_OWN_TEMPLATES_TOKENS = ("<|im_start|>", "<|im_end|>")
+_VOCABULARY_FILES = ("tokenizer*", "*vocab*", "*.model", "*.tiktoken", "tekken.json")
+_FINDING_ARGUMENTS = (
+    "cache_dir",
+    "local_files_only",
+    "revision",
+    "subfolder",
+    "token",
+    "trust_remote_code",
+    "use_fast",
+)
+
+
+def load_tokenizer(config: Config) -> PreTrainedTokenizerBase | None:
+    """None where the model is a local folder without one, which is enough for rows of `input_ids`."""
+    settings = config.tokenizer
+    key = "tokenizer.name" if settings.name else "model.pretrained_model_name_or_path"
+    name = settings.name or config.model.pretrained_model_name_or_path
+    if Path(name).is_file():
+        name = str(Path(name).parent)
+    # Given only a config.json, transformers 5 makes up a tokenizer with an empty vocabulary.
+    if Path(name).is_dir() and not any(any(Path(name).glob(pattern)) for pattern in _VOCABULARY_FILES):
+        if settings != type(settings)():
+            raise ConfigError(
+                f"{key}: {name} holds no tokenizer files; set tokenizer.name to a folder or model that does."
+            )
+        return None
+
+    arguments = {"trust_remote_code": config.model.trust_remote_code, "revision": _revision(config, name)}
+    arguments |= settings.kwargs
+    if name != config.model.pretrained_model_name_or_path and name in config.commits:
+        arguments["revision"] = config.commits[name]
+    with loading_errors(key, name), muted("transformers"):
+        tokenizer = AutoTokenizer.from_pretrained(name, **arguments)
+    tokenizer.loaded_with = {key: value for key, value in arguments.items() if key in _FINDING_ARGUMENTS}
+    if settings.chat_template == "none":
+        tokenizer.chat_template = None
+    elif settings.chat_template.endswith(".jinja"):
+        tokenizer.chat_template = _read_template(settings.chat_template)
+    elif settings.chat_template == OWN_TEMPLATE:
+        tokenizer.chat_template = _read_template(str(Path(__file__).parent / "chat" / f"{OWN_TEMPLATE}.jinja"))
+        _add_tokens(tokenizer, [AddedToken(text, special=True, normalized=False) for text in _OWN_TEMPLATES_TOKENS])
+    elif settings.lender is not None:
+        _borrow_template(tokenizer, settings.lender, config)
+    if problem := unread_argument(tokenizer, settings.chat_template_kwargs):
+        raise ConfigError(f"tokenizer.{ARGUMENTS}: {problem}.")
+    # An earlier run's export has that run's.
+    tokenizer.init_kwargs.pop(ARGUMENTS, None)
+    if settings.chat_template_kwargs:
+        tokenizer.init_kwargs[ARGUMENTS] = settings.chat_template_kwargs
+    if "strftime_now" in str(tokenizer.chat_template):
+        set_template_date(tokenizer, datetime.date.today())
+    return tokenizer
+
+
+def borrowed_token_ids(tokenizer: PreTrainedTokenizerBase | None) -> list[int]:
+    """Of the tokens that a borrowed chat template has brought, which the model has never seen."""
+    return getattr(tokenizer, "borrowed_token_ids", [])
+
+
+def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase | None) -> str | None:
+    if tokenizer is None:
+        return None
+    content = [tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.eos_token_id]
+    content += [arguments] if (arguments := template_arguments(tokenizer)) else []
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def vocabulary_fingerprint(tokenizer: PreTrainedTokenizerBase | None) -> str | None:
+    if tokenizer is None:
+        return None
+    return hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()
+
+
+def whole_tokenizer(tokenizer: PreTrainedTokenizerBase | None) -> list[Any]:
+    """All that decides which ids a text or a chat gets."""
+    if tokenizer is None:
+        return []
+    with tempfile.TemporaryDirectory() as folder, muted("transformers"):
+        tokenizer.save_pretrained(folder)
+        files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+        contents = [hashlib.sha256(path.read_bytes()).hexdigest() for path in files]
+    return [type(tokenizer).__qualname__, contents, template_date(tokenizer)]
+
+
+def template_arguments(tokenizer: PreTrainedTokenizerBase | None) -> dict[str, Any]:
+    return {} if tokenizer is None else tokenizer.init_kwargs.get(ARGUMENTS, {})
+
+
+def template_date(tokenizer: PreTrainedTokenizerBase | None) -> datetime.date | None:
+    """The day that the chat template takes for today, if it asks."""
+    return getattr(tokenizer, "template_date", None)
+
+
+def set_template_date(tokenizer: Any, day: datetime.date) -> None:
+    tokenizer.template_date = day
+
+
+def _revision(config: Config, name: str) -> Any:
+    return config.model.revision if name == config.model.pretrained_model_name_or_path else config.commits.get(name)
+
+
+def _borrow_template(tokenizer: PreTrainedTokenizerBase, name: str, config: Config) -> None:
+    if "{" in name:
+        raise ConfigError(
+            "tokenizer.chat_template: this is a template itself; save it as a .jinja file, and name that."
+        )
+    with loading_errors("tokenizer.chat_template", name), muted("transformers"):
+        lender = AutoTokenizer.from_pretrained(
+            os.path.expanduser(name), revision=_revision(config, name), trust_remote_code=config.model.trust_remote_code
+        )
+    if not lender.chat_template:
+        raise ConfigError(f"tokenizer.chat_template: {name} has no chat template; name a chat model or a .jinja file.")
+    tokenizer.chat_template = lender.chat_template
+    templates = lender.chat_template.values() if isinstance(lender.chat_template, dict) else [lender.chat_template]
+    used = [
+        token
+        for token in lender.added_tokens_decoder.values()
+        if token.content.strip() and any(token.content in template for template in templates)
+    ]
+    _add_tokens(tokenizer, used)
+
+
+def _add_tokens(tokenizer: Any, tokens: list[AddedToken]) -> None:
+    known = tokenizer.get_vocab()
+    for token in tokens:
+        tokenizer.add_tokens([token], special_tokens=token.special)
+    vocabulary = tokenizer.get_vocab()
+    tokenizer.borrowed_token_ids = [vocabulary[token.content] for token in tokens if token.content not in known]
+
+
+def _read_template(setting: str) -> str:
+    try:
+        return Path(setting).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigError(
+            f"tokenizer.chat_template: cannot read {setting} ({error}); name a UTF-8 .jinja file."
+        ) from None

@@ -1,0 +1,33 @@
+"""What a model is given in order to answer: from a text, or cut from an example."""
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from llmft.batches.sample import IGNORED, TokenSequence
+from llmft.config.schema import DatasetConfig
+from llmft.data.kinds import Kind, source_and_target
+from llmft.data.shape.rows import PromptRow
+from llmft.data.tokenize.chat.template import Template
+from llmft.data.tokenize.sequences import Encoder
+
+_OPENING_OF_A_DOCUMENT = 32
+
+
+def prompt_ids(tokenizer: PreTrainedTokenizerBase, kind: Kind, prompt: str, system: str = "") -> list[int]:
+    """The tokens that come before the answer in training."""
+    if tokenizer.chat_template:
+        text = Template(tokenizer).render(PromptRow(prompt, "", system).as_chat().messages[:-1], prompts=True)
+        return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    if kind is Kind.SEQ2SEQ:
+        return tokenizer.encode("\n\n".join(filter(None, [system, prompt])), verbose=False)
+    [sequence], _ = Encoder(tokenizer, DatasetConfig()).encode(PromptRow(prompt, "A", system), set())
+    return source_and_target(sequence)[0].tolist()
+
+
+def prompt_and_answer(example: TokenSequence) -> tuple[list[int], list[int]]:
+    """What stands before the first trained tokens, and those. Of a document, its opening and the rest."""
+    prompt, labels = source_and_target(example)
+    start = len(prompt) or min(_OPENING_OF_A_DOCUMENT, len(example) // 2)
+    labels = labels[start - len(prompt) :]
+    length = np.append(labels == IGNORED, True).argmax()
+    return example.input_ids[:start].tolist(), labels[:length].tolist()

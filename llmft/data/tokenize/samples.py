@@ -1,0 +1,204 @@
+"""From a record to its examples, each within `max_seq_len`, with an account of what that took."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from llmft.batches.sample import IGNORED, Sample, TokenSequence
+from llmft.config.components import resolve
+from llmft.config.schema import DatasetConfig
+from llmft.data.kinds import Kind
+from llmft.data.read.values import RowError
+from llmft.data.shape.keys import parse_row
+from llmft.data.shape.messages import REASONING_KEYS
+from llmft.data.shape.rows import ChatRow, Row, TextRow, TokenRow
+from llmft.data.tokenize.chat.template import source_of
+from llmft.data.tokenize.sequences import Encoded, Encoder
+from llmft.data.tokenize.summary import Account
+from llmft.runtime.errors import ConfigError, first_line
+
+_OF_A_MESSAGE = {"role", "content", "weight", "tool_calls", *REASONING_KEYS}
+
+
+@dataclass(frozen=True)
+class BadRow:
+    problem: str
+
+
+class BadRowError(ConfigError):
+    """One that `bad_rows: skip` would get past."""
+
+
+class Tokeniser:
+    """For the dataset that the config's section `key` describes."""
+
+    kind = Kind.CAUSAL
+
+    def __init__(
+        self,
+        config: DatasetConfig,
+        key: str,
+        tokenizer: PreTrainedTokenizerBase | None,
+        *,
+        max_seq_len: int,
+        vocab_size: int,
+    ):
+        self.config, self.key, self.tokenizer, self.max_seq_len = config, key, tokenizer, max_seq_len
+        self._vocab_size = vocab_size
+        # The refusal of an overlong row gives its length.
+        self.encoder = Encoder(tokenizer, config, None if config.overlong == "error" else max_seq_len)
+        self._unknown_id = _unknown_id(tokenizer)
+        self._special_ids = list(tokenizer.all_special_ids) if tokenizer else []
+        name = config.preprocessing_fn
+        self._preprocess = resolve(name, f"{key}.preprocessing_fn") if name else None
+
+    @property
+    def longest(self) -> int:
+        return self.max_seq_len
+
+    def settings(self) -> list[Any]:
+        """Beside the tokenizer and the preprocessing, all that decides a record's examples."""
+        config = self.config
+        # Stored runs have a checksum of this, from before there were these keys.
+        newer = {name: getattr(config, name) for name in ("special_tokens", "whole_chats", "ignore_columns")}
+        return [
+            self.kind.value,
+            config.columns,
+            config.target_responses,
+            config.overlong,
+            self.longest,
+            self._vocab_size,
+            *(item for item in newer.items() if item[1]),
+        ]
+
+    def row(self, place: str, record: dict[str, Any] | RowError) -> Row | BadRow:
+        if isinstance(record, RowError):
+            return self.bad_row(place, record)
+        try:
+            processed = record if self._preprocess is None else self._preprocessed(record)
+            row = parse_row(processed, self.config.columns, self.config.ignore_columns)
+            if isinstance(row, TokenRow) and self.kind is not Kind.SEQ2SEQ and len(row.labels) != len(row.input_ids):
+                raise RowError(
+                    f"there are {len(row.labels)} labels for {len(row.input_ids)} input_ids; "
+                    "give one label a token, unshifted."
+                )
+        except RowError as error:
+            return self.bad_row(place, error)
+        return row
+
+    def bad_row(self, place: str, error: RowError) -> BadRow:
+        """Raises, unless such rows are to be skipped."""
+        if self.config.bad_rows == "error":
+            raise BadRowError(f"{place}: {error}") from None
+        return BadRow(str(error))
+
+    def examples(self, place: str, row: Row | BadRow | Sample, account: Account) -> list[Sample]:
+        """None for a row that is dropped, and several for a document that is split."""
+        account.read += 1
+        if isinstance(row, BadRow):
+            return self._skip(place, row, account)
+        try:
+            sequences, found = (list(row.sequences), set()) if isinstance(row, Sample) else self._encode(row, account)
+            for sequence in sequences:
+                self._check_vocabulary(sequence)
+        except RowError as error:
+            return self._skip(place, self.bad_row(place, error), account)
+        account.findings.add(found, place)
+        for sequence in sequences:
+            account.findings.tokens += len(sequence)
+            account.findings.unknown_tokens += int(np.count_nonzero(sequence.input_ids == self._unknown_id))
+        if not isinstance(row, Sample):
+            account.unused_keys.update(row.unused, self._unused_in_messages(row))
+            is_long = any(len(sequence) > self.max_seq_len and sequence.num_targets for sequence in sequences)
+            if is_long and self._is_document(row) and self.config.overlong == "truncate":
+                account.split += 1
+                return [Sample((piece,), continues=at > 0) for at, piece in enumerate(self._pieces(sequences[0]))]
+        return self._within_the_limit(place, sequences, account)
+
+    def require_targets(self, account: Account, source: str) -> None:
+        if not account.kept:
+            is_short = any("max_seq_len" in reason for reason in account.dropped)
+            fix = "raise max_seq_len" if is_short else "add rows with answers"
+            if account.findings.bad_rows:
+                fix = "mend its rows. In {}, {}".format(*next(iter(account.findings.bad_rows.items()))).rstrip(".")
+            raise ConfigError(f"{self.key}: {source} has no target tokens: {account.describe()}; {fix}.")
+
+    def _skip(self, place: str, row: BadRow, account: Account) -> list[Sample]:
+        account.dropped["bad"] += 1
+        account.findings.bad_rows[place] = row.problem
+        return []
+
+    def _encode(self, row: Row, account: Account) -> Encoded:
+        return self.encoder.encode(row, account.stop_token_ids)
+
+    def _is_document(self, row: Row) -> bool:
+        return isinstance(row, TextRow) or (isinstance(row, TokenRow) and row.is_document)
+
+    def _length(self, sequence: TokenSequence) -> int:
+        return len(sequence)
+
+    def _cut(self, sequence: TokenSequence) -> TokenSequence:
+        return type(sequence)(sequence.input_ids[: self.max_seq_len], sequence.labels[: self.max_seq_len])
+
+    def _pieces(self, document: TokenSequence) -> Iterator[TokenSequence]:
+        """Each starts with the last token of the one before, since nothing predicts an example's first."""
+        for start in range(0, len(document) - 1, self.max_seq_len - 1):
+            labels = document.labels[start : start + self.max_seq_len].copy()
+            labels[: int(start > 0)] = IGNORED
+            yield TokenSequence(document.input_ids[start : start + self.max_seq_len], labels)
+
+    def _preprocessed(self, record: dict[str, Any]) -> Mapping[str, Any]:
+        assert self._preprocess is not None
+        name = self.config.preprocessing_fn
+        try:
+            processed = self._preprocess(record)
+        except Exception as error:
+            raise RowError(f"{name} raised {type(error).__name__}: {first_line(error)}; mend it or the row.") from error
+        if not isinstance(processed, Mapping):
+            raise RowError(f"{name} returned {type(processed).__name__}; return a dict of the row's keys.")
+        return processed
+
+    def _check_vocabulary(self, sequence: TokenSequence) -> None:
+        highest = max(sequence.input_ids.max(initial=0), sequence.labels.max(initial=0))
+        if highest >= self._vocab_size:
+            raise RowError(
+                f"token id {highest} is outside the model's vocabulary of {self._vocab_size}; "
+                "use the model's own tokenizer."
+            )
+
+    def _unused_in_messages(self, row: Row) -> set[str]:
+        keys = {key for message in row.messages for key in message} - _OF_A_MESSAGE if isinstance(row, ChatRow) else ()
+        return {f"a message's {key}" for key in keys if key not in source_of(self.tokenizer)}
+
+    def _within_the_limit(self, place: str, sequences: list[TokenSequence], account: Account) -> list[Sample]:
+        limit, overlong = self.max_seq_len, self.config.overlong
+        is_overlong = (length := max(map(self._length, sequences), default=0)) > limit
+        kept = [cut for cut in map(self._cut, sequences) if cut.num_targets] if is_overlong else sequences
+        if not any(sequence.num_targets for sequence in sequences):
+            account.dropped["with no target tokens"] += 1
+        elif is_overlong and overlong == "error":
+            raise ConfigError(
+                f"{place}: {length} tokens exceed max_seq_len of {limit}; "
+                "raise it, or set overlong to truncate or drop."
+            )
+        elif is_overlong and overlong == "drop":
+            account.dropped["longer than max_seq_len"] += 1
+        elif not kept:
+            account.dropped["with no target tokens within max_seq_len"] += 1
+        else:
+            sample = Sample(tuple(kept))
+            account.truncated += is_overlong
+            account.split_chats += len(kept) > 1
+            account.added_tokens += len(sample) - sample.longest
+            return [sample]
+        return []
+
+
+def _unknown_id(tokenizer: PreTrainedTokenizerBase | None) -> int:
+    """-1 if there is none. Tokenizers that know every byte name their EOS or BOS in its place."""
+    if tokenizer is None or tokenizer.unk_token_id in (None, tokenizer.eos_token_id, tokenizer.bos_token_id):
+        return -1
+    return tokenizer.unk_token_id

@@ -1,0 +1,1 @@
+"""A text's tokens, with their positions in it."""

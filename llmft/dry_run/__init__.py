@@ -1,0 +1,1 @@
+"""What `llmft inspect` and `llmft plan` work out without weights."""

@@ -1,0 +1,158 @@
+"""What `llmft plan` says: a config's forecast on a machine that need not be here."""
+
+import contextlib
+import copy
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from transformers import PretrainedConfig
+
+from llmft.config import Config
+from llmft.config.size import shown
+from llmft.data.tokenize.loading import borrowed_token_ids, load_tokenizer
+from llmft.dry_run.step_time import Speeds, step_time
+from llmft.hardware.precision import PRECISIONS
+from llmft.memory.footprint import Footprint
+from llmft.memory.forecast import Forecast, Machine, expected_footprint, forecast, remedies
+from llmft.model.kinds import model_class
+from llmft.model.loading.architecture import load_architecture, resolve_max_seq_len
+from llmft.model.loading.weights import empty_model
+from llmft.model.lora.adapter import add_adapter
+from llmft.optim.optimizers import check_optimizer, state_bytes
+from llmft.optim.streamed import require_row_by_row
+from llmft.runtime.console import muted
+from llmft.runtime.errors import ConfigError
+from llmft.sharding.plan import build_fsdp_plan
+
+_LORA = {"peft_type": "LORA", "r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
+_LORA_OVERRIDES = tuple(f"model.peft_config.{key}={value}" for key, value in _LORA.items())
+
+Report = dict[str, Any]
+
+
+def plan_memory(config: Config, gpus: int, machine: Machine, speeds: Speeds | None = None) -> Report:
+    """It takes every example to be of `max_seq_len`, and the GPUs to have bf16 and flash attention."""
+    architecture = load_architecture(config.model)
+    kind = model_class(config.model, architecture).kind
+    config = dataclasses.replace(config, max_seq_len=resolve_max_seq_len(architecture, config.max_seq_len, kind))
+    machine = dataclasses.replace(machine, flops=speeds.usual_flops) if speeds else machine
+    footprint = _footprint(config, architecture, gpus, machine)
+    share = math.ceil(config.global_train_batch_size / gpus) * footprint.longest
+    given = forecast(config, footprint, machine, share)
+    ways = [] if given.fits else remedies(config, footprint, machine, share)
+    if not given.fits and not ways:
+        ways = _with_an_adapter(config, architecture, gpus, machine, share)
+    fitting = [given] if given.fits else ways
+    return _summary(given) | {
+        "modelled_step_seconds": step_time(fitting[0], share, speeds) if speeds and fitting else None,
+        "assumed_tflops": speeds.flops / 1e12 if speeds else None,
+        "model": config.model.pretrained_model_name_or_path,
+        "gpus": gpus,
+        "gpu_memory": int(machine.gpu_memory),
+        "max_seq_len": footprint.longest,
+        "overrides": list(ways[0].overrides) if ways else [],
+        "ways_to_fit": list(map(_summary, ways)),
+    }
+
+
+def as_text(report: Report) -> str:
+    heading = f"{report['model']} on {report['gpus']} x {shown(report['gpu_memory'])}"
+    rows = {f"A GPU's {part}": size for part, size in report["gpu"].items()} | {
+        "A node's host memory": report["host"],
+        "A node's offload files": report["offload_files"],
+        "A checkpoint": report["checkpoint"],
+    }
+    lines = [f"{heading}, with examples of {report['max_seq_len']:,} tokens:"]
+    lines += [f"  {name:<26}{shown(size):>12}" for name, size in rows.items() if size]
+    if report["fits"]:
+        return "\n".join([*lines, f"It fits, with {_microbatches(report)}.", *_step_time(report, "A step")])
+    if not report["ways_to_fit"]:
+        return "\n".join([*lines, "It does not fit, and no setting makes it; lower max_seq_len, or add GPUs."])
+    lines.append("It does not fit. Any of these overrides makes it, the fastest first:")
+    for way in report["ways_to_fit"]:
+        lines.append(f"  {' '.join(way['overrides'])}")
+        lines.append(f"    {shown(way['gpu']['total'])} a GPU, {shown(way['host'])} a host, {_microbatches(way)}")
+    used = " ".join(override for way in report["ways_to_fit"] for override in way["overrides"])
+    notes = {"adamw_8bit": "adamw_8bit changes the result very little.", "model.": "LoRA and nf4 change the result."}
+    lines += [note for word, note in notes.items() if word in used]
+    return "\n".join([*lines, *_step_time(report, "With the first, a step")])
+
+
+def _footprint(config: Config, architecture: PretrainedConfig, gpus: int, machine: Machine) -> Footprint:
+    assert config.max_seq_len is not None
+    dtype = PRECISIONS.get(config.precision, torch.bfloat16)
+    kind = model_class(config.model, architecture).kind
+    with muted("transformers"):
+        model = empty_model(architecture, kind, config.model.trust_remote_code)
+    if config.model.peft_config is not None:
+        borrows = config.tokenizer.chat_template not in ("auto", "none")
+        new_tokens = borrowed_token_ids(load_tokenizer(config)) if borrows else ()
+        add_adapter(model, config.model, kind, dtype, torch.device("meta"), new_tokens)
+    plan = build_fsdp_plan(
+        model, config.fsdp_config, world_size=gpus, ranks_per_node=machine.ranks_per_node, compute_dtype=dtype
+    )
+    optimizer = check_optimizer(config.optimizer)
+    if plan.offload == "nvme":
+        require_row_by_row(optimizer)
+    footprint = expected_footprint(
+        config, model, plan, torch.device("cuda"), state_bytes(optimizer), config.max_seq_len
+    )
+    return dataclasses.replace(footprint, flops=machine.flops)
+
+
+def _with_an_adapter(
+    config: Config, architecture: PretrainedConfig, gpus: int, machine: Machine, share: int
+) -> list[Forecast]:
+    """The last resort, since it changes what is trained."""
+    ways, lora = [], () if config.model.peft_config else _LORA_OVERRIDES
+    for quantization, overrides in [(None, lora), ("nf4", (*lora, "model.quantization=nf4"))]:
+        if overrides and config.model.quantization is None:
+            settings: Any = {"peft_config": config.model.peft_config or _LORA, "quantization": quantization}
+            changed = dataclasses.replace(config, model=dataclasses.replace(config.model, **settings))
+            with contextlib.suppress(ConfigError):
+                footprint = _footprint(changed, copy.deepcopy(architecture), gpus, machine)
+                alone = forecast(changed, footprint, machine, share)
+                for way in [alone] if alone.fits else remedies(changed, footprint, machine, share)[:1]:
+                    ways.append(dataclasses.replace(way, overrides=(*overrides, *way.overrides)))
+    return ways
+
+
+def _summary(outlook: Forecast) -> Report:
+    footprint, stays = outlook.footprint, outlook.footprint.plan.offload == "none"
+    gpu = {
+        "weights": footprint.weights * stays,
+        "gradients": footprint.gradients * stays,
+        "optimizer": footprint.optimizer * stays,
+        "activations": footprint.training(outlook.budget),
+        "context": footprint.context,
+    }
+    return {
+        "fits": outlook.fits,
+        "overrides": list(outlook.overrides),
+        "microbatch_tokens": outlook.budget.tokens,
+        "recomputed_blocks": outlook.budget.recomputed,
+        "gpu": {part: int(size) for part, size in (gpu | {"total": outlook.gpu}).items()},
+        "host": int(outlook.host),
+        "offload_files": int(outlook.machine.ranks_per_node * footprint.in_files),
+        "checkpoint": int(footprint.shapes.total.trained * (4 + footprint.state_bytes)),
+    }
+
+
+def _microbatches(summary: Report) -> str:
+    recomputed = f" and {count} blocks recomputed" if (count := summary["recomputed_blocks"]) else ""
+    return f"{summary['microbatch_tokens']:,} tokens a microbatch{recomputed}"
+
+
+def _step_time(report: Report, subject: str) -> list[str]:
+    if (seconds := report["modelled_step_seconds"]) is None:
+        return []
+    shown_as = {name: f"{value:,.{max(0, 1 - math.floor(math.log10(value or 1)))}f}" for name, value in seconds.items()}
+    time = "about {compute} s"
+    if seconds["communication"]:
+        time = "{least} to {most} s, with {compute} s of computing and {communication} s of communication"
+    return [
+        f"{subject} takes {time.format(**shown_as)}.",
+        f"That is a model, not a measurement, for GPUs of {report['assumed_tflops']:g} TFLOPS (--tflops).",
+    ]

@@ -1,0 +1,85 @@
+"""A dataset as `llmft inspect` shows it."""
+
+import itertools
+import re
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+from transformers import PreTrainedTokenizerBase
+
+from llmft.batches.sample import IGNORED, Sample, TokenSequence
+from llmft.data.kinds import Kind, MaskedSequence, Masking, as_row
+from llmft.data.sets import Data, one_epoch
+from llmft.data.store.dataset import Dataset
+from llmft.runtime.console import say
+
+_EXAMPLES_OF_SHARDS = 10_000
+_PERCENTILES = {"shortest": 0, "median": 50, "90%": 90, "99%": 99, "longest": 100}
+# In a terminal these would act, and not show.
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def sampled(data: Data) -> Dataset:
+    """Of shards, which may be of any size, only the start."""
+    if isinstance(data, Dataset):
+        return data
+    examples = list(itertools.islice(one_epoch(data), _EXAMPLES_OF_SHARDS))
+    if len(examples) == _EXAMPLES_OF_SHARDS:
+        say(f"The first {len(examples):,} examples of an epoch: {data.account.describe()}")
+        data.account.findings.warn(data.key)
+    return Dataset(examples, data.account)
+
+
+def first_examples(dataset: Dataset, limit: int, masking: Masking | None) -> list[Sample]:
+    """As the first epoch has them."""
+    return [masking.of(example, 0) if masking else example for example in dataset.examples[:limit]]
+
+
+def as_json(dataset: Dataset, examples: list[Sample], kind: Kind) -> dict[str, Any]:
+    def shown(example: Sample) -> dict[str, Any]:
+        rows = [{name: ids.tolist() for name, ids in as_row(each, kind).items()} for each in example.sequences]
+        return rows[0] if len(rows) == 1 else {"sequences": rows}
+
+    account = dataset.account
+    counts = {name: getattr(account, name) for name in ("read", "kept", "truncated", "split", "held_out")}
+    # With those of the account's other figures that apply.
+    counts |= {name: value for name, value in account.as_json().items() if name not in ("findings", "stops")}
+    return counts | {"examples": list(map(shown, examples))}
+
+
+def show(dataset: Dataset, examples: list[Sample], kind: Kind, tokenizer: PreTrainedTokenizerBase | None) -> None:
+    console, lengths = Console(highlight=False, markup=False, emoji=False, soft_wrap=True), dataset.lengths()
+    spread = ", ".join(
+        f"{name} {np.percentile(lengths, share, method='higher'):,}" for name, share in _PERCENTILES.items()
+    )
+    trained = (
+        f"{dataset.examples.entries['targets'].sum():,} {'may be hidden' if kind is Kind.MASKED else 'are trained'}"
+    )
+    console.print(f"Tokens: {lengths.sum():,}, of which {trained}")
+    console.print(f"Tokens an example: {spread}")
+    for number, example in enumerate(examples, start=1):
+        console.print(f"\nExample {number}, with the trained tokens in ⟦ ⟧:", style="bold")
+        for part, sequence in enumerate(example.sequences, start=1):
+            if len(example.sequences) > 1:
+                console.print(f"Sequence {part} of {len(example.sequences)}:", style="bold")
+            console.print(_highlighted(sequence, tokenizer))
+
+
+def _highlighted(example: TokenSequence, tokenizer: PreTrainedTokenizerBase | None) -> Text:
+    text, ids, end, shown = Text(), example.input_ids.tolist(), 0, ""
+    labels = example.labels if isinstance(example, MaskedSequence) else example.labels[1:]
+    for is_trained, run in itertools.groupby([False] * (len(example) - len(labels)) + list(labels != IGNORED)):
+        end += len(list(run))
+        # From the start each time: decoded alone, a run can lose its leading space.
+        so_far = (
+            str(tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False))
+            if tokenizer
+            else " ".join(map(str, ids[:end]))
+        )
+        so_far = so_far.rstrip("\ufffd") if end < len(ids) else so_far
+        piece = _CONTROL_CHARACTER.sub(lambda found: repr(found[0])[1:-1], so_far[len(shown) :])
+        text.append(f"⟦{piece}⟧" if is_trained else piece, style="green" if is_trained else "dim")
+        shown = so_far
+    return text

@@ -1,0 +1,88 @@
+"""A model of a step's time on several GPUs, from its arithmetic and the bytes that FSDP moves."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from llmft.hardware.precision import H100_FLOPS
+from llmft.memory.footprint import Footprint
+from llmft.memory.forecast import Forecast
+
+# Fitted to Llama 3.2 1B's shape on one H200.
+_SHARE_OF_PEAK = 0.64
+_H100_PEAK = 790e12
+_HOST_BYTES_A_SECOND = 25e9
+
+
+@dataclass(frozen=True)
+class Speeds:
+    flops: float
+    """A GPU's peak in bf16."""
+    node_link: float
+    """Bytes a second between the GPUs of a node."""
+    network: float
+    """Bytes a second out of a node."""
+
+    @property
+    def usual_flops(self) -> float:
+        return H100_FLOPS * self.flops / _H100_PEAK
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The bytes of the whole tensors that a rank's collectives work on in a step."""
+
+    gathered: float
+    scattered: float
+    replicated: float
+
+    @classmethod
+    def of(cls, footprint: Footprint, microbatches: int) -> Self:
+        plan, shapes, size = footprint.plan, footprint.shapes, footprint.plan.compute_dtype.itemsize
+        for_backward = shapes.total.size(size) - shapes.root.size(size) if plan.frees_gathered_blocks else 0
+        gathers = 1 if plan.keeps_gathered_weights else microbatches
+        reductions = 1 if plan.reduces_replicas_once else microbatches
+        return cls(
+            gathered=(plan.shards > 1) * gathers * (shapes.total.size(size) + for_backward),
+            scattered=(plan.shards > 1) * microbatches * 4 * shapes.total.trained,
+            replicated=(plan.replicas > 1) * reductions * footprint.gradients,
+        )
+
+
+def step_time(outlook: Forecast, share_tokens: int, speeds: Speeds) -> dict[str, float]:
+    """In seconds. A step takes the `least` if communication overlaps fully with computing, and the `most` if not."""
+    footprint = outlook.footprint
+    microbatches = math.ceil(share_tokens / footprint.fullest(outlook.budget).tokens)
+    compute = share_tokens * flops_a_token(footprint) * outlook.time_a_token / (_SHARE_OF_PEAK * speeds.flops)
+    offloaded = footprint.weights + footprint.gradients + footprint.optimizer - footprint.resident
+    compute += offloaded / _HOST_BYTES_A_SECOND
+    communication = _communication(footprint, microbatches, outlook.machine.ranks_per_node, speeds)
+    return {
+        "compute": compute,
+        "communication": communication,
+        "least": max(compute, communication),
+        "most": compute + communication,
+    }
+
+
+def flops_a_token(footprint: Footprint) -> float:
+    shapes = footprint.shapes
+    # Two each for the output, the input's gradient and, where the weight trains, its own.
+    in_block = shapes.block_products * (4 + 2 * (shapes.block.frozen_bytes == 0))
+    in_head = shapes.vocabulary * shapes.width * (4 + 2 * (shapes.head.frozen_bytes == 0))
+    # Doubled, since it runs at about half the speed of the other products.
+    attention = 2 * 6 * shapes.width * footprint.longest * (shapes.attention_heads > 0)
+    return max(shapes.block_count, 1) * (in_block + attention) + in_head
+
+
+def _communication(footprint: Footprint, microbatches: int, ranks_per_node: int, speeds: Speeds) -> float:
+    """Each collective is a ring, which goes at the pace of its slowest link."""
+    plan, traffic = footprint.plan, Traffic.of(footprint, microbatches)
+    over_all = speeds.node_link
+    if plan.shards * plan.replicas > ranks_per_node:
+        over_all = min(speeds.node_link, speeds.network)
+    among_shards = over_all if plan.shards > ranks_per_node else speeds.node_link
+    # Each shard's ring of replicas leaves the node on its own.
+    among_replicas = speeds.network / plan.shards if plan.shards > 1 else over_all
+    sharding = (traffic.gathered + traffic.scattered) * (1 - 1 / plan.shards) / among_shards
+    return sharding + 2 * traffic.replicated * (1 - 1 / plan.replicas) / among_replicas

@@ -1,0 +1,1 @@
+"""Writes a Hugging Face folder: the source, with only what training changed."""

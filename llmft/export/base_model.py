@@ -1,0 +1,78 @@
+"""The model that a checkpoint's run started from: what is noted of an adapter's base, and how it is found again."""
+
+import dataclasses
+import os
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from llmft.checkpoint.load import Checkpoint
+from llmft.config import Config
+from llmft.config.schema import ModelConfig
+from llmft.data.kinds import Kind
+from llmft.model.build import build_model
+from llmft.model.loading.architecture import load_architecture
+from llmft.model.loading.fingerprint import model_fingerprint
+from llmft.model.lora.adapter import Adapter, train_token_rows
+from llmft.runtime.errors import ConfigError
+
+
+def describe_base(config: Config, adapter: Adapter) -> dict[str, Any]:
+    source = {"pretrained_model_name_or_path": adapter.config.base_model_name_or_path}
+    return {
+        "model": dataclasses.asdict(config.model) | source,
+        "seed": config.seed,
+        "dtype": str(adapter.frozen_dtype).removeprefix("torch."),
+        "new_token_ids": adapter.new_token_ids,
+        "row_token_ids": adapter.row_token_ids,
+    }
+
+
+def stored_kind(checkpoint: Checkpoint) -> Kind:
+    return Kind(checkpoint.state.get("kind", Kind.CAUSAL.value))
+
+
+def stored_row_tokens(checkpoint: Checkpoint | None) -> list[int]:
+    return [] if checkpoint is None else checkpoint.state.get("base", {}).get("row_token_ids", [])
+
+
+def find_source(checkpoint: Checkpoint, place: str | None, trust_remote_code: bool) -> ModelConfig:
+    """`place` is where it is now, if it has moved."""
+    origin, is_adapter = checkpoint.state.get("origin") or {}, "base" in checkpoint.state
+    settings = (
+        checkpoint.state["base"]["model"]
+        if is_adapter
+        else {
+            "pretrained_model_name_or_path": origin.get("base"),
+            "pretrained": origin.get("is_pretrained", True),
+            "config_overrides": origin.get("settings", {}).get("model.config_overrides", {}),
+        }
+    )
+    if (place := place or settings["pretrained_model_name_or_path"]) is None:
+        raise ConfigError(f"{checkpoint} does not name the model that its run started from; name it with --base.")
+    # Not the run's word for it: a checkpoint must not be able to have code run.
+    config = ModelConfig(**settings | {"pretrained_model_name_or_path": place, "trust_remote_code": trust_remote_code})
+    if os.path.isdir(config.pretrained_model_name_or_path) or place != settings["pretrained_model_name_or_path"]:
+        config.revision = None
+    fix = "name the model that the run started from with --base" + ", or add --no-merge-adapter" * is_adapter
+    what = "an adapter" if is_adapter else "a model"
+    try:
+        load_architecture(config)
+        fingerprint = model_fingerprint(config)
+    except ConfigError as error:
+        if "trust_remote_code" in str(error):
+            raise ConfigError(f"the base {place} brings its own code; read it, then add --trust-remote-code.") from None
+        raise ConfigError(f"{checkpoint} holds {what} whose base, {place}, cannot be read; {fix}.") from None
+    if fingerprint != checkpoint.state["identity"]["model"]:
+        raise ConfigError(f"{checkpoint} holds {what} that was trained on other weights than {place}; {fix}.")
+    return config
+
+
+def rebuild_model(checkpoint: Checkpoint, source: ModelConfig) -> PreTrainedModel:
+    """An adapter's, on the host, as the run had it before its first step."""
+    base, host = checkpoint.state["base"], torch.device("cpu")
+    kind, dtype = stored_kind(checkpoint), getattr(torch, base["dtype"])
+    model = build_model(source, load_architecture(source), kind, base["seed"], base["new_token_ids"], dtype, host)
+    train_token_rows(model, stored_row_tokens(checkpoint))
+    return model

@@ -1,0 +1,1 @@
+"""The device and the host: precision, and what memory they have."""

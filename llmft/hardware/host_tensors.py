@@ -1,0 +1,75 @@
+"""Makes the tensors that offload keeps on the host: pinned in memory, or mapped from files."""
+
+import contextlib
+import math
+import mmap
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from llmft.config.size import shown
+from llmft.runtime.errors import ConfigError, RunError
+from llmft.runtime.scratch import scratch_folder
+
+Zeros = Callable[[Sequence[int], torch.dtype], torch.Tensor]
+
+
+class _Pages(mmap.mmap):
+    pinned_address: int | None = None
+
+    def __del__(self) -> None:
+        # While Python shuts down, torch may be gone.
+        with contextlib.suppress(Exception):
+            if self.pinned_address is not None:
+                torch.cuda.cudart().cudaHostUnregister(self.pinned_address)
+
+
+def pinned_zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Pinned where CUDA is in use. torch's own pinned memory would be rounded up to a power of two."""
+    size = math.prod(shape) * dtype.itemsize
+    if not size or not torch.cuda.is_initialized():
+        return torch.zeros(tuple(shape), dtype=dtype, device="cpu")
+    pages = _Pages(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    # Written to first, by all threads: the driver would fault the pages in one by one, and hold up the GPU meanwhile.
+    tensor = torch.frombuffer(pages, dtype=dtype).zero_().view(tuple(shape))
+    if int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), size, 0)) == 0:
+        pages.pinned_address = tensor.data_ptr()
+    else:
+        warnings.warn("the host refuses to pin more memory, so copies from the GPU are slower.", stacklevel=1)
+        # CUDA reports the failure once more, at the next kernel.
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device="cuda")
+    return tensor
+
+
+def zeros_in_files(path: str) -> Zeros:
+    """The files are this process's own, and go when it ends."""
+    try:
+        Path(path).mkdir(parents=True, exist_ok=True)
+        folder = scratch_folder(Path(path).resolve())
+    except OSError as error:
+        raise ConfigError(
+            f"fsdp_config.offload_path: cannot write to {path} ({error.strerror}); name a folder on a local disk."
+        ) from None
+
+    def zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        if not (count := math.prod(shape)):
+            return torch.zeros(tuple(shape), dtype=dtype, device="cpu")
+        try:
+            with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+                # Now, since a write to a mapped page that a full disk has no room for kills the process.
+                os.posix_fallocate(file.fileno(), 0, count * dtype.itemsize)
+        except OSError as error:
+            raise RunError(
+                f"fsdp_config.offload_path: cannot add {shown(count * dtype.itemsize)} to {path} ({error.strerror}); "
+                "make room there, or name another folder."
+            ) from None
+        return torch.from_file(file.name, shared=True, size=count, dtype=dtype, device="cpu").view(tuple(shape))
+
+    return zeros

@@ -1,0 +1,1 @@
+"""Has a model answer a prompt, in training or after it."""

@@ -1,0 +1,93 @@
+"""An exported model or adapter, loaded as plain transformers and peft would, to try it on a prompt."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from llmft.config.schema import ModelConfig
+from llmft.data.kinds import Kind
+from llmft.data.read.values import RowError
+from llmft.data.tokenize.prompts import prompt_ids
+from llmft.inference.answers import answer, text_of
+from llmft.model.kinds import auto_class, model_class
+from llmft.model.loading.architecture import length_limit
+from llmft.model.lora.adapter import ADAPTER_CONFIG, TASK_TYPES
+from llmft.runtime.console import muted
+from llmft.runtime.errors import ConfigError, first_line
+
+
+class ExportedModel:
+    def __init__(self, folder: Path, base: str | None, trust_remote_code: bool):
+        """`base` is where an adapter's base model is, if not where the adapter says."""
+        is_adapter = (folder / "adapter_model.safetensors").exists() or not (folder / "config.json").exists()
+        if base is not None and not is_adapter:
+            raise ConfigError("--base: this is a whole model and no adapter; leave the option out.")
+        if not any(folder.glob("tokenizer*.json")):
+            raise ConfigError("the model has no tokenizer, so it cannot read a prompt; train with tokenizer.name set.")
+        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+        try:
+            with muted("transformers"):
+                self._tokenizer = AutoTokenizer.from_pretrained(folder, **self._options)
+                self.kind, model = self._load_adapter(folder, base) if is_adapter else self._load_whole(folder)
+        except (ConfigError, MemoryError):
+            raise
+        # The hub client, safetensors and peft share no narrower base class.
+        except Exception as error:
+            if "trust_remote_code" in str(error):
+                raise ConfigError("the model brings its own code; read it, then add --trust-remote-code.") from None
+            fix = "name the adapter's base model with --base" if is_adapter else "check its files"
+            raise ConfigError(f"cannot load {folder} ({first_line(error)}); {fix}.") from None
+        self._model = model.to(self._device).eval()
+
+    def reply(self, prompt: str, system: str, raw: bool, max_new_tokens: int, temperature: float) -> tuple[str, bool]:
+        """The answer, and whether it was cut off."""
+        tokenizer = self._tokenizer
+        try:
+            ids = tokenizer.encode(prompt, verbose=False) if raw else prompt_ids(tokenizer, self.kind, prompt, system)
+        except RowError as error:
+            raise ConfigError(f"PROMPT: {str(error).partition('; ')[0]}; leave --system out, or add --raw.") from None
+        if limit := self._limit(len(ids) + (self.kind is Kind.CAUSAL)):
+            max_new_tokens = min(max_new_tokens, limit - (len(ids) if self.kind is Kind.CAUSAL else 1))
+        tokens = answer(self._model, ids, self._device, max_new_tokens, temperature=temperature)
+        return text_of(tokenizer, tokens), len(tokens) == max_new_tokens
+
+    def fill_masks(self, prompt: str) -> str:
+        input_ids = torch.tensor([self._tokenizer.encode(prompt, verbose=False)], device=self._device)
+        if not (is_mask := input_ids == self._tokenizer.mask_token_id).any():
+            raise ConfigError(f"PROMPT: a masked model fills in {self._tokenizer.mask_token}; put that in the prompt.")
+        self._limit(input_ids.numel())
+        with torch.no_grad():
+            likeliest = self._model(input_ids=input_ids).logits[..., : len(self._tokenizer)].argmax(-1)
+        return str(self._tokenizer.decode(torch.where(is_mask, likeliest, input_ids)[0], skip_special_tokens=True))
+
+    def _limit(self, needed: int) -> int | None:
+        limit, _ = length_limit(self._model.config, self.kind)
+        if limit is not None and needed > limit:
+            raise ConfigError(f"PROMPT: it needs {needed:,} tokens, and the model takes {limit:,}; shorten it.")
+        return limit
+
+    def _load_whole(self, folder: Path) -> tuple[Kind, Any]:
+        architecture = AutoConfig.from_pretrained(folder, **self._options)
+        kind = model_class(ModelConfig(pretrained_model_name_or_path=str(folder)), architecture).kind
+        return kind, self._load_weights(str(folder), kind)
+
+    def _load_adapter(self, folder: Path, base: str | None) -> tuple[Kind, Any]:
+        settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+        kind = {task: kind for kind, task in TASK_TYPES.items()}[settings.get("task_type")]
+        revision = None if base else settings.get("revision")
+        model = self._load_weights(base or settings["base_model_name_or_path"], kind, revision)
+        # A borrowed chat template may have added tokens, whose rows the adapter brings.
+        if settings.get("modules_to_save") and len(self._tokenizer) > model.get_input_embeddings().weight.shape[0]:
+            model.resize_token_embeddings(len(self._tokenizer), mean_resizing=False)
+        if (folder / "generation_config.json").exists():
+            model.generation_config = GenerationConfig.from_pretrained(folder)
+        return kind, peft.PeftModel.from_pretrained(model, folder).get_base_model()
+
+    def _load_weights(self, source: str, kind: Kind, revision: str | None = None) -> Any:
+        dtype = torch.float32 if self._device.type == "cpu" else "auto"
+        return auto_class(kind).from_pretrained(source, revision=revision, dtype=dtype, **self._options)

@@ -1,0 +1,1 @@
+"""From a hub name or a folder to a config and weights."""

@@ -1,0 +1,136 @@
+"""A model's transformers config: loading it, overriding it, and reading its limits."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, PretrainedConfig
+
+from llmft.config.schema import ModelConfig
+from llmft.data.kinds import Kind
+from llmft.model.kinds import auto_class
+from llmft.runtime.console import muted
+from llmft.runtime.errors import ConfigError, first_line, nearest
+from llmft.runtime.hub import loading_errors
+
+SOURCE_KEY = "model.pretrained_model_name_or_path"
+_DEFAULT_MAX_SEQ_LEN = 2048
+_ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
+_LENGTH_LIMIT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+
+
+def load_architecture(config: ModelConfig) -> PretrainedConfig:
+    name = config.pretrained_model_name_or_path
+    if Path(name).is_dir() and not Path(name, "config.json").exists():
+        raise ConfigError(f"{SOURCE_KEY}: {name} holds no config.json; name the folder that `save_pretrained` wrote.")
+    with loading_errors(SOURCE_KEY, name), muted("transformers"):
+        architecture = AutoConfig.from_pretrained(
+            name, revision=config.revision, trust_remote_code=config.trust_remote_code
+        )
+        if config.config_overrides:
+            architecture = _overridden(architecture, config)
+    _refuse_unsupported(architecture, config)
+    return architecture
+
+
+def length_limit(architecture: PretrainedConfig, kind: Kind) -> tuple[int | None, str]:
+    """The most tokens that the model takes, if it says, and the config's key for that."""
+    text = architecture.get_text_config()
+    limits = [(getattr(text, key, None), key) for key in _LENGTH_LIMIT_KEYS]
+    limit, key = next(((limit, key) for limit, key in limits if isinstance(limit, int) and limit > 0), (None, ""))
+    if limit is not None and kind is Kind.MASKED:
+        limit -= _skipped_positions(architecture, limit)
+    return limit, key
+
+
+def caps_attention_scores(architecture: PretrainedConfig) -> bool:
+    return getattr(architecture.get_text_config(), "attn_logit_softcapping", None) is not None
+
+
+def resolve_max_seq_len(architecture: PretrainedConfig, setting: int | None, kind: Kind = Kind.CAUSAL) -> int:
+    limit, key = length_limit(architecture, kind)
+    if setting is None:
+        return min(_DEFAULT_MAX_SEQ_LEN, limit or _DEFAULT_MAX_SEQ_LEN)
+    if limit is not None and setting > limit:
+        raise ConfigError(
+            f"max_seq_len: {setting} is beyond the model's limit of {limit}; lower it, "
+            f"or raise model.config_overrides.{key} if the model's positions are not learned."
+        )
+    return setting
+
+
+def _skipped_positions(architecture: PretrainedConfig, limit: int) -> int:
+    """RoBERTa and its kin start to count after the padding token's id."""
+    if "AutoModelForMaskedLM" in getattr(architecture, "auto_map", {}):
+        return 0
+    with torch.device("meta"), muted("transformers"):
+        model = auto_class(Kind.MASKED).from_config(copy.deepcopy(architecture))
+    tables = (module for name, module in model.named_modules() if name.endswith("position_embeddings"))
+    starts = (getattr(table, "padding_idx", None) for table in tables if getattr(table, "num_embeddings", 0) == limit)
+    return max((start + 1 for start in starts if start is not None), default=0)
+
+
+def _overridden(architecture: PretrainedConfig, config: ModelConfig) -> PretrainedConfig:
+    # Built anew from the file's values: setting attributes would leave derived ones, such as head_dim, stale.
+    stored, _ = type(architecture).get_config_dict(config.pretrained_model_name_or_path, revision=config.revision)
+    merged = with_overrides(stored, config.config_overrides, architecture)
+    try:
+        rebuilt = type(architecture).from_dict(merged)
+    except Exception as error:
+        cause = first_line(error.__cause__ or error)
+        raise ConfigError(f"model.config_overrides: {cause}; mend or remove the override.") from error
+    rebuilt.name_or_path = architecture.name_or_path
+    return rebuilt
+
+
+def with_overrides(
+    stored: dict[str, Any],
+    overrides: dict[str, Any],
+    architecture: PretrainedConfig,
+    prefix: str = "model.config_overrides.",
+) -> dict[str, Any]:
+    """`stored` are the values of the file that `architecture` was read from. They keep their spelling."""
+    merged, rope = dict(stored), getattr(architecture, "rope_parameters", None) or {}
+    changes_rope = "rope_theta" in rope and not overrides.keys().isdisjoint(_ROPE_KEYS)
+    if changes_rope:
+        # Three spellings of one setting, of which transformers would let the file's win over the override's.
+        merged = {name: value for name, value in stored.items() if name not in _ROPE_KEYS} | {"rope_parameters": rope}
+        overrides = _with_one_rope_key(overrides)
+    for name, value in overrides.items():
+        if not hasattr(architecture, name) and name not in stored and name != "is_decoder":
+            close = nearest(name, [*architecture.to_dict(), *architecture.attribute_map])
+            advice = f"did you mean {prefix}{close}?" if close else "remove it."
+            raise ConfigError(f"{prefix}{name}: {type(architecture).__name__} has no such key; {advice}")
+        name = architecture.attribute_map.get(name, name)
+        current = getattr(architecture, name, None)
+        if isinstance(value, dict) and isinstance(current, PretrainedConfig):
+            value = with_overrides(stored.get(name) or {}, value, current, f"{prefix}{name}.")
+        elif isinstance(value, dict) and isinstance(current, dict):
+            value = current | value
+        elif type(value) is int and type(current) is float:
+            value = float(value)
+        merged[name] = value
+    if changes_rope and "rope_parameters" not in stored:
+        scaling = dict(merged.pop("rope_parameters"))
+        merged["rope_theta"] = scaling.pop("rope_theta")
+        merged["rope_scaling"] = None if scaling.get("rope_type", "default") == "default" else scaling
+    return merged
+
+
+def _with_one_rope_key(overrides: dict[str, Any]) -> dict[str, Any]:
+    rope = {"rope_theta": overrides["rope_theta"]} if "rope_theta" in overrides else {}
+    for name in sorted(overrides.keys() & {"rope_scaling", "rope_parameters"}):
+        rope |= overrides[name] or {"rope_type": "default"}
+    if "type" in rope:
+        rope["rope_type"] = rope["type"]
+    others = {name: value for name, value in overrides.items() if name not in _ROPE_KEYS}
+    return others | {"rope_parameters": rope}
+
+
+def _refuse_unsupported(architecture: PretrainedConfig, config: ModelConfig) -> None:
+    name = config.pretrained_model_name_or_path
+    if getattr(architecture, "quantization_config", None):
+        raise ConfigError(
+            f"{SOURCE_KEY}: {name} is quantized, so its weights cannot be trained; name the unquantized model."
+        )

@@ -1,0 +1,124 @@
+"""Builds the transformers model: with its weights on rank 0's host, and without any on the other ranks."""
+
+import contextlib
+import copy
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import PretrainedConfig, PreTrainedModel
+
+from llmft.config.schema import ModelConfig
+from llmft.data.kinds import Kind
+from llmft.model.kinds import auto_class, commit_of_own_code
+from llmft.model.loading.architecture import SOURCE_KEY
+from llmft.model.loading.new_tokens import add_token_rows
+from llmft.model.loading.ties import note_untied_head, tie, tied_names
+from llmft.parallel import ranks
+from llmft.runtime.console import muted, say
+from llmft.runtime.errors import ConfigError, listed
+from llmft.runtime.hub import loading_errors
+
+# Older checkpoints store constants that models now compute.
+STORED_CONSTANT = re.compile(r"\.((attn|attention)\.bias|masked_bias|causal_mask|inv_freq|position_ids)$")
+# BERT and its kin are stored with a head for their second pretraining task.
+_SENTENCE_HEAD = re.compile(r"(^|\.)(pooler|seq_relationship|sop_classifier)\.")
+
+
+def load_model(
+    config: ModelConfig,
+    architecture: PretrainedConfig,
+    kind: Kind,
+    seed: int,
+    new_token_ids: Sequence[int] = (),
+    dtype: torch.dtype = torch.float32,
+) -> PreTrainedModel:
+    """Every rank must call this. `apply_fsdp_plan` later sends rank 0's weights to the others.
+
+    A `dtype` below fp32 is for a base that will be frozen, and only spares the host a larger copy of stored weights.
+    """
+    # Building a model writes to its config.
+    architecture = copy.deepcopy(architecture)
+    with ranks.together(), loading_errors(SOURCE_KEY, config.pretrained_model_name_or_path), muted("transformers"):
+        if ranks.rank() > 0:
+            model = empty_model(architecture, kind, config.trust_remote_code)
+        elif config.pretrained:
+            model = _from_pretrained(config, architecture, kind, dtype)
+        else:
+            torch.manual_seed(seed)
+            model = _from_config(architecture, kind, config.trust_remote_code)
+    # What is tied follows from the weights, not from the config: the two can disagree.
+    tie(model, ranks.from_rank_zero(tied_names(model.named_parameters(remove_duplicate=False))))
+    # Loading may thaw a weight that the model's constructor freezes.
+    frozen = ranks.from_rank_zero({name for name, weight in model.named_parameters() if not weight.requires_grad})
+    for name, weight in model.named_parameters():
+        # FSDP cannot reduce an empty gradient.
+        weight.requires_grad_(name not in frozen and weight.numel() > 0)
+    note_untied_head(model)
+    add_token_rows(model, new_token_ids)
+    return model
+
+
+def empty_model(
+    architecture: PretrainedConfig, kind: Kind, trust_remote_code: bool, **arguments: Any
+) -> PreTrainedModel:
+    """With its parameters on the meta device."""
+    with _parameters_on_meta():
+        return _from_config(architecture, kind, trust_remote_code, **arguments)
+
+
+def _from_config(
+    architecture: PretrainedConfig, kind: Kind, trust_remote_code: bool, **arguments: Any
+) -> PreTrainedModel:
+    if trust_remote_code and (commit := commit_of_own_code(kind, architecture)):
+        arguments["code_revision"] = commit
+    return auto_class(kind).from_config(
+        architecture, dtype=torch.float32, trust_remote_code=trust_remote_code, **arguments
+    )
+
+
+def _from_pretrained(
+    config: ModelConfig, architecture: PretrainedConfig, kind: Kind, dtype: torch.dtype
+) -> PreTrainedModel:
+    loaded: Any = auto_class(kind).from_pretrained(
+        config.pretrained_model_name_or_path,
+        revision=config.revision,
+        config=architecture,
+        dtype=dtype,
+        trust_remote_code=config.trust_remote_code,
+        output_loading_info=True,
+        # Reported below, by name.
+        ignore_mismatched_sizes=True,
+    )
+    model, report = loaded
+    _require_exact_match(report, config)
+    return model
+
+
+def _require_exact_match(report: dict[str, Any], config: ModelConfig) -> None:
+    place = f"{SOURCE_KEY}: {config.pretrained_model_name_or_path}"
+    fix = "check model.config_overrides and the files, or set model.pretrained=false for random weights"
+    if missing := sorted(report["missing_keys"]):
+        raise ConfigError(f"{place} lacks the weights {listed(missing, 'and', limit=4)}; {fix}.")
+    if resized := sorted(entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"]):
+        raise ConfigError(f"{place} has other shapes than its config for {listed(resized, 'and', limit=4)}; {fix}.")
+    if unused := sorted(name for name in report["unexpected_keys"] if not STORED_CONSTANT.search(name)):
+        problem = f"{place} has weights that the model does not use: {listed(unused, 'and', limit=4)}"
+        if not config.allow_unused_weights and not all(map(_SENTENCE_HEAD.search, unused)):
+            raise ConfigError(f"{problem}; check its config, or set model.allow_unused_weights=true to leave them out.")
+        say(f"{problem}. They do not train.")
+
+
+@contextlib.contextmanager
+def _parameters_on_meta() -> Iterator[None]:
+    # Not `torch.device("meta")`, which would also empty the constants that a model keeps in plain attributes.
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+        if parameter is None or parameter.is_meta:
+            return parameter
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+        yield

@@ -1,0 +1,163 @@
+"""Adds peft's LoRA layers to a model in place, and freezes, and perhaps quantizes, the rest."""
+
+import copy
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import peft
+import torch
+from peft.tuners import lora
+from peft.utils import ModulesToSaveWrapper
+from torch import nn
+from transformers import PreTrainedModel
+
+from llmft.config.adapter import KEY, lora_settings
+from llmft.config.schema import ModelConfig
+from llmft.data.kinds import Kind
+from llmft.model.loading.ties import note_untied_head, tie, tied_names
+from llmft.model.loading.towers import tower_modules
+from llmft.model.lora.nf4 import quantize_blocks
+from llmft.model.lora.targets import (
+    can_merge,
+    has_stacked_experts,
+    has_tied_head,
+    linear_names,
+    require_effect,
+    require_named_modules,
+)
+from llmft.model.lora.token_rows import frozen_token_layers, train_rows
+from llmft.runtime.console import say
+from llmft.runtime.errors import ConfigError, first_line, listed
+from llmft.sharding.blocks import find_blocks
+
+NAME = "default"
+ADAPTER_CONFIG = "adapter_config.json"
+TASK_TYPES = {Kind.CAUSAL: "CAUSAL_LM", Kind.SEQ2SEQ: "SEQ_2_SEQ_LM", Kind.MASKED: None}
+
+
+@dataclass
+class Adapter:
+    config: peft.LoraConfig
+    merged_structure: PreTrainedModel
+    """The plain model that merging gives, on the meta device."""
+    frozen_dtype: torch.dtype
+    new_token_ids: list[int]
+    was_tied: bool
+    row_token_ids: list[int] = field(default_factory=list)
+    """The tokens whose rows train in an embedding or a head that is frozen."""
+
+
+def adapter_of(model: nn.Module) -> Adapter | None:
+    return next(filter(None, (vars(module).get("llmft_adapter") for module in (model, *model.children()))), None)
+
+
+def add_adapter(
+    model: PreTrainedModel,
+    config: ModelConfig,
+    kind: Kind,
+    frozen_dtype: torch.dtype,
+    device: torch.device,
+    new_token_ids: Sequence[int] = (),
+) -> None:
+    """The model may be on the meta device. Quantizing uses `device` for a few rows at a time."""
+    assert config.peft_config is not None
+    settings = lora_settings(config.peft_config)
+    if settings.setdefault("task_type", TASK_TYPES[kind]) != TASK_TYPES[kind]:
+        raise ConfigError(f"{KEY}.task_type: {settings['task_type']} is not for {kind.words} models; remove the key.")
+    require_named_modules(model, settings)
+    if config.quantization and has_stacked_experts(model):
+        raise ConfigError(
+            f"model.quantization: most weights of {type(model).__name__} are stacked experts, which are not linear "
+            "layers and would stay as they are; remove it, and use fsdp_config.offload if memory is short."
+        )
+    structure = _without_weights(model)
+    settings |= _leaving_experts_out(model, settings) | (_training_embeddings(model, settings) if new_token_ids else {})
+    source = config.pretrained_model_name_or_path
+    was_tied = has_tied_head(model)
+    lora_config = _inject(model, settings)
+    # T5 scales its logits only if its config says that they are tied.
+    if kind is Kind.SEQ2SEQ and was_tied and not has_tied_head(model):
+        raise ConfigError(f"{KEY}: an encoder-decoder's head must stay tied to its embedding; train neither of them.")
+    require_effect(model, lora_settings(config.peft_config))
+    lora_config.base_model_name_or_path = os.path.abspath(source) if os.path.isdir(source) else source
+    lora_config.revision = config.revision
+
+    for weight in model.parameters():
+        if weight.is_floating_point():
+            weight.data = weight.data.to(torch.float32 if weight.requires_grad else frozen_dtype)
+    _tie_as_merged(structure, model)
+    if config.quantization:
+        towers = tower_modules(model)
+        quantize_blocks([block for block in find_blocks(model).values() if block not in towers], device)
+    vars(model)["llmft_adapter"] = Adapter(lora_config, structure, frozen_dtype, list(new_token_ids), was_tied)
+
+
+def train_token_rows(model: PreTrainedModel, token_ids: list[int]) -> None:
+    adapter = adapter_of(model)
+    assert adapter is not None
+    if token_ids and (layers := frozen_token_layers(model, adapter.was_tied)):
+        train_rows(layers, token_ids)
+        names = [name for name, module in model.named_modules() if module in layers]
+        adapter.row_token_ids, adapter.config.trainable_token_indices = token_ids, dict.fromkeys(names, token_ids)
+
+
+def _inject(model: PreTrainedModel, settings: dict[str, Any]) -> peft.LoraConfig:
+    embedding = model.get_input_embeddings()
+    try:
+        with warnings.catch_warnings():
+            # We untie what comes apart, and peft finds the layout by itself.
+            warnings.filterwarnings("ignore", ".*(tie_word_embeddings|fan_in_fan_out)")
+            config = peft.LoraConfig(**copy.deepcopy(settings))
+            peft.inject_adapter_in_model(config, model, NAME)
+    except (ValueError, TypeError, re.error) as error:
+        names = listed(linear_names(model, short=True), "and")
+        raise ConfigError(f"{KEY}: {first_line(error)}. The model's linear layers are {names}.") from None
+    for name, module in list(model.named_modules()):
+        if isinstance(module, ModulesToSaveWrapper):
+            # The wrapper holds the frozen original too, and would hide a head from the fused loss.
+            model.set_submodule(name, module.modules_to_save[NAME])
+        elif can_merge(module, embedding):
+            # Autocast converts the input, and without a copy in fp32.
+            module.cast_input_dtype_enabled = False  # type: ignore[assignment]
+        elif isinstance(module, lora.LoraLayer):
+            raise ConfigError(
+                f"{KEY}.target_modules: {name} is no linear layer or plain embedding, so llmft cannot shard and "
+                f"merge its adapter; choose among {listed(linear_names(model, short=True), 'and')}."
+            )
+    return config
+
+
+def _leaving_experts_out(model: nn.Module, settings: dict[str, Any]) -> dict[str, Any]:
+    if settings.get("target_modules") != "all-linear" or not has_stacked_experts(model):
+        return {}
+    say("LoRA: the stacked experts and their router are not linear layers, and stay frozen.")
+    return {"target_modules": linear_names(model)}
+
+
+def _training_embeddings(model: PreTrainedModel, settings: dict[str, Any]) -> dict[str, Any]:
+    """A frozen model could never learn to read a new token, or to write it."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    given = settings.get("modules_to_save", [])
+    names = [name for name, module in model.named_modules() if module in (embedding, head)]
+    if not (missing := [name for name in names if not name.endswith(tuple(given))]):
+        return {}
+    say(f"LoRA: the chat template adds tokens, so all of {listed(missing, 'and')} is trained too.")
+    is_tied = has_tied_head(model)
+    return {"modules_to_save": [*given, *missing], "ensure_weight_tying": settings.get("ensure_weight_tying", is_tied)}
+
+
+def _without_weights(model: PreTrainedModel) -> PreTrainedModel:
+    kept = {id(item): item for item in [model.config, *model.buffers()]}
+    return copy.deepcopy(model, kept | {id(weight): nn.Parameter(weight.to("meta")) for weight in model.parameters()})
+
+
+def _tie_as_merged(structure: PreTrainedModel, model: nn.Module) -> None:
+    """A weight comes untied where it has an adapter, or where a copy of it trains."""
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    names = [name for name, _ in structure.named_parameters(remove_duplicate=False)]
+    tie(structure, tied_names((name, weights.get(name, torch.empty(0))) for name in names))
+    note_untied_head(structure)

@@ -1,0 +1,158 @@
+"""peft's LoRA layer with less traffic. Its products are so thin that only the bytes they move take time."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import nn
+
+from llmft.model.lora.adapter import NAME
+from llmft.runtime import compat
+
+
+def fuse_adapters(block: nn.Module) -> None:
+    for layer in block.modules():
+        if _can_be_fused(layer):
+            layer.__class__ = FusedLoraLinear
+
+
+def unfuse_adapters(block: nn.Module) -> None:
+    for layer in block.modules():
+        if type(layer) is FusedLoraLinear:
+            layer.__class__ = lora.Linear  # type: ignore[assignment]
+
+
+@contextlib.contextmanager
+def finding_siblings(blocks: Sequence[nn.Module]) -> Iterator[None]:
+    """Watches one forward pass for layers that read the same tensor in a row, such as those of query, key and value."""
+    groups: list[list[Any]] = []
+    latest: tuple[Any, int] = None, 0
+
+    def watch(layer: nn.Module, args: tuple[Any, ...]) -> None:
+        nonlocal latest
+        edits = compat.count_edits(args[:1])
+        if not (args and args[0] is latest[0] and edits == latest[1]):
+            groups.append([])
+        groups[-1].append(layer)
+        latest = next(iter(args), None), edits
+
+    def forget(block: nn.Module, args: Any) -> None:
+        """FSDP has gathered one block's weights at a time."""
+        nonlocal latest
+        latest = None, 0
+
+    with contextlib.ExitStack() as stack:
+        for block in blocks:
+            stack.enter_context(block.register_forward_pre_hook(forget))
+        for layer in (layer for block in blocks for layer in block.modules()):
+            if _can_be_fused(layer) and _joins_products(layer):
+                stack.enter_context(layer.register_forward_pre_hook(watch))
+        yield
+    called = [layer for group in groups for layer in group]
+    for group in groups:
+        if len(group) > 1 and all(called.count(layer) == 1 for layer in group):
+            siblings = _Siblings(group)
+            for place, layer in enumerate(group):
+                layer.siblings, layer.place = siblings, place
+
+
+class FusedLoraLinear(lora.Linear):
+    """It scales a weight and not the output, and where it can, adds the two products within the larger one."""
+
+    siblings: "_Siblings | None" = None
+    place = 0
+
+    def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if args or kwargs or not _is_active(self):
+            return super().forward(x, *args, **kwargs)
+        base: Any = self.base_layer
+        if not _joins_products(self):
+            down, up = _factors(self)
+            return base(x) + nn.functional.linear(nn.functional.linear(self.lora_dropout[NAME](x), down), up)
+        output = _products([self], x)[0] if self.siblings is None else self.siblings.product(self.place, x)
+        output = output.view(*x.shape[:-1], output.shape[1])
+        return output if base.bias is None else output + base.bias.to(output.dtype)
+
+
+class _Siblings:
+    """The first layer works out the products of all, in one pass over the input, and leaves the others theirs."""
+
+    def __init__(self, layers: Sequence[Any]):
+        self.layers = layers
+        self.waiting: tuple[torch.Tensor, Sequence[torch.Tensor]] | None = None
+
+    def product(self, place: int, x: torch.Tensor) -> torch.Tensor:
+        if place == 0:
+            self.waiting = x, _products(self.layers, x)
+        waiting = self.waiting
+        if place == len(self.layers) - 1:
+            self.waiting = None
+        return waiting[1][place] if waiting is not None and waiting[0] is x else _products([self.layers[place]], x)[0]
+
+
+def _can_be_fused(layer: Any) -> bool:
+    return type(layer) is lora.Linear and not layer.lora_variant and layer.lora_B[NAME].bias is None
+
+
+def _is_active(layer: Any) -> bool:
+    return not layer.disable_adapters and not layer.merged and layer.active_adapters == [NAME]
+
+
+def _joins_products(layer: Any) -> bool:
+    base = layer.base_layer
+    return type(base) is nn.Linear and not base.weight.requires_grad and type(layer.lora_dropout[NAME]) is nn.Identity
+
+
+def _factors(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    return layer.lora_A[NAME].weight, layer.lora_B[NAME].weight * layer.scaling[NAME]
+
+
+def _products(layers: Sequence[Any], x: torch.Tensor) -> Sequence[torch.Tensor]:
+    frozen = [layer.base_layer.weight for layer in layers]
+    downs, ups = zip(*map(_factors, layers), strict=True)
+    rows, down, *cast_ups = (part.to(frozen[0].dtype) for part in (x.reshape(-1, x.shape[-1]), torch.cat(downs), *ups))
+    return _AdaptedProducts.apply(rows, down, *frozen, *cast_ups)
+
+
+class _AdaptedProducts(torch.autograd.Function):
+    """After the input and the layers' joined `lora_A` come all their frozen weights, and then all their `lora_B`."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: torch.Tensor) -> Any:
+        # Not named above: without gradients, the compiler counts the parameters to guess whether one is `ctx`.
+        rows, down, *weights = inputs
+        low = rows @ down.T
+        ctx.save_for_backward(rows, down, low, *weights)
+        return tuple(_sum_of_products(part, up.T, [rows], [frozen.T]) for part, frozen, up in _by_layer(low, weights))
+
+    @staticmethod
+    def backward(ctx: Any, *d_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        rows, down, low, *weights = ctx.saved_tensors
+        parts, frozen, ups = zip(*_by_layer(low, weights), strict=True)
+        d_low = torch.cat([d_output @ up for d_output, up in zip(d_outputs, ups, strict=True)], 1)
+        d_ups = [d_output.T @ part for d_output, part in zip(d_outputs, parts, strict=True)]
+        d_rows = _sum_of_products(d_low, down, list(d_outputs), list(frozen))
+        return d_rows, d_low.T @ rows, *[None] * len(frozen), *d_ups
+
+
+def _by_layer(low: torch.Tensor, weights: Sequence[torch.Tensor]) -> list[tuple[torch.Tensor, ...]]:
+    frozen, ups = weights[: len(weights) // 2], weights[len(weights) // 2 :]
+    return list(zip(low.split([up.shape[1] for up in ups], 1), frozen, ups, strict=True))
+
+
+# An operator of its own, or the compiler would take the sum out of the products again.
+@torch.library.custom_op("llmft::add_products", mutates_args=())
+def _sum_of_products(
+    low: torch.Tensor, thin: torch.Tensor, lefts: list[torch.Tensor], rights: list[torch.Tensor]
+) -> torch.Tensor:
+    total = low @ thin
+    for left, right in zip(lefts, rights, strict=True):
+        total.addmm_(left, right)
+    return total
+
+
+@_sum_of_products.register_fake
+def _shape(low: torch.Tensor, thin: torch.Tensor, *unused: Any) -> torch.Tensor:
+    return low.new_empty(low.shape[0], thin.shape[1])

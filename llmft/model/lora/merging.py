@@ -1,0 +1,48 @@
+"""The weights of a plain model, from those of one that may have an adapter and a quantized base."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import nn
+
+from llmft.model.lora.adapter import NAME
+from llmft.model.lora.nf4 import NF4Linear
+from llmft.model.lora.token_rows import has_trained_rows
+
+_VALUES_AT_ONCE = 2**22
+
+
+@torch.no_grad()
+def merged_weight(model: nn.Module, name: str, whole: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """`name` is one of the plain model's. `whole` gathers a sharded tensor."""
+    path, _, attribute = name.rpartition(".")
+    layer: Any = model.get_submodule(path)
+    base: Any = layer.get_base_layer() if isinstance(layer, lora.LoraLayer) else layer
+    if attribute != "weight":
+        return whole(getattr(base, attribute))
+    # Decoded, not the original: the adapter has learned to make up for the rounding.
+    weight = base.decoded(whole(base.codes), whole(base.scales)) if isinstance(base, NF4Linear) else whole(base.weight)
+    if has_trained_rows(layer):
+        return weight.to(torch.float32, copy=True).index_copy_(0, layer.trained_ids, whole(layer.trained_rows))
+    if isinstance(layer, lora.Embedding):
+        up, down, is_transposed = whole(layer.lora_embedding_B[NAME]), whole(layer.lora_embedding_A[NAME]), True
+    elif isinstance(layer, lora.Linear):
+        up, down = whole(layer.lora_B[NAME].weight), whole(layer.lora_A[NAME].weight)  # type: ignore[arg-type]
+        is_transposed = layer.fan_in_fan_out
+    else:
+        return weight
+    left, right = (down.T, up.T) if is_transposed else (up, down)
+    return _with_product(weight, left, right.double() * layer.scaling[NAME])
+
+
+def _with_product(weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """In fp64, so that the order of the sums, which differs by device, reaches no bit of the result."""
+    merged = weight.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    count = max(1, _VALUES_AT_ONCE // weight.shape[1])
+    for rows, factor in zip(merged.split(count), left.split(count), strict=True):
+        change = factor.double() @ right
+        # Adding zero would turn -0 into 0.
+        rows.copy_(torch.where(change == 0, rows, (change + rows).float()))
+    return merged

@@ -1,0 +1,1 @@
+"""A run's folder: what it holds, and where a job that finds it starts."""

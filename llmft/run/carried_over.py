@@ -1,0 +1,55 @@
+"""What every later start of a run takes over from its first, since the world has moved on in between."""
+
+import contextlib
+import dataclasses
+import json
+
+from llmft.checkpoint.manifest import STATE, saved_steps
+from llmft.config import Config
+from llmft.config.run_files import CHECKPOINTS
+from llmft.parallel import ranks
+from llmft.run.folder import RunFolder
+from llmft.run.identity import COMMITS, Identity
+from llmft.runtime.hub import commit_of
+from llmft.storage.folders import Storage
+from llmft.storage.locations import open_storage
+
+
+def earlier_identity(folder: RunFolder, config: Config) -> Identity:
+    """Every rank must call this. That of the run which this one goes on with, unchecked, or else an empty one."""
+    identity: Identity = {}
+    with ranks.together(), folder.reading():
+        if ranks.rank() == 0:
+            identity = status.identity if (status := folder.status()) else _saved_identity(folder.storage)
+            if not identity and config.load_path is not None and not config.load_weights_only:
+                # A wrong path is reported later, in its own words.
+                with contextlib.suppress(OSError):
+                    identity = _saved_identity(open_storage(config.load_path))
+    return ranks.from_rank_zero(identity)
+
+
+def pin_commits(config: Config, earlier: Identity) -> dict[str, str]:
+    """Every rank must call this. Sets `config.commits` and `model.revision`. Returns what to record of them."""
+    model, tokenizer = config.model, config.tokenizer
+    wanted: dict[str, str | None] = {tokenizer.lender: None} if tokenizer.lender else {}
+    wanted |= {tokenizer.name: tokenizer.kwargs.get("revision")} if tokenizer.name else {}
+    wanted |= {model.pretrained_model_name_or_path: model.revision}
+    record, config.commits = dict(earlier.get(COMMITS, {})), {}
+    for name, revision in wanted.items():
+        key = f"{name}@{revision or 'main'}"
+        commit = (record.get(key) or commit_of(name, revision)) if ranks.rank() == 0 else None
+        if commit := ranks.from_rank_zero(commit):
+            record[key] = config.commits[name] = commit
+    config.model = dataclasses.replace(
+        model, revision=config.commits.get(model.pretrained_model_name_or_path, model.revision)
+    )
+    return record
+
+
+def _saved_identity(storage: Storage) -> Identity:
+    checkpoints = storage / CHECKPOINTS if CHECKPOINTS in storage.names() else storage
+    for checkpoint in [*(checkpoints / f"ba{step}" for step in reversed(saved_steps(checkpoints))), storage]:
+        with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            if STATE in checkpoint.names():
+                return dict(json.loads(checkpoint.fetch(STATE).read_bytes())["identity"])
+    return {}

@@ -1,0 +1,1 @@
+"""What every process needs: errors, output without secrets, signals, and temporary folders."""

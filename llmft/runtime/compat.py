@@ -1,0 +1,232 @@
+"""What differs between the current stack and the stock one, and every private name of torch that we use."""
+
+import os
+import shlex
+import types
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._functorch.config
+import torch._inductor.config
+import torch.distributed as dist
+import torch.fx.experimental._config
+import transformers
+from torch.distributed.tensor import DTensor
+
+try:
+    from torch.nn.attention.varlen import varlen_attn
+except ImportError:
+    varlen_attn = None  # type: ignore[assignment]
+
+VERSIONS = {"torch": str(torch.__version__), "transformers": transformers.__version__}
+
+# All that the pickle in a distributed checkpoint needs, beside dtypes. None of these runs other code.
+CHECKPOINT_INDEX_GLOBALS = frozenset(
+    [
+        "torch.Size",
+        "torch.distributed.checkpoint.filesystem._StorageInfo",
+        "torch.distributed.checkpoint.metadata.ChunkStorageMetadata",
+        "torch.distributed.checkpoint.metadata.Metadata",
+        "torch.distributed.checkpoint.metadata.MetadataIndex",
+        "torch.distributed.checkpoint.metadata.TensorProperties",
+        "torch.distributed.checkpoint.metadata.TensorStorageMetadata",
+        "torch.distributed.checkpoint.metadata._MEM_FORMAT_ENCODING",
+        "torch.serialization._get_layout",
+    ]
+)
+
+# The methods of a process group that FSDP's gathers and reductions arrive at.
+FSDP_COLLECTIVES = ("_allgather_base", "_reduce_scatter_base", "allreduce")
+
+# torch 2.10 has the function, but without windows or a scale.
+HAS_VARLEN_ATTENTION = varlen_attn is not None and torch.__version__ >= "2.11"
+
+RUNS_TORCHAO = torch.__version__ >= "2.11"
+
+# On torch 2.7, backward may end while a copy that FSDP's reduce hook has started is still under way.
+BACKWARD_AWAITS_REDUCE_HOOKS = torch.__version__ >= "2.11"
+
+
+def way_to_current_stack() -> str:
+    package = Path(__file__).parents[1]
+    in_wheel = package / "requirements.lock"
+    lock = in_wheel if in_wheel.exists() else package.parent / "requirements.lock"
+    return f"`pip install --no-deps -r {shlex.quote(str(lock))}` installs the current stack"
+
+
+def varlen_flash_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    boundaries: torch.Tensor,
+    longest: int,
+    *,
+    scale: float | None,
+    window: int | None,
+    dropout: float,
+) -> torch.Tensor:
+    """Causal attention within each example of `[tokens, heads, head size]` tensors."""
+    behind = -1 if window is None else window - 1
+    inputs = (query, key, value, boundaries, boundaries, longest, longest)
+    if not dropout:
+        return varlen_attn(*inputs, scale=scale, window_size=(behind, 0))  # type: ignore[return-value]
+    return _flash_attention_with_dropout(inputs, scale, behind, dropout)
+
+
+@torch.compiler.disable
+def _flash_attention_with_dropout(inputs: tuple, scale: float | None, behind: int, dropout: float) -> torch.Tensor:
+    # The kernel under varlen_attn, which itself offers no dropout.
+    return torch.ops.aten._flash_attention_forward(
+        *inputs, dropout, True, False, scale=scale, window_size_left=behind, window_size_right=0
+    )[0]
+
+
+def float8_product(
+    left: torch.Tensor,
+    right: torch.Tensor,
+    left_scale: torch.Tensor,
+    right_scale: torch.Tensor,
+    dtype: torch.dtype,
+    sums_coarsely: bool = False,
+) -> torch.Tensor:
+    """`left @ right.T`, of factors that were multiplied by their scales."""
+    scales = left_scale.reciprocal(), right_scale.reciprocal()
+    # Not `.T`: the compiler would move that of a saved tensor to the forward pass, and hold it past backward.
+    return torch._scaled_mm(left, right.t(), *scales, out_dtype=dtype, use_fast_accum=sums_coarsely)
+
+
+def keep_settings_static(blocks: Iterable[torch.nn.Module]) -> None:
+    """Have the compiler take the blocks' numeric attributes as constants, even with dynamic shapes."""
+    # Or a norm's epsilon becomes a CPU tensor, with C++ kernels of its own.
+    torch._dynamo.config.specialize_float = True
+    # Or sizes that happen to be equal at first are compiled as one, and again when they differ.
+    torch.fx.experimental._config.use_duck_shape = False
+    for block in blocks:
+        for module in block.modules():
+            # Or the head size is symbolic under FSDP, and rotary embeddings take ten times as long.
+            # FSDP's hooks run outside our graphs, so the compiler need not know of it.
+            module._is_fsdp_managed_module = False  # type: ignore[assignment]
+
+
+def recompute_cheap_values() -> None:
+    """Have a compiled backward pass redo norms, activation functions and casts, even those that a product reads."""
+    config = torch._functorch.config
+    config.ban_recompute_materialized_backward = False
+    config.ban_recompute_used_far_apart = config.ban_recompute_long_fusible_chains = False
+
+
+def compile_once_for_all_lengths(usual_tokens: int) -> None:
+    """torch 2.11 would compile backward again for a short row, and then go on using that for the long ones."""
+    triton = torch._inductor.config.triton
+    if hasattr(triton, "mix_order_reduction_non_strict_mode"):
+        triton.mix_order_reduction_non_strict_mode = True
+        # It joins a norm's sums by row and by column, which pays once they outgrow the cache.
+        triton.mix_order_reduction = usual_tokens >= 8192
+
+
+mark_static = torch._dynamo.mark_static
+multiply_each = torch._foreach_mul_
+
+
+def reduce_scatter_averages(device: torch.device) -> bool:
+    """Whether the backend obeys `ReduceOp.AVG`. torch 2.7's gloo silently sums instead. All ranks must call this."""
+    if dist.get_world_size() == 1 and device.type == "cuda":
+        return True
+    result = torch.empty(1, device=device)
+    dist.reduce_scatter_tensor(result, torch.ones(dist.get_world_size(), device=device), op=dist.ReduceOp.AVG)
+    return round(result.item()) == 1
+
+
+def count_edits(tensors: Iterable[torch.Tensor]) -> int:
+    """Grows whenever one of the tensors is changed in place."""
+    return sum(tensor._version for tensor in tensors)
+
+
+def use_expandable_segments() -> None:
+    """Microbatches of ever new lengths would else leave the GPU's memory in pieces."""
+    if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            torch.cuda.memory._set_allocator_settings("expandable_segments:True")
+
+
+def with_local_part(layout: DTensor, part: torch.Tensor) -> DTensor:
+    """`from_local` would move `part` to the mesh's device."""
+    return DTensor(part, layout._spec, requires_grad=False)
+
+
+def watch_process_groups(unit: Any, watch: Callable[[Any], Any]) -> None:
+    """Have an FSDP unit use `watch(group)` in place of each of its process groups."""
+    if (weights := unit._get_fsdp_state()._fsdp_param_group) is not None:
+        for name in vars(weights.mesh_info).keys() & {"shard_process_group", "replicate_process_group"}:
+            setattr(weights.mesh_info, name, watch(getattr(weights.mesh_info, name)))
+
+
+def allow_frozen_weights_of_other_dtypes(unit: Any) -> None:
+    """torch 2.7 wants one dtype for all of an FSDP unit's weights, though only those that train are reduced."""
+    if torch.__version__ >= "2.8" or (weights := unit._get_fsdp_state()._fsdp_param_group) is None:
+        return
+
+    def find_dtypes() -> None:
+        for weight in weights.fsdp_params:
+            weight.init_dtype_attrs(weights.mp_policy)
+        trained = max(weights.fsdp_params, key=lambda weight: weight.sharded_param.requires_grad)
+        weights._orig_dtype, weights._reduce_dtype = trained.orig_dtype, trained.reduce_dtype
+
+    weights._init_mp_dtypes = find_dtypes
+
+
+def gather_as_stored(unit: Any) -> None:
+    """Have an FSDP unit leave the type of each weight that its layer names in `gathered_as_stored`."""
+
+    def keep_dtype(weight: Any, policy: Any) -> None:
+        type(weight).init_dtype_attrs(weight, policy)
+        weight.param_dtype = None
+
+    for weight in getattr(unit._get_fsdp_state()._fsdp_param_group, "fsdp_params", ()):
+        if weight._module_info.param_name in getattr(weight._module_info.module, "gathered_as_stored", ()):
+            weight.init_dtype_attrs = types.MethodType(keep_dtype, weight)
+
+
+def abandon_pass(unit: Any) -> None:
+    """Make an FSDP unit forget a pass that an error has cut short, and free its buffers."""
+    state = unit._get_fsdp_state()
+    state._training_state = idle = type(state._training_state).IDLE
+    state._state_ctx.iter_forward_root, state._state_ctx.post_backward_final_callback_queued = None, False
+    state._comm_ctx.all_gather_state, state._comm_ctx.reduce_scatter_state = None, None
+    state._comm_ctx.post_forward_order = []
+    if (weights := state._fsdp_param_group) is None:
+        return
+    weights._training_state, weights._post_forward_indices = idle, []
+    weights._all_gather_result = weights._all_reduce_state = weights._partial_reduce_output = None
+    weights.reshard()
+    for weight in weights.fsdp_params:
+        weight.free_unsharded_param()
+        weight.unsharded_accumulated_grad = None
+        if hasattr(weight, "_unsharded_param"):
+            weight._unsharded_param.grad = None
+
+
+def move_shards_to_host(
+    unit: Any, place: Callable[[torch.Tensor], tuple[torch.Tensor, Callable[[], torch.Tensor]]]
+) -> list[torch.Tensor]:
+    """Returns an FSDP unit's new weights.
+
+    For each flat, padded shard, `place` gives its copy on the host, and what FSDP shall call for it on the device.
+    """
+    if (weights := unit._get_fsdp_state()._fsdp_param_group) is None:
+        return []
+    # Later it would put back the shards that it knows.
+    weights.lazy_init()
+    for weight in weights.fsdp_params:
+        on_host, fetch = place(weight._sharded_param_data)
+        rows = weight.to_sharded_dtensor(on_host[: weight.sharded_size.numel()].view(weight.sharded_size))
+        weight.sharded_param = torch.nn.Parameter(rows, weight.sharded_param.requires_grad)
+        weight._setattr_on_modules(weight.sharded_param)
+        weight._sharded_param_data = types.SimpleNamespace(to=lambda *_, fetch=fetch, **__: fetch())
+        # With the second, backward ends only when the gradients have arrived.
+        weight.offload_to_cpu, weight.pin_memory = True, weights.device.type == "cuda"
+    return [weight.sharded_param for weight in weights.fsdp_params]

@@ -1,0 +1,1 @@
+"""FSDP2: the plan, its application, offload and gradient checkpointing."""

@@ -1,0 +1,121 @@
+"""Applies a plan: moves rank 0's weights to the devices one block at a time, and shards them there."""
+
+import functools
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from composer.models import HuggingFaceModel
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor
+
+from llmft.hardware.host_memory import give_freed_memory_back
+from llmft.hardware.host_tensors import pinned_zeros, zeros_in_files
+from llmft.parallel import ranks
+from llmft.runtime import compat
+from llmft.runtime.errors import ConfigError
+from llmft.sharding.activation_checkpointing import allow_recomputing, recompute_first
+from llmft.sharding.experts import give_idle_experts_gradients
+from llmft.sharding.journal import journal
+from llmft.sharding.offload import Offload, ReduceHook
+from llmft.sharding.plan import FSDPPlan
+
+
+def apply_fsdp_plan(model: HuggingFaceModel, plan: FSDPPlan, device: torch.device) -> None:
+    """Shard `model` in place. Only rank 0's values count: other ranks may hold it on the meta device.
+
+    Build the optimizer afterwards. One built before would hold weights that no longer train.
+    """
+    blocks = plan.blocks_of(model.model)
+    for block in blocks:
+        give_idle_experts_gradients(block)
+        allow_recomputing(block, plan.activation_cpu_offload)
+    recompute_first(blocks, len(blocks) if plan.activation_checkpointing else 0)
+    _receive(model.buffers(), device)
+    # Only rank 0 has read the source's. With other stop tokens it would end an answer alone.
+    if (generation := ranks.from_rank_zero(getattr(model.model, "generation_config", None))) is not None:
+        model.model.generation_config = generation
+    if plan.strategy is None:
+        _receive(model.parameters(), device)
+    else:
+        _shard(model, blocks, plan, device)
+        register_fsdp_forward_method(model, "generate")
+
+
+def reshard(model: nn.Module) -> None:
+    """Put the shards back in place of the gathered weights that a forward pass with no backward leaves behind."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def _shard(model: nn.Module, blocks: list[nn.Module], plan: FSDPPlan, device: torch.device) -> None:
+    backend_averages = compat.reduce_scatter_averages(device)
+    mesh = _mesh(plan, device, backend_averages)
+    # Inputs are left as they are: autocast converts what needs it.
+    precision = MixedPrecisionPolicy(plan.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    with ranks.together():
+        zeros = zeros_in_files(plan.offload_path) if plan.offload_path else pinned_zeros
+    offload = None if plan.offload == "none" else Offload(device, zeros)
+    for unit in [*blocks, model]:
+        _receive([parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)], device)
+        # The root holds the head, which backward needs first.
+        frees_weights = unit is not model and plan.frees_gathered_blocks
+        fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=frees_weights)
+        assert isinstance(unit, FSDPModule)
+        compat.allow_frozen_weights_of_other_dtypes(unit)
+        compat.gather_as_stored(unit)
+        compat.watch_process_groups(unit, journal.watch)
+        hooks: list[ReduceHook] = []
+        if not backend_averages:
+            hooks.append(functools.partial(_finish_average, replicated=plan.replicas > 1))
+        if offload is not None:
+            with ranks.together():
+                hooks.append(offload.add(unit))
+        if plan.offload == "nvme":
+            give_freed_memory_back()
+        if hooks:
+            unit.set_all_reduce_hook(functools.partial(_run_each, hooks))
+
+
+def _run_each(hooks: list[ReduceHook], gradients: torch.Tensor) -> None:
+    for hook in hooks:
+        hook(gradients)
+
+
+def _mesh(plan: FSDPPlan, device: torch.device, backend_averages: bool) -> DeviceMesh:
+    if plan.strategy == "HYBRID_SHARD" and not backend_averages:
+        raise ConfigError(
+            f"fsdp_config.sharding_strategy: HYBRID_SHARD does not work on a CPU with torch {torch.__version__}; "
+            f"use FULL_SHARD, or upgrade: {compat.way_to_current_stack()}."
+        )
+    if plan.replicas == 1:
+        return init_device_mesh(device.type, (plan.shards,), mesh_dim_names=("shard",))
+    # Groups of our own, since those of `init_device_mesh` would not have the job's timeout.
+    grid = torch.arange(ranks.world_size(), dtype=torch.int).view(plan.replicas, plan.shards)
+    groups = [ranks.new_step_group(lines.tolist()) for lines in (grid.T, grid)]
+    mesh = DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=("replicate", "shard"))
+    return mesh if backend_averages else mesh["shard"]
+
+
+def _finish_average(gradients: torch.Tensor, replicated: bool) -> None:
+    if replicated:
+        dist.all_reduce(gradients, group=journal.watch(dist.group.WORLD))
+    gradients.div_(ranks.world_size())
+
+
+def _receive(tensors: Iterable[torch.Tensor], device: torch.device) -> None:
+    """Give each tensor rank 0's value on `device`. It stays the same object, so that tied weights stay tied."""
+    tensors = list(tensors)
+    for tensor, dtype in zip(tensors, ranks.from_rank_zero([tensor.dtype for tensor in tensors]), strict=True):
+        received = torch.empty(tensor.shape, dtype=dtype, device=device)
+        if ranks.rank() == 0:
+            received.copy_(tensor.detach())
+        if ranks.world_size() > 1:
+            # Through an alias: the backend's thread holds its tensor a moment longer, and a held one cannot be swapped.
+            dist.broadcast(received.data, src=0)
+        if isinstance(tensor, nn.Parameter):
+            received = nn.Parameter(received, tensor.requires_grad)
+        torch.utils.swap_tensors(tensor, received)

@@ -1,0 +1,1 @@
+"""Builds Composer's Trainer from a config, and runs it."""

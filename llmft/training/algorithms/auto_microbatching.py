@@ -1,0 +1,120 @@
+"""Picks the microbatch budget, and lowers it when memory runs out all the same."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from composer import Algorithm, Event, Logger, State
+
+from llmft.config import Config
+from llmft.memory.advice import single_example_problem
+from llmft.memory.budget import Budget
+from llmft.memory.fit import estimated_fit, measured_fit
+from llmft.memory.footprint import Footprint
+from llmft.memory.forecast import budget_choices
+from llmft.memory.recovery import PassFailed, Recovery
+from llmft.memory.trials import EVALUATION, TRAINING, Trials
+from llmft.objectives.language_model import LanguageModel
+from llmft.parallel import ranks
+from llmft.runtime.console import say
+from llmft.runtime.errors import RunError
+from llmft.sharding.activation_checkpointing import recompute_first
+from llmft.sharding.apply import reshard
+from llmft.sharding.exchange import Exchange
+from llmft.training.algorithms.retry import Retry
+from llmft.training.data_spec import Splitter
+
+Result = TypeVar("Result")
+
+_STARTS = (Event.FIT_START, Event.EVAL_STANDALONE_START)
+_BEGINS_PASS = {Event.BEFORE_FORWARD: TRAINING, Event.EVAL_BEFORE_FORWARD: EVALUATION}
+_ENDS_PASS = (Event.AFTER_TRAIN_BATCH, Event.EVAL_AFTER_FORWARD)
+
+
+class AutoMicrobatching(Algorithm):
+    """It must be the last algorithm, which is the first to hear that a step's microbatches are over.
+
+    `share_tokens` is about the most that a rank gets of a step.
+    """
+
+    def __init__(
+        self, config: Config, model: LanguageModel, footprint: Footprint, splitter: Splitter, share_tokens: int
+    ):
+        self._config, self._footprint = config, footprint
+        self._blocks = footprint.plan.blocks_of(model.model)
+        self._choices = budget_choices(config, footprint, share_tokens)
+        self._recovery = Recovery(model)
+        self._trials = Trials(model, self._blocks, footprint, splitter, self._recovery)
+        self._has_started = False
+        self._kind = TRAINING
+        self._microbatch = (0, 0)
+        self.budgets = {TRAINING: self._choices.roomiest, EVALUATION: Budget(self._choices.roomiest.tokens)}
+
+    def match(self, event: Event, state: State) -> bool:
+        return event in _BEGINS_PASS or event in _ENDS_PASS or (event in _STARTS and not self._has_started)
+
+    def apply(self, event: Event, state: State, logger: Logger) -> None:
+        if event in _BEGINS_PASS:
+            self._kind = _BEGINS_PASS[event]
+            within_step = Exchange.within_step(self._footprint.plan, state.batch["is_first"], state.batch["is_last"])
+            self._recovery.begin(self._kind, within_step if self._kind == TRAINING else Exchange())
+            self._microbatch = state.batch["num_examples"], state.batch["input_ids"].numel()
+        elif event in _ENDS_PASS:
+            self._recovery.end()
+        else:
+            self._has_started = True
+            self._start(state)
+
+    def attempt(self, state: State, work: Callable[[], Result]) -> Result:
+        """Run a step or an evaluation. If a rank runs out of memory, all lower the budget and raise `Retry`."""
+
+        def drop_results() -> None:
+            state.outputs, state.loss = torch.Tensor(), torch.Tensor()
+
+        try:
+            return self._recovery.attempt(work, drop_results)
+        except PassFailed as failure:
+            failed = list(filter(None, ranks.gather(self._microbatch if failure.on_this_rank else None)))
+        self._lower(state, failed)
+        raise Retry
+
+    def use(self, state: State, budget: Budget, kind: str = TRAINING) -> None:
+        """From the next step or evaluation on."""
+        self.budgets[kind] = budget
+        state.device_train_microbatch_size = self.budgets[TRAINING].tokens
+        recompute_first(self._blocks, self.budgets[TRAINING].recomputed)
+        for evaluator in state.evaluators:
+            evaluator.device_eval_microbatch_size = self.budgets[EVALUATION].tokens
+
+    def _start(self, state: State) -> None:
+        was_training, evaluates = state.model.training, bool(state.evaluators)
+        recompute_first(self._blocks, self._choices.leanest.recomputed)
+        if self._footprint.device.type == "cuda":
+            fit = measured_fit(
+                self._config, self._choices, self._footprint, self._trials, state.optimizers[0], evaluates
+            )
+        else:
+            fit = estimated_fit(self._config, self._choices, self._footprint, self._trials, evaluates)
+        state.model.train(was_training)
+        reshard(state.model)
+        state.model.zero_grad()
+        self.budgets[EVALUATION] = fit.evaluation
+        self.use(state, fit.training)
+        say(f"Microbatches: {self._described(TRAINING)}{fit.remark}")
+
+    def _lower(self, state: State, failed: list[tuple[int, int]]) -> None:
+        """`failed` has the examples and the tokens of each microbatch that did not fit."""
+        kind, step = self._kind, state.timestamp.batch.value + (self._kind == TRAINING)
+        place = f"step {step}" if kind == TRAINING else f"the evaluation at step {step}"
+        divisible = min((tokens for examples, tokens in failed if examples > 1), default=None)
+        budget = self._choices.after_failure(self.budgets[kind], divisible)
+        if budget is None or (kind == EVALUATION and divisible is None):
+            longest = max(tokens for _, tokens in failed)
+            raise RunError(f"{place}: {single_example_problem(self._config, self._footprint, longest)}")
+        self.use(state, budget, kind)
+        say(f"Out of memory in {place}; trying it again with {self._described(kind)}")
+
+    def _described(self, kind: str) -> str:
+        budget = self.budgets[kind]
+        recomputed = f", {budget.recomputed} of {len(self._blocks)} blocks recomputed" if budget.recomputed else ""
+        return f"up to {budget.tokens:,} tokens{recomputed}"

@@ -1,0 +1,336 @@
+"""`Recipe`: the whole job, as short `build_*` methods that research code overrides."""
+
+import contextlib
+import copy
+import dataclasses
+import datetime
+import functools
+from typing import Any
+
+import composer
+import torch
+from composer.loggers import LoggerDestination
+from composer.utils import ParallelismConfig, dist
+from transformers import PreTrainedTokenizerBase
+
+from llmft.checkpoint.training_state import load_weights
+from llmft.config import Config
+from llmft.config.duration import Duration
+from llmft.config.schema import LoaderConfig
+from llmft.data.kinds import Kind
+from llmft.data.sets import Data, build_datasets, masking_of, read_dataset, steps_of
+from llmft.data.steps.dealing import BaseSteps, StepLoader
+from llmft.data.steps.mixture import Mixture
+from llmft.data.tokenize.loading import (
+    borrowed_token_ids,
+    load_tokenizer,
+    set_template_date,
+    template_date,
+    tokenizer_fingerprint,
+)
+from llmft.hardware.device_memory import prepare_allocator
+from llmft.hardware.precision import Hardware, usual_flops
+from llmft.memory.advice import require_room, tokens_for_checks
+from llmft.memory.footprint import Footprint
+from llmft.memory.forecast import expected_footprint
+from llmft.model.build import build_model
+from llmft.model.checks import FastPaths, choose_fast_paths
+from llmft.model.kinds import model_class
+from llmft.model.loading.architecture import load_architecture, resolve_max_seq_len
+from llmft.model.loading.fingerprint import model_fingerprint
+from llmft.objectives.language_model import LanguageModel
+from llmft.optim.optimizers import build_optimizer, check_optimizer, state_bytes
+from llmft.optim.schedules import build_schedule, require_warmup_to_end
+from llmft.optim.streamed import step_on_device
+from llmft.parallel import ranks
+from llmft.parallel.nodes import require_the_same_inputs
+from llmft.run.carried_over import earlier_identity, pin_commits
+from llmft.run.folder import RunFolder
+from llmft.run.identity import COMMITS, TEMPLATE_DATE, run_identity
+from llmft.run.start import Start, find_start, require_same_examples
+from llmft.runtime import signals
+from llmft.runtime.console import say
+from llmft.sharding.apply import apply_fsdp_plan
+from llmft.sharding.plan import FSDPPlan, build_fsdp_plan
+from llmft.sharding.prefetch import prefetch_in_running_order
+from llmft.training import extensions
+from llmft.training.algorithms import AutoMicrobatching, LearningRate, LossScaling, StepSeed
+from llmft.training.callbacks import MetricsRecorder, Progress
+from llmft.training.callbacks.intervals import EvaluationSchedule, Interval
+from llmft.training.callbacks.samples import build_samples
+from llmft.training.data_spec import Splitter, build_data_spec
+from llmft.training.loggers import Place, Relay, saved_run_ids
+from llmft.training.outputs import Outputs, result_of
+from llmft.training.trainer import Trainer
+from llmft.training.unlearned_tokens import train_unlearned_tokens
+from llmft.training.when_to_compile import repays_compiling
+
+
+class Recipe:
+    """Every rank makes one and calls `run`."""
+
+    def __init__(self, config: Config):
+        self.config = config = copy.copy(config)
+        for notice in config.notices:
+            say(notice)
+        self.folder = RunFolder(config.save_folder)
+        self.device = ranks.start_rank(config.dist_timeout)
+        with ranks.together():
+            self._check_components()
+        self.hardware = Hardware.resolve(config, ranks.torch_device(self.device))
+        self._earlier = earlier_identity(self.folder, config)
+        self._commits = pin_commits(config, self._earlier)
+        with ranks.together():
+            prepare_allocator(self.hardware.device, config.max_device_memory)
+            self.architecture = load_architecture(config.model)
+            self.model_class = model_class(config.model, self.architecture)
+            self.kind = self.model_class.kind
+            config.max_seq_len = resolve_max_seq_len(self.architecture, config.max_seq_len, self.kind)
+
+    def run(self) -> None:
+        with contextlib.closing(self.folder):
+            if self.start.is_finished:
+                result = result_of(self.config, self.folder)
+                key = "early_stopping.patience" if self.start.stopped_early else "max_duration"
+                say(f"This run has finished already: see {result}. Raise {key} to train on.")
+                return
+            trainer = self.build_trainer()
+            checkpoints = self._outputs.checkpoints
+            with signals.stop_between_steps(), self._relay.reporting_the_end(), checkpoints.finishing_its_save():
+                self._train(trainer)
+                self.train_steps.report()
+                trainer.close()
+                self._outputs.finish(trainer.state.timestamp.batch.value, self.total_steps, self.tokenizer is not None)
+
+    @functools.cached_property
+    def start(self) -> Start:
+        """Where the run starts from. All that can be wrong without the weights fails here, before they load."""
+        with ranks.together():
+            day = template_date(self.tokenizer)
+        if (day := ranks.from_rank_zero(day)) is not None:
+            # A template that writes today's date keeps the first, or a resume would be refused.
+            day = datetime.date.fromisoformat(self._earlier.get(TEMPLATE_DATE, day.isoformat()))
+            set_template_date(self.tokenizer, day)
+        with ranks.together():
+            fingerprints: dict[str, Any] = {
+                f"{key}.dataset": steps.dataset.fingerprint() for key, steps in self.steps.items()
+            }
+            fingerprints["tokenizer"] = tokenizer_fingerprint(self.tokenizer)
+            fingerprints |= {TEMPLATE_DATE: day.isoformat()} if day else {}
+            fingerprints |= {COMMITS: self._commits} if self._commits else {}
+            fingerprints["model"] = model_fingerprint(self.config.model) if ranks.rank() == 0 else None
+        require_the_same_inputs(fingerprints, self.architecture)
+        identity = ranks.from_rank_zero(run_identity(self.config, fingerprints))
+        start = find_start(self.folder, self.config, identity, self.total_steps)
+        # A run that is under way keeps the schedule that it began with.
+        if start.state is None and not start.is_finished:
+            require_warmup_to_end(self.config.scheduler, self.total_steps, self.train_steps.count)
+        return start
+
+    @functools.cached_property
+    def tokenizer(self) -> PreTrainedTokenizerBase | None:
+        return self.build_tokenizer()
+
+    @functools.cached_property
+    def steps(self) -> dict[str, BaseSteps]:
+        """Those of `train_loader`, and of `eval_loader` if there is anything to evaluate on."""
+        return {
+            key: steps_of(self.config, dataset, key, self.architecture)
+            for key, dataset in build_datasets(self.config, self.build_dataset).items()
+        }
+
+    @property
+    def train_steps(self) -> BaseSteps:
+        return self.steps["train_loader"]
+
+    @functools.cached_property
+    def total_steps(self) -> int:
+        duration = Duration.parse(self.config.max_duration)
+        assert duration is not None
+        return self.train_steps.count(duration)
+
+    def build_trainer(self) -> composer.Trainer:
+        start = self.start
+        with ranks.together():
+            algorithms, callbacks, schedule = self.build_algorithms(), self.build_callbacks(), self.build_schedule()
+            loggers = self.build_loggers()
+        extensions.announce_unheard(callbacks, loggers)
+        self._relay = Relay(loggers, self.config, self.folder, start.metrics)
+        for steps in self.steps.values():
+            if isinstance(steps.dataset, Mixture):
+                steps.dataset.open()
+        require_same_examples(start, self.config, self.train_steps)
+        with ranks.together():
+            samples = build_samples(self.config, self.kind, self.tokenizer, self.steps, self.folder)
+
+        model = self.build_model()
+        self._outputs = Outputs(self.config, self.folder, start, self.architecture, model, self.steps, samples)
+        plan = self.build_fsdp_plan(model)
+        model.compute_dtype = plan.compute_dtype
+        setup = {
+            "model": f"{model.describe()}, {plan.describe()}",
+            "hardware": self.hardware.describe(ranks.world_size()),
+        }
+        say(f"Model: {setup['model']}\nHardware: {setup['hardware']}")
+        if self.hardware.precision == "amp_fp8":
+            from llmft.model.float8 import train_in_float8
+
+            train_in_float8(model, plan.blocks_of(model.model), self.hardware.device)
+        self._footprint = self._expected_footprint(model, plan)
+        require_room(self.config, self._footprint)
+        apply_fsdp_plan(model, plan, self.hardware.device)
+        if start.weights is not None:
+            load_weights(start.weights, model)
+        self.fast_paths = self.build_fast_paths(model, plan)
+        say(f"Fast paths: {self.fast_paths.description}")
+        if plan.shards > 1 and plan.offload == "none":
+            prefetch_in_running_order(model, plan.blocks_of(model.model))
+
+        optimizer = self.build_optimizer(model)
+        if plan.offload != "none":
+            step_on_device(optimizer, self.hardware.device, required=plan.offload == "nvme")
+        self.microbatching = self._microbatching(model, optimizer)
+        scaling = [LossScaling()] if plan.compute_dtype == torch.float16 else []
+        progress = Progress(self.total_steps)
+        trainer = Trainer(
+            model=model,
+            optimizers=optimizer,
+            algorithms=[StepSeed(self.config.seed), LearningRate(schedule), *algorithms, *scaling, self.microbatching],
+            callbacks=[progress, *callbacks, *self._outputs.callbacks],
+            loggers=[MetricsRecorder([self.folder.add_record, progress.show, self._relay.add_record]), self._relay],
+            train_dataloader=self._data_spec("train_loader", start.step),
+            eval_dataloader=self._evaluator(),
+            max_duration=f"{self.total_steps}ba",
+            # The algorithm sets this and the evaluator's.
+            device_train_microbatch_size=1,
+            accumulate_train_batch_on_tokens=True,
+            spin_dataloaders=False,
+            device=self.device,
+            # The model does its own autocast, which Composer refuses on a CPU.
+            precision="fp32",
+            # Empty, but not None: Composer then leaves the sharded model where it is.
+            parallelism_config=ParallelismConfig(),
+            run_name=self.config.run_name,
+            seed=self.config.seed,
+            progress_bar=False,
+        )
+        # Only now, when nothing is left to refuse.
+        self._outputs.start({"total_steps": self.total_steps, **setup, "fast_paths": self.fast_paths.description})
+        return trainer
+
+    def build_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        return load_tokenizer(self.config)
+
+    def build_dataset(self, loader: LoaderConfig, key: str) -> Data:
+        """`key` is `train_loader` or `eval_loader`. Every rank must return the same examples."""
+        return read_dataset(self.config, loader, key, self.tokenizer, self.architecture, self.kind)
+
+    def build_model(self) -> LanguageModel:
+        """Not yet sharded, and with real weights on rank 0 alone."""
+        config, hardware, new_tokens = self.config, self.hardware, borrowed_token_ids(self.tokenizer)
+        model = build_model(
+            config.model, self.architecture, self.kind, config.seed, new_tokens, hardware.compute_dtype, hardware.device
+        )
+        if self.kind is Kind.CAUSAL and config.model.peft_config is not None:
+            train_unlearned_tokens(model, self.train_steps.dataset, self.tokenizer, self.start)
+        return self.model_class(model, self.tokenizer)
+
+    def build_fsdp_plan(self, model: LanguageModel) -> FSDPPlan:
+        return build_fsdp_plan(
+            model.model,
+            self.config.fsdp_config,
+            world_size=ranks.world_size(),
+            ranks_per_node=dist.get_local_world_size(),
+            compute_dtype=self.hardware.compute_dtype,
+        )
+
+    def build_fast_paths(self, model: LanguageModel, plan: FSDPPlan) -> FastPaths:
+        usual_lengths = self.train_steps.usual_lengths(ranks.world_size())
+        return choose_fast_paths(
+            model,
+            plan.blocks_of(model.model),
+            self.hardware.device,
+            longest=self._footprint.longest,
+            usual_lengths=usual_lengths,
+            max_tokens=tokens_for_checks(self.config, self._footprint),
+            packing=self.config.packing,
+            fused_loss=self.config.fused_loss,
+            compile=self.config.compile,
+            repays_compiling=repays_compiling(self.config, self._footprint, self.total_steps, sum(usual_lengths)),
+            row_multiple=self.hardware.row_multiple,
+        )
+
+    def build_optimizer(self, model: LanguageModel) -> torch.optim.Optimizer:
+        """The model is already sharded."""
+        return build_optimizer(self.config.optimizer, (weight for weight in model.parameters() if weight.requires_grad))
+
+    def build_schedule(self) -> composer.optim.ComposerScheduler:
+        return build_schedule(self.config.scheduler, self.total_steps, self.train_steps.count)
+
+    def build_algorithms(self) -> list[composer.Algorithm]:
+        return extensions.build_algorithms(self.config)
+
+    def build_callbacks(self) -> list[composer.Callback]:
+        """The config's own. Metrics, progress, checkpoints and export come on top."""
+        return extensions.build_callbacks(self.config)
+
+    def build_loggers(self) -> list[LoggerDestination]:
+        """They hear the records of `metrics.jsonl`, and what the algorithms and callbacks log."""
+        run_ids = saved_run_ids(self.folder) if self.config.loggers else {}
+        return extensions.build_loggers(Place(self.config, self.folder.path, self.start.step, run_ids))
+
+    def _train(self, trainer: composer.Trainer) -> None:
+        step = self.start.step
+        self._outputs.export_before_evaluating(trainer)
+        owes_evaluation = self.start.owes_evaluation(self.total_steps) if step else self.config.eval_first
+        if owes_evaluation and "eval_loader" in self.steps:
+            trainer.eval()
+        if step < self.total_steps and not self._outputs.is_out_of_patience:
+            trainer.fit()
+        else:
+            self._outputs.end_without_training(trainer)
+
+    def _check_components(self) -> None:
+        extensions.check_extensions(self.config)
+        # A subclass's own optimizer or schedule may take other arguments from the config.
+        if type(self).build_optimizer is Recipe.build_optimizer:
+            check_optimizer(self.config.optimizer)
+        if type(self).build_schedule is Recipe.build_schedule:
+            build_schedule(self.config.scheduler, total_steps=0, count_steps=lambda duration: 0)
+
+    def _expected_footprint(self, model: LanguageModel, plan: FSDPPlan) -> Footprint:
+        is_ours = type(self).build_optimizer is Recipe.build_optimizer
+        state = state_bytes(check_optimizer(self.config.optimizer)) if is_ours else 0
+        longest = max(steps.longest for steps in self.steps.values())
+        footprint = expected_footprint(self.config, model.model, plan, self.hardware.device, state, longest)
+        return dataclasses.replace(footprint, flops=min(ranks.gather(usual_flops(self.hardware.device))))
+
+    def _microbatching(self, model: LanguageModel, optimizer: torch.optim.Optimizer) -> AutoMicrobatching:
+        footprint = dataclasses.replace(
+            self._footprint,
+            state_bytes=state_bytes(optimizer),
+            is_compiled=self.fast_paths.compiled,
+            has_fused_loss=self.fast_paths.fused_loss,
+            narrows_stream=model.narrows_stream,
+        )
+        share_tokens = max(steps.large_share(ranks.world_size()) for steps in self.steps.values())
+        return AutoMicrobatching(self.config, model, footprint, self._splitter(), share_tokens)
+
+    def _splitter(self) -> Splitter:
+        size = self.config.device_train_microbatch_size
+        return Splitter(self.fast_paths.layout, None if size == "auto" else size, self.hardware.row_multiple, self.kind)
+
+    def _data_spec(self, key: str, next_step: int = 0) -> composer.DataSpec:
+        masking = masking_of(self.config, key, self.tokenizer, self.kind)
+        loader = StepLoader(self.steps[key], ranks.rank(), ranks.world_size(), next_step, masking)
+        return build_data_spec(loader, self._splitter())
+
+    def _evaluator(self) -> composer.Evaluator | None:
+        if "eval_loader" not in self.steps:
+            return None
+        return composer.Evaluator(
+            label="eval",
+            dataloader=self._data_spec("eval_loader"),
+            eval_interval=EvaluationSchedule(Interval(self.config.eval_interval, self.start.clock(self.train_steps))),
+            device_eval_microbatch_size=1,
+        )

@@ -47,10 +47,12 @@ def write_chats(path: Path, count: int, tokenizer: Any) -> None:
 def with_llmft(path: Path, tokenizer: Any, cores: int) -> Callable[[], int]:
     from llmft.config.schema import DatasetConfig
     from llmft.data.pipeline import load_dataset
+    from llmft.data.tokenize.samples import SampleMaker
 
     def prepare() -> int:
-        limits: dict[str, Any] = {"max_seq_len": MAX_SEQ_LEN, "vocab_size": len(tokenizer), "workers": cores}
-        return int(load_dataset(DatasetConfig(path=str(path)), "data", tokenizer, **limits).lengths().sum())
+        config = DatasetConfig(path=str(path))
+        maker = SampleMaker(config, "data", tokenizer, max_seq_len=MAX_SEQ_LEN, vocab_size=len(tokenizer))
+        return int(load_dataset(maker, cores).lengths().sum())
 
     return prepare
 

@@ -38,7 +38,7 @@ def train(config: dict[str, Any]) -> list[Any]:
     """Returns the evaluation's examples."""
     (recipe := llmft.Recipe(llmft.load_config(config))).run()
     torch.distributed.destroy_process_group()
-    return list(recipe.steps["eval_loader"].dataset.examples)
+    return list(recipe.steps["eval_loader"].dataset)
 
 
 @torch.no_grad()

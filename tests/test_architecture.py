@@ -3,7 +3,6 @@
 import ast
 import inspect
 import re
-from pathlib import Path
 
 import composer
 import pytest
@@ -13,9 +12,9 @@ import llmft
 from llmft.config import Config
 from llmft.config.convert import all_keys
 from llmft.training.trainer import Trainer
+from tests.support import ROOT
 from tests.support.jobs import job_config, train
 
-ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "llmft").rglob("*.py"))
 # Each may import only what stands after it.
 LAYERS = [

@@ -3,15 +3,16 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+
+from tests.support import ROOT
 
 
 def collected_ids(hash_seed):
     output = subprocess.check_output(
         [sys.executable, "-m", "pytest", "--collect-only", "--quiet", "--disable-warnings", "-p", "no:cacheprovider"],
-        cwd=Path(__file__).parents[1],
+        cwd=ROOT,
         env=os.environ | {"PYTHONHASHSEED": str(hash_seed)},
         text=True,
     )

@@ -3,16 +3,15 @@
 import re
 import shlex
 import shutil
-from pathlib import Path
 
 import pytest
 import yaml
 
 from llmft import load_config
+from tests.support import ROOT
 from tests.support.jobs import command, train, write_rows
 from tests.support.talking import ROWS, talking_config
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -1,46 +1,33 @@
 """Steps to microbatches: splits a rank's share under a token budget, with no state."""
 
-import enum
 import math
 from collections.abc import Sequence
 
 from llmft.batches.balance import balance
+from llmft.batches.microbatch import Layout
 from llmft.batches.sample import Sample
 
 # Padding a short example to a long one's length costs more than the extra microbatch that avoids it.
 _PADDING_ALLOWED = 0.25
 
 
-class Layout(enum.Enum):
-    """How the examples of a microbatch reach the model, from the fastest way to the safest."""
-
-    PACKED = "packed"
-    PADDED = "padded"
-    SINGLE = "one example at a time"
-
-
 def split_share(
     examples: Sequence[Sample], layout: Layout, max_tokens: int, max_examples: int | None = None
 ) -> list[list[Sample]]:
-    """Groups within both caps. A sequence that alone exceeds `max_tokens` gets a group to itself.
-
-    An example stays whole in a packed row that can hold it. Else its sequences go apart: their losses only add up.
-    """
-    examples = [
-        part
-        for example in examples
-        for part in (
-            [example]
-            if len(example.sequences) == 1 or (layout is Layout.PACKED and len(example) <= max_tokens)
-            else (Sample((sequence,)) for sequence in example.sequences)
-        )
-    ]
+    """Groups within both caps. An example that alone exceeds `max_tokens` gets a group to itself."""
     if layout is Layout.PACKED:
         oversized = [[example] for example in examples if len(example) > max_tokens]
         return oversized + _pack(
             [example for example in examples if len(example) <= max_tokens], max_tokens, max_examples
         )
     return _group_by_length(examples, max_tokens, 1 if layout is Layout.SINGLE else max_examples)
+
+
+def taken_apart(example: Sample, layout: Layout, max_tokens: int) -> list[Sample]:
+    """For a loss that only adds up over tokens. The example stays whole in a packed row that can hold it."""
+    if len(example.sequences) == 1 or (layout is Layout.PACKED and len(example) <= max_tokens):
+        return [example]
+    return [Sample((sequence,), number=example.number) for sequence in example.sequences]
 
 
 def extend_to(groups: list[list[Sample]], count: int) -> list[list[Sample]]:
@@ -68,15 +55,14 @@ def _pack(examples: list[Sample], max_tokens: int, max_examples: int | None) -> 
 
 def _group_by_length(examples: Sequence[Sample], max_tokens: int, max_examples: int | None) -> list[list[Sample]]:
     groups: list[list[Sample]] = []
-    tokens = 0
-    for example in sorted(examples, key=len, reverse=True):
+    rows = tokens = 0
+    for example in sorted(examples, key=lambda example: example.longest, reverse=True):
         group = groups[-1] if groups else []
-        padded = (len(group) + 1) * len(group[0]) if group else math.inf
-        padding = padded - tokens - len(example)
-        if padded <= max_tokens and padding <= _PADDING_ALLOWED * max_tokens and len(group) != max_examples:
+        rows, tokens = rows + len(example.sequences), tokens + len(example)
+        padded = rows * group[0].longest if group else math.inf
+        if padded <= max_tokens and padded - tokens <= _PADDING_ALLOWED * max_tokens and len(group) != max_examples:
             group.append(example)
-            tokens += len(example)
         else:
             groups.append([example])
-            tokens = len(example)
+            rows, tokens = len(example.sequences), len(example)
     return groups

@@ -1,47 +1,55 @@
 """A microbatch's sequences as the tensors that the model reads.
 
-All that depends on the values of the labels is worked out here, on the host, so that the model never waits for the GPU.
+All that depends on the values of the labels is worked out on the host, so that the model never waits for the GPU.
 """
 
+import enum
 from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import torch
 
-from llmft.batches.grouping import Layout
 from llmft.batches.sample import IGNORED, TokenSequence
-from llmft.data.kinds import Kind, as_row
-
-Microbatch = dict[str, Any]
-
-# A rank with no sequences left still has to take part in each gather and reduction. Its loss is given no weight.
-_FILLER = TokenSequence(np.zeros(2, np.int32), np.array([IGNORED, 3], np.int32))
 
 
-def collate(
-    sequences: Sequence[TokenSequence], layout: Layout, row_multiple: int = 1, kind: Kind = Kind.CAUSAL
-) -> Microbatch:
-    """A packed row's length is rounded up to `row_multiple`. With no sequences, the microbatch is a filler."""
-    present = sequences or [_FILLER]
-    batch = _packed(present, row_multiple) if layout is Layout.PACKED else _padded(present, kind)
-    return batch | {
-        "target_positions": target_positions(batch["labels"], kind),
-        "num_examples": len(sequences),
-        "num_tokens": sum(map(len, sequences)),
-        "num_targets": sum(sequence.num_targets for sequence in sequences),
-    }
+class Layout(enum.Enum):
+    """How the examples of a microbatch reach the model, from the fastest way to the safest."""
+
+    PACKED = "packed"
+    PADDED = "padded"
+    SINGLE = "one example at a time"
 
 
-def target_positions(labels: torch.Tensor, kind: Kind) -> torch.Tensor:
+class Microbatch(TypedDict, total=False):
+    """A plain batch of transformers' is one too."""
+
+    input_ids: torch.Tensor
+    labels: torch.Tensor
+    attention_mask: torch.Tensor
+    target_positions: torch.Tensor
     """The flat positions whose output is trained."""
-    is_trained = labels != IGNORED
-    if kind is Kind.CAUSAL:
-        is_trained = torch.nn.functional.pad(is_trained[:, 1:], (0, 1))
-    return is_trained.flatten().nonzero().squeeze(1)
+    target_ids: torch.Tensor
+    """An encoder-decoder's target, in a batch without labels."""
+    # In a packed row:
+    position_ids: torch.Tensor
+    boundaries: torch.Tensor
+    example_lengths: list[int]
+    # For each sample:
+    answer_targets: list[list[int]]
+    numbers: list[float]
+    # Of the whole, and all 0 for a filler:
+    num_examples: int
+    num_tokens: int
+    num_targets: int
+    weight: float
+    # Its place in the step:
+    is_first: bool
+    is_last: bool
 
 
-def _packed(sequences: Sequence[TokenSequence], row_multiple: int) -> Microbatch:
+def packed(sequences: Sequence[TokenSequence], row_multiple: int) -> Microbatch:
+    """One row, whose length is rounded up to `row_multiple`."""
     lengths = [len(sequence) for sequence in sequences]
     spare = -sum(lengths) % row_multiple
     labels = _row([sequence.labels for sequence in sequences], spare, IGNORED)
@@ -57,8 +65,7 @@ def _packed(sequences: Sequence[TokenSequence], row_multiple: int) -> Microbatch
     }
 
 
-def _padded(sequences: Sequence[TokenSequence], kind: Kind) -> Microbatch:
-    rows = [as_row(sequence, kind) for sequence in sequences]
+def padded(rows: Sequence[dict[str, np.ndarray]]) -> Microbatch:
     inputs = [row["input_ids"] for row in rows]
     return {
         "input_ids": _rows(inputs, 0),

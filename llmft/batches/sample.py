@@ -1,5 +1,6 @@
 """What a row becomes: one example, the unit that steps are made of."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Self
 
@@ -7,7 +8,7 @@ import numpy as np
 
 IGNORED = -100
 # In place of a later sequence's first label, which is never a target. Prepared shards hold it.
-_NEW_SEQUENCE = -2
+_NEW_SEQUENCE, _NEW_ANSWER = -2, -3
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,19 +30,33 @@ class TokenSequence:
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """It has several sequences where a chat's template rewrites the history."""
+    """It has several sequences where a row has several answers, or a chat's template rewrites the history."""
 
     sequences: tuple[TokenSequence, ...]
     continues: bool = False
     """Whether it is a later piece of the document that the sample before it is from."""
+    answer_starts: tuple[int, ...] = ()
+    """Where in `sequences` each answer after the first begins."""
+    number: float = 0
+    """The row's own, such as a label or a margin."""
 
     @classmethod
-    def from_flat(cls, input_ids: np.ndarray, labels: np.ndarray, continues: bool = False) -> Self:
+    def of_answers(cls, answers: list[list[TokenSequence]], number: float = 0) -> Self:
+        starts = tuple(itertools.accumulate(map(len, answers[:-1])))
+        return cls(tuple(itertools.chain(*answers)), answer_starts=starts, number=number)
+
+    @classmethod
+    def from_flat(cls, input_ids: np.ndarray, labels: np.ndarray, continues: bool = False, number: float = 0) -> Self:
         """The reverse of `input_ids` and `labels`."""
-        if not len(starts := np.flatnonzero(labels == _NEW_SEQUENCE)):
-            return cls((TokenSequence(input_ids, labels),), continues)
-        labels = np.where(labels == _NEW_SEQUENCE, IGNORED, labels)
-        return cls(tuple(map(TokenSequence, np.split(input_ids, starts), np.split(labels, starts))), continues)
+        if not len(starts := np.flatnonzero(is_mark := (labels == _NEW_SEQUENCE) | (labels == _NEW_ANSWER))):
+            return cls((TokenSequence(input_ids, labels),), continues, (), number)
+        parts = np.split(input_ids, starts), np.split(np.where(is_mark, IGNORED, labels), starts)
+        answer_starts = 1 + np.flatnonzero(labels[starts] == _NEW_ANSWER)
+        return cls(tuple(map(TokenSequence, *parts)), continues, tuple(answer_starts.tolist()), number)
+
+    @property
+    def answers(self) -> list[tuple[TokenSequence, ...]]:
+        return [self.sequences[start:end] for start, end in itertools.pairwise([0, *self.answer_starts, None])]
 
     def __len__(self) -> int:
         return sum(map(len, self.sequences))
@@ -63,8 +78,8 @@ class Sample:
     def labels(self) -> np.ndarray:
         """The same, with a mark where a later sequence starts."""
         labels = np.concatenate([sequence.labels for sequence in self.sequences])
-        if len(self.sequences) > 1:
-            labels[np.cumsum([len(sequence) for sequence in self.sequences[:-1]])] = _NEW_SEQUENCE
+        for number, start in enumerate(itertools.accumulate(map(len, self.sequences[:-1])), 1):
+            labels[start] = _NEW_ANSWER if number in self.answer_starts else _NEW_SEQUENCE
         return labels
 
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from llmft.checkpoint import manifest, write_shards
 from llmft.checkpoint.staging import Staging
@@ -16,7 +16,6 @@ from llmft.checkpoint.tree import Tensors
 from llmft.config.run_files import METRICS
 from llmft.hardware.device_memory import host_memory_a_rank
 from llmft.parallel import ranks
-from llmft.run.folder import RunFolder
 from llmft.runtime.console import say
 from llmft.runtime.errors import RunError
 from llmft.storage.folders import Storage, files_in, storage_errors
@@ -38,10 +37,20 @@ class Contents:
     """Of an earlier checkpoint that must stay."""
 
 
+class Home(Protocol):
+    """A run's folder."""
+
+    checkpoints: Storage
+
+    def require_claim(self) -> None: ...
+
+    def upload_metrics(self, metrics: bytes) -> None: ...
+
+
 class Saver:
     """Every rank makes one and calls its methods together. `keep` is -1 to keep every checkpoint."""
 
-    def __init__(self, folder: RunFolder, keep: int, damaged: Collection[int] = (), may_stage: bool = True):
+    def __init__(self, folder: Home, keep: int, damaged: Collection[int] = (), may_stage: bool = True):
         self._folder = folder
         self._checkpoints = folder.checkpoints
         self._keep = keep

@@ -6,8 +6,8 @@ import math
 import sys
 
 from llmft.config.validate import check_location
+from llmft.runtime.console import quieten_libraries
 from llmft.runtime.errors import ConfigError
-from llmft.training.main import quieten_libraries
 
 _SOURCE = "RUN_OR_FOLDER"
 
@@ -29,7 +29,6 @@ def run(arguments: argparse.Namespace) -> int:
     if not prompt.strip():
         raise ConfigError("PROMPT: it is empty; write something for the model to answer.")
     # Imported only now, so that `llmft --help` answers at once.
-    from llmft.data.kinds import Kind
     from llmft.inference.exported import ExportedModel
     from llmft.run.result import local_result
 
@@ -38,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr):
         folder, base = local_result(arguments.source, _SOURCE, arguments.base, arguments.trust_remote_code)
         model = ExportedModel(folder, base, arguments.trust_remote_code)
-    if model.kind is not Kind.MASKED:
+    if not model.kind.hides_tokens:
         options = arguments.system, arguments.raw, arguments.max_new_tokens, arguments.temperature
         text, is_cut = model.reply(prompt, *options)
         print(text)

@@ -5,12 +5,10 @@ import contextlib
 import io
 import json
 import sys
-from typing import Any
 
 from llmft.cli.train import add_config_arguments
-from llmft.config import Config, load_config
+from llmft.config import load_config
 from llmft.runtime.errors import ConfigError
-from llmft.training.main import quieten_libraries
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,39 +24,17 @@ def run(arguments: argparse.Namespace) -> int:
     # Imported only now, so that a wrong config fails at once.
     from llmft.data.sets import masking_of
     from llmft.dry_run import preview
+    from llmft.dry_run.preflight import DryRun
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
-        data, tokenizer, kind = read_data(config, checks_training=True)
-        dataset = preview.sampled(data)
+        job = DryRun(config)
+        job.check_as_training_would()
+        dataset, tokenizer, kind = preview.sampled(job.datasets["train_loader"]), job.tokenizer, job.kind
     examples = preview.first_examples(dataset, arguments.limit, masking_of(config, "train_loader", tokenizer, kind))
     if arguments.json:
-        print(json.dumps(preview.as_json(dataset, examples, kind)))
+        print(json.dumps(preview.as_json(dataset, examples, kind, job.keys)))
     else:
         preview.show(dataset, examples, kind, tokenizer)
     return 0
-
-
-def read_data(config: Config, checks_training: bool = False) -> tuple[Any, Any, Any]:
-    """The training set, the tokenizer and the model's kind."""
-    from llmft.data.sets import build_datasets, read_dataset
-    from llmft.data.tokenize.loading import load_tokenizer
-    from llmft.model.kinds import model_class
-    from llmft.model.loading.architecture import load_architecture, resolve_max_seq_len
-
-    quieten_libraries()
-    for notice in config.notices:
-        print(notice)
-    architecture = load_architecture(config.model)
-    kind = model_class(config.model, architecture).kind
-    config.max_seq_len = resolve_max_seq_len(architecture, config.max_seq_len, kind)
-    tokenizer = load_tokenizer(config)
-    datasets = build_datasets(
-        config, lambda loader, key: read_dataset(config, loader, key, tokenizer, architecture, kind)
-    )
-    if checks_training:
-        from llmft.dry_run.preflight import check_as_training_would
-
-        check_as_training_would(config, architecture, kind, tokenizer, datasets)
-    return datasets["train_loader"], tokenizer, kind

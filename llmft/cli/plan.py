@@ -9,8 +9,8 @@ import sys
 from llmft.cli.train import add_config_arguments
 from llmft.config import load_config
 from llmft.config.size import parse_size
+from llmft.runtime.console import quieten_libraries
 from llmft.runtime.errors import ConfigError
-from llmft.training.main import quieten_libraries
 
 _USUAL_GPUS_A_NODE = 8
 _SPEEDS = {

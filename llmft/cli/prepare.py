@@ -3,7 +3,6 @@
 import argparse
 
 from llmft.cli.export import empty_destination
-from llmft.cli.inspect import read_data
 from llmft.cli.train import add_config_arguments
 from llmft.config import load_config
 from llmft.config.size import parse_size
@@ -25,10 +24,14 @@ def run(arguments: argparse.Namespace) -> int:
     # Imported only now, so that a wrong config fails at once.
     from llmft.data.sets import one_epoch
     from llmft.data.shards.prepared import write_shards
+    from llmft.dry_run.preflight import DryRun
     from llmft.storage.folders import storage_errors
 
     destination = empty_destination(arguments.out)
-    data, tokenizer, kind = read_data(config)
+    job = DryRun(config)
+    if job.keys.names:
+        raise ConfigError(f"objective.name: shards cannot hold its {job.keys.names[0]}; train on the rows as they are.")
+    data, tokenizer, kind = job.datasets["train_loader"], job.tokenizer, job.kind
     settings = config.train_loader.dataset
     examples = one_epoch(data, config.seed if settings.shuffle else None)
     destination.discard_draft()
@@ -36,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
         with storage_errors(RunError, f"cannot write {destination}", "mend that, empty it and run the command again"):
             draft = destination.draft()
             count = write_shards(
-                examples, lambda: data.account, tokenizer, kind, settings.target_responses, draft, shard_bytes
+                examples, lambda: data.summary, tokenizer, kind, settings.target_responses, draft, shard_bytes
             )
             destination.commit("index.json")
     finally:

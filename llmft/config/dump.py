@@ -12,8 +12,9 @@ from llmft.config.types import Component
 from llmft.runtime.redaction import REDACTED, hide, redacted, secrets_in
 
 # Their values go to other people's code, so any of them may be a secret.
-_FREE_SECTIONS = {"variables", "algorithms", "callbacks", "loggers", "kwargs", "hf_kwargs", "optimizer", "scheduler"}
-_OWN_ARGUMENTS = {("optimizer", "name"), ("scheduler", "name"), ("scheduler", "t_warmup"), ("scheduler", "t_max")}
+_COMPONENTS = ("objective", "optimizer", "scheduler")
+_FREE_SECTIONS = {"variables", "algorithms", "callbacks", "loggers", "kwargs", "hf_kwargs", *_COMPONENTS}
+_OWN_ARGUMENTS = {*((key, "name") for key in _COMPONENTS), ("scheduler", "t_warmup"), ("scheduler", "t_max")}
 _VARIABLE = re.compile(r"\bvariables((?:\.[\w-]+)*)")
 _RELATIVE = re.compile(r"\$\{\s*(\.+)([\w.-]+)")
 _FROM_THE_ENVIRONMENT = re.compile(r"oc\.env:\s*['\"]?(\w+)")

@@ -55,6 +55,7 @@ class _Resolution:
         self._open: list[int] = []
         self._read: list[str] = []
         self._problem: str | None = None
+        self._known: dict[int, tuple[Any, int, list[str]]] = {}
 
     def plain(self, section: Any, place: Place) -> Any:
         values = {}
@@ -75,7 +76,14 @@ class _Resolution:
         return values if isinstance(section, DictConfig) else list(values.values())
 
     def value_of(self, number: int) -> Any:
+        """Each text is resolved once, which takes milliseconds, but counts wherever it is used."""
+        if number in self._known:
+            value, values, read = self._known[number]
+            self._values, self._read = self._values + values, self._read + read
+            self._count(value if isinstance(value, str) else repr(value), 0)
+            return value
         parent, key, text = self._texts[number]
+        values_before, read_before = self._values, len(self._read)
         self._read.append(text)
         # In its own place, since a reference may be relative.
         parent[key] = text
@@ -84,6 +92,7 @@ class _Resolution:
             self._count(None, len(self._open))
             value = parent[key]
             self._count(value if isinstance(value, str) else repr(value), 0)
+            self._known[number] = value, self._values - values_before, self._read[read_before:]
             return value
         finally:
             self._open.pop()

@@ -24,7 +24,7 @@ from llmft.config.types import (
     Weight,
 )
 
-OWN_TEMPLATE = "chatml"
+OWN_TEMPLATE, SUPERVISED = "chatml", "sft"
 
 Auto = Literal["auto"]
 ShardingStrategy = Literal["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "NO_SHARD"]
@@ -161,7 +161,7 @@ class EarlyStoppingConfig:
 
 
 @dataclass(kw_only=True)
-class Config:
+class TrainingConfig:
     variables: dict[str, Any] = field(default_factory=dict)
     run_name: Text | None = None
     seed: Seed = 17
@@ -179,14 +179,13 @@ class Config:
 
     model: ModelConfig
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
+    objective: Component = field(default_factory=lambda: Component(SUPERVISED))
 
     train_loader: LoaderConfig
     eval_loader: LoaderConfig | None = None
     eval_interval: Interval = "1ep"
     eval_first: bool = False
     samples: SamplesConfig | None = None
-    keep_best: bool | None = None
-    early_stopping: EarlyStoppingConfig | None = None
 
     optimizer: Component = field(default_factory=lambda: Component("adamw", {"lr": 2e-5, "weight_decay": 0}))
     scheduler: Component = field(default_factory=lambda: Component("cosine_with_warmup", {"t_warmup": "0.03dur"}))
@@ -195,7 +194,11 @@ class Config:
     loggers: dict[str, dict[str, Any] | None] = field(default_factory=dict)
 
     fsdp_config: FSDPConfig = field(default_factory=FSDPConfig)
+    export: ExportConfig | None = field(default_factory=ExportConfig)
 
+
+@dataclass(kw_only=True)
+class SavingConfig:
     save_folder: Text
     save_interval: SaveInterval = "500ba"
     save_num_checkpoints_to_keep: KeepCount = 2
@@ -203,8 +206,16 @@ class Config:
     resume_on_changed_data: bool = False
     load_path: Text | None = None
     load_weights_only: bool = False
-    export: ExportConfig | None = field(default_factory=ExportConfig)
+    keep_best: bool | None = None
+    early_stopping: EarlyStoppingConfig | None = None
 
+    @property
+    def keeps_best(self) -> bool:
+        return bool(self.keep_best or self.early_stopping)
+
+
+@dataclass(kw_only=True)
+class Config(SavingConfig, TrainingConfig):
     def __post_init__(self) -> None:
         self.run_name = self.run_name or Path(self.save_folder).resolve().name
         # These are no keys.
@@ -213,10 +224,6 @@ class Config:
         self.references: dict[Place, Reference] = {}
         self.commits: dict[str, str] = {}
         """Of each hub repository that the run reads, by its name."""
-
-    @property
-    def keeps_best(self) -> bool:
-        return bool(self.keep_best or self.early_stopping)
 
     def loaders(self) -> dict[str, LoaderConfig]:
         """The loaders that are set, by their keys."""

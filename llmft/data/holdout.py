@@ -5,12 +5,13 @@ import dataclasses
 import numpy as np
 
 from llmft.data.store.dataset import Dataset
+from llmft.data.tokenize.summary import Summary
 from llmft.runtime.errors import ConfigError
 
 
 def hold_out(dataset: Dataset, amount: float, seed: int) -> tuple[Dataset, Dataset]:
     """The training and the evaluation set. `amount` is a fraction or a count of examples. Copies stay together."""
-    entries = dataset.examples.entries
+    entries = dataset.entries
     count = int(amount) if amount >= 1 else max(1, round(amount * len(entries)))
     _, firsts, groups, sizes = np.unique(entries["digest"], return_index=True, return_inverse=True, return_counts=True)
     if count >= len(entries) or len(sizes) == 1:
@@ -24,10 +25,10 @@ def hold_out(dataset: Dataset, amount: float, seed: int) -> tuple[Dataset, Datas
     rows = np.cumsum(~entries["continues"]) - 1
     in_training = np.isin(rows, rows[~is_held])
     held_rows = int((~entries["continues"] & ~in_training).sum())
-    account = dataclasses.replace(
-        dataset.account, held_out=held_rows, pieces_held_out=int((is_held & in_training).sum())
+    summary = dataclasses.replace(
+        dataset.summary, held_out=held_rows, pieces_held_out=int((is_held & in_training).sum())
     )
-    return Dataset(dataset.examples[~is_held], account), Dataset(dataset.examples[is_held])
+    return dataset.part(~is_held, summary), dataset.part(is_held, Summary(read=int(is_held.sum())))
 
 
 def _filling(order: np.ndarray, sizes: np.ndarray, count: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Reads and tokenises a dataset, unless the cache has it from the very same content and settings."""
+"""A row's whole way: read, shape, tokenize, store. The cache spares it for the very same content and settings."""
 
 import functools
 import hashlib
@@ -13,24 +13,20 @@ from typing import IO, Any
 
 import rich.progress
 from rich.console import Console
-from transformers import PreTrainedTokenizerBase
 
-from llmft.config.schema import DatasetConfig
-from llmft.data.kinds import Kind
 from llmft.data.read.files import kind_of, read_records
 from llmft.data.read.folders import find_files
 from llmft.data.read.hub_datasets import hub_source
 from llmft.data.read.lines import Reading
 from llmft.data.read.values import RowError, plain_key
 from llmft.data.shape.rows import KEYS
-from llmft.data.store.arrays import flattened
-from llmft.data.store.cache import Piece, cache_folder, cached
-from llmft.data.store.dataset import Dataset
+from llmft.data.store.cache import Piece, cached
+from llmft.data.store.dataset import Dataset, flattened
 from llmft.data.tokenize.loading import whole_tokenizer
-from llmft.data.tokenize.other_kinds import TOKENISERS
-from llmft.data.tokenize.samples import Tokeniser
-from llmft.data.tokenize.summary import Account
-from llmft.data.workers import map_in_order, usable_cores
+from llmft.data.tokenize.samples import SampleMaker
+from llmft.data.tokenize.summary import Summary
+from llmft.data.workers import map_in_order
+from llmft.runtime.cache import cache_folder
 from llmft.runtime.errors import ConfigError
 
 _CHUNK_BYTES = 2**18
@@ -39,62 +35,52 @@ _LIBRARIES = ("jinja2", "pyarrow", "tokenizers", "transformers")
 Records = Iterable[tuple[str, Any]]
 
 
-def load_dataset(
-    config: DatasetConfig,
-    key: str,
-    tokenizer: PreTrainedTokenizerBase | None,
-    *,
-    max_seq_len: int,
-    vocab_size: int,
-    workers: int | None = None,
-    kind: Kind = Kind.CAUSAL,
-) -> Dataset:
-    """For the config's section `key`, which names a `path` or an `hf_name`. By default on every core."""
-    tokeniser = TOKENISERS[kind](config, key, tokenizer, max_seq_len=max_seq_len, vocab_size=vocab_size)
+def load_dataset(maker: SampleMaker, workers: int | None = None) -> Dataset:
+    """For a section that names a `path` or an `hf_name`. By default on every core."""
+    config, key = maker.config, maker.key
     source = find_files(config.path, f"{key}.path") if config.path else hub_source(config, key)
     if config.encoding and not (isinstance(source, list) and {*map(kind_of, source)} - {".parquet", ".xlsx"}):
         raise ConfigError(f"{key}.encoding: it is for text files that llmft reads itself, and here is none; remove it.")
-    records = _records_of(source, config) if isinstance(source, list) else source
-    workers = usable_cores() if workers is None else workers
+    records = _records_of(source, maker) if isinstance(source, list) else source
     if isinstance(source, list) and config.preprocessing_fn is None:
-        dataset = _from_files(tokeniser, source, records, workers)
+        dataset = _from_files(maker, source, records, workers)
     else:
-        dataset = _from_rows(tokeniser, records, workers)
-    tokeniser.require_targets(dataset.account, str(config.path or config.hf_name))
+        dataset = _from_rows(maker, records, workers)
+    maker.require_targets(dataset.summary, str(config.path or config.hf_name))
     return dataset
 
 
-def _records_of(files: list[Path], config: DatasetConfig) -> Records:
-    reading = Reading(KEYS | set(map(plain_key, config.columns.values())), config.encoding)
+def _records_of(files: list[Path], maker: SampleMaker) -> Records:
+    reading = Reading({*KEYS, *maker.keys.names, *map(plain_key, maker.config.columns.values())}, maker.config.encoding)
     for file in files:
         yield from read_records(file, reading)
 
 
-def _from_files(tokeniser: Tokeniser, files: list[Path], records: Records, workers: int) -> Dataset:
+def _from_files(maker: SampleMaker, files: list[Path], records: Records, workers: int | None) -> Dataset:
     before = _contents(files)
 
     def make() -> Iterator[Piece]:
-        yield from _tokenised(tokeniser, _chunks(records), workers)
+        yield from _tokenised(maker, _chunks(records), workers)
         if _contents(files) != before:
-            raise ConfigError(f"{tokeniser.key}: a file changed while it was read; run again when it is finished.")
+            raise ConfigError(f"{maker.key}: a file changed while it was read; run again when it is finished.")
 
-    return cached(_cache_key(tokeniser, before), make)
+    return cached(_cache_key(maker, before), make)
 
 
-def _from_rows(tokeniser: Tokeniser, records: Records, workers: int) -> Dataset:
+def _from_rows(maker: SampleMaker, records: Records, workers: int | None) -> Dataset:
     """Nothing says when a function or a library would give other rows, so the rows themselves are the key."""
     digest = hashlib.sha256()
 
     def rows() -> Records:
         for place, record in records:
-            row = place, tokeniser.row(place, record)
+            row = place, maker.row(place, record)
             digest.update(ascii(row).encode())
             yield row
 
     with tempfile.TemporaryFile(dir=cache_folder("tokens")) as spool:
-        for chunk in _with_progress(_chunks(rows()), f"Reading {tokeniser.key}"):
+        for chunk in _with_progress(_chunks(rows()), f"Reading {maker.key}"):
             pickle.dump(chunk, spool)
-        return cached(_cache_key(tokeniser, digest.hexdigest()), lambda: _tokenised(tokeniser, _read(spool), workers))
+        return cached(_cache_key(maker, digest.hexdigest()), lambda: _tokenised(maker, _read(spool), workers))
 
 
 def _read(spool: IO[bytes]) -> Iterator[list[bytes]]:
@@ -116,13 +102,13 @@ def _contents(files: list[Path]) -> list[tuple[str, str]]:
     return contents
 
 
-def _cache_key(tokeniser: Tokeniser, content: Any) -> str:
+def _cache_key(maker: SampleMaker, content: Any) -> str:
     parts = [
         content,
-        tokeniser.settings(),
-        tokeniser.config.bad_rows,
-        tokeniser.config.encoding,
-        whole_tokenizer(tokeniser.tokenizer),
+        maker.settings(),
+        maker.config.bad_rows,
+        maker.config.encoding,
+        whole_tokenizer(maker.tokenizer),
         _software(),
     ]
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
@@ -130,7 +116,7 @@ def _cache_key(tokeniser: Tokeniser, content: Any) -> str:
 
 @functools.cache
 def _software() -> list[str]:
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
     return [hashlib.sha256(sources).hexdigest(), sys.version, *map(importlib.metadata.version, _LIBRARIES)]
 
 
@@ -149,15 +135,15 @@ def _chunks(records: Records) -> Iterator[list[bytes]]:
     yield chunk
 
 
-def _tokenised(tokeniser: Tokeniser, chunks: Iterator[list[bytes]], workers: int) -> Iterator[Piece]:
+def _tokenised(maker: SampleMaker, chunks: Iterator[list[bytes]], workers: int | None) -> Iterator[Piece]:
     def tokenise(chunk: list[bytes]) -> Piece:
-        account, examples = Account(), []
+        summary, examples = Summary(), []
         for place, record in map(pickle.loads, chunk):
-            row = tokeniser.row(place, record) if isinstance(record, dict | RowError) else record
-            examples += tokeniser.examples(place, row, account)
-        return *flattened(examples), account
+            row = maker.row(place, record) if isinstance(record, dict | RowError) else record
+            examples += maker.examples(place, row, summary)
+        return *flattened(examples), summary
 
-    return map_in_order(tokenise, _with_progress(chunks, f"Tokenising {tokeniser.key}"), workers)
+    return map_in_order(tokenise, _with_progress(chunks, f"Tokenising {maker.key}"), workers)
 
 
 def _with_progress(chunks: Iterator[list[bytes]], title: str) -> Iterator[list[bytes]]:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
@@ -11,16 +12,18 @@ from llmft.batches.sample import Sample
 from llmft.config import Config
 from llmft.config.schema import DatasetConfig, LoaderConfig
 from llmft.data.holdout import hold_out
-from llmft.data.kinds import Kind, Masking
 from llmft.data.pipeline import load_dataset
+from llmft.data.shape.answers import ObjectiveKeys
 from llmft.data.shards.order import counts_an_epoch
 from llmft.data.shards.source import Shards
 from llmft.data.steps.dealing import BaseSteps, Steps
 from llmft.data.steps.mixture import MixedSteps, Mixture, Source
 from llmft.data.store.dataset import Dataset
 from llmft.data.tokenize.loading import borrowed_token_ids
-from llmft.data.tokenize.other_kinds import TOKENISERS
+from llmft.data.tokenize.other_kinds import MAKERS
 from llmft.data.tokenize.row_warnings import warn_about_overlap
+from llmft.kinds import Kind
+from llmft.kinds.masked import Masking
 from llmft.runtime.console import say
 from llmft.runtime.errors import ConfigError
 
@@ -35,18 +38,18 @@ def read_dataset(
     tokenizer: PreTrainedTokenizerBase | None,
     architecture: PretrainedConfig,
     kind: Kind,
+    keys: ObjectiveKeys,
 ) -> Data:
-    if loader.dataset.mlm_probability is not None and kind is not Kind.MASKED:
+    if loader.dataset.mlm_probability is not None and not kind.hides_tokens:
         raise ConfigError(f"{key}.dataset.mlm_probability: {kind.words} models hide no tokens; remove it.")
     assert config.max_seq_len is not None
     vocab_size = max([architecture.get_text_config().vocab_size, *(id_ + 1 for id_ in borrowed_token_ids(tokenizer))])
-    limits = {"max_seq_len": config.max_seq_len, "vocab_size": vocab_size}
+    shared: dict[str, Any] = {"max_seq_len": config.max_seq_len, "vocab_size": vocab_size, "keys": keys}
 
     def read(section: DatasetConfig, key: str) -> Dataset | Shards:
-        if section.local or section.remote:
-            return Shards(TOKENISERS[kind](section, key, tokenizer, **limits))
+        maker = MAKERS[kind](section, key, tokenizer, **shared)
         workers = None if loader.num_workers == "auto" else loader.num_workers
-        return load_dataset(section, key, tokenizer, **limits, workers=workers, kind=kind)
+        return Shards(maker) if section.local or section.remote else load_dataset(maker, workers)
 
     key, streams = f"{key}.dataset", loader.dataset.streams
     if streams is None:
@@ -70,14 +73,14 @@ def build_datasets(config: Config, build: Callable[[LoaderConfig, str], Data]) -
         assert isinstance(whole, Dataset)
         datasets["train_loader"], datasets["eval_loader"] = hold_out(whole, amount, config.seed)
     for key, dataset in datasets.items():
-        say(summary(key, dataset))
-        dataset.account.findings.warn(f"{key}.dataset")
+        say(summary_line(key, dataset))
+        dataset.summary.findings.warn(f"{key}.dataset")
     if "eval_loader" in datasets:
         warn_about_overlap(*(_known_digests(datasets[key]) for key in ("train_loader", "eval_loader")))
     return datasets
 
 
-def summary(key: str, dataset: Data) -> str:
+def summary_line(key: str, dataset: Data) -> str:
     return f"{'Training' if key == 'train_loader' else 'Evaluation'} data: {dataset.describe()}"
 
 
@@ -97,7 +100,7 @@ def steps_of(config: Config, dataset: Data, key: str, architecture: PretrainedCo
 
 
 def masking_of(config: Config, key: str, tokenizer: PreTrainedTokenizerBase | None, kind: Kind) -> Masking | None:
-    if kind is not Kind.MASKED:
+    if not kind.hides_tokens:
         return None
     own, trainings = (config.loaders().get(name, config.train_loader).dataset for name in (key, "train_loader"))
     probability = own.mlm_probability or trainings.mlm_probability or _USUAL_MLM_PROBABILITY
@@ -108,7 +111,7 @@ def masking_of(config: Config, key: str, tokenizer: PreTrainedTokenizerBase | No
 def one_epoch(data: Data, seed: int | None = None) -> Iterator[Sample]:
     """In file order, unless there is a `seed` and weights leave a choice of rows. With shards, on every rank."""
     if isinstance(data, Dataset):
-        yield from data.examples
+        yield from data
         return
     data.open()
     has_choice = any(source.count % len(source.data) for source in data.sources)
@@ -123,12 +126,12 @@ def used_tokens(data: Data) -> np.ndarray | None:
     if isinstance(data, Mixture) and data.has_shards:
         return None
     parts = [source.data for source in data.sources] if isinstance(data, Mixture) else [data]
-    pieces = (piece for part in parts if isinstance(part, Dataset) for piece in part.examples.token_pieces())
+    pieces = (piece for part in parts if isinstance(part, Dataset) for piece in part.token_pieces())
     found = [np.flatnonzero(np.bincount(piece[piece >= 0])) for piece in pieces]
     return np.unique(np.concatenate([np.empty(0, np.int64), *found]))
 
 
 def _known_digests(data: Data) -> np.ndarray:
     parts = [source.data for source in data.sources] if isinstance(data, Mixture) else [data]
-    known = [part.examples.entries["digest"] for part in parts if isinstance(part, Dataset)]
+    known = [part.entries["digest"] for part in parts if isinstance(part, Dataset)]
     return np.concatenate([np.empty(0, np.uint64), *known])

@@ -21,16 +21,16 @@ Result = TypeVar("Result")
 # One process reads the file, and cannot feed more than this.
 _MOST_WORKERS = 16
 _ITEMS_WITHOUT_WORKERS = 2
-_inherited: list[Callable[[Any], Any]] = []
 
 
-def usable_cores() -> int:
+def _usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, _MOST_WORKERS)
 
 
-def map_in_order(function: Callable[[Item], Result], items: Iterator[Item], workers: int) -> Iterator[Result]:
+def map_in_order(function: Callable[[Item], Result], items: Iterator[Item], workers: int | None) -> Iterator[Result]:
     """Only items and results are pickled. An error is that of the first item to have one."""
+    workers = _usable_cores() if workers is None else workers
     yield from map(function, itertools.islice(items, _ITEMS_WITHOUT_WORKERS if workers > 1 else None))
     # Or the tokenizers library warns of the fork in every worker.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -56,7 +56,7 @@ def map_in_order(function: Callable[[Item], Result], items: Iterator[Item], work
 
 
 def _start(function: Callable[[Any], Any], parent: int) -> None:
-    _inherited[:] = [function]
+    vars(multiprocessing.current_process())["task"] = function
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
 
@@ -70,4 +70,4 @@ def _start(function: Callable[[Any], Any], parent: int) -> None:
 
 
 def _call(item: Any) -> Any:
-    return _inherited[0](item)
+    return vars(multiprocessing.current_process())["task"](item)

@@ -7,24 +7,19 @@ import math
 from typing import Any
 
 import torch
-from transformers import PretrainedConfig
 
 from llmft.config import Config
 from llmft.config.size import shown
-from llmft.data.tokenize.loading import borrowed_token_ids, load_tokenizer
+from llmft.data.tokenize.loading import load_tokenizer
 from llmft.dry_run.step_time import Speeds, step_time
 from llmft.hardware.precision import PRECISIONS
 from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import Forecast, Machine, expected_footprint, forecast, remedies
-from llmft.model.kinds import model_class
-from llmft.model.loading.architecture import load_architecture, resolve_max_seq_len
-from llmft.model.loading.weights import empty_model
-from llmft.model.lora.adapter import add_adapter
 from llmft.optim.optimizers import check_optimizer, state_bytes
 from llmft.optim.streamed import require_row_by_row
-from llmft.runtime.console import muted
 from llmft.runtime.errors import ConfigError
 from llmft.sharding.plan import build_fsdp_plan
+from llmft.training.blueprint import Blueprint
 
 _LORA = {"peft_type": "LORA", "r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 _LORA_OVERRIDES = tuple(f"model.peft_config.{key}={value}" for key, value in _LORA.items())
@@ -34,16 +29,14 @@ Report = dict[str, Any]
 
 def plan_memory(config: Config, gpus: int, machine: Machine, speeds: Speeds | None = None) -> Report:
     """It takes every example to be of `max_seq_len`, and the GPUs to have bf16 and flash attention."""
-    architecture = load_architecture(config.model)
-    kind = model_class(config.model, architecture).kind
-    config = dataclasses.replace(config, max_seq_len=resolve_max_seq_len(architecture, config.max_seq_len, kind))
+    blueprint = Blueprint(config := copy.copy(config))
     machine = dataclasses.replace(machine, flops=speeds.usual_flops) if speeds else machine
-    footprint = _footprint(config, architecture, gpus, machine)
+    footprint = _footprint(config, blueprint, gpus, machine)
     share = math.ceil(config.global_train_batch_size / gpus) * footprint.longest
     given = forecast(config, footprint, machine, share)
     ways = [] if given.fits else remedies(config, footprint, machine, share)
     if not given.fits and not ways:
-        ways = _with_an_adapter(config, architecture, gpus, machine, share)
+        ways = _with_an_adapter(config, blueprint, gpus, machine, share)
     fitting = [given] if given.fits else ways
     return _summary(given) | {
         "modelled_step_seconds": step_time(fitting[0], share, speeds) if speeds and fitting else None,
@@ -80,16 +73,11 @@ def as_text(report: Report) -> str:
     return "\n".join([*lines, *_step_time(report, "With the first, a step")])
 
 
-def _footprint(config: Config, architecture: PretrainedConfig, gpus: int, machine: Machine) -> Footprint:
+def _footprint(config: Config, blueprint: Blueprint, gpus: int, machine: Machine) -> Footprint:
     assert config.max_seq_len is not None
     dtype = PRECISIONS.get(config.precision, torch.bfloat16)
-    kind = model_class(config.model, architecture).kind
-    with muted("transformers"):
-        model = empty_model(architecture, kind, config.model.trust_remote_code)
-    if config.model.peft_config is not None:
-        borrows = config.tokenizer.chat_template not in ("auto", "none")
-        new_tokens = borrowed_token_ids(load_tokenizer(config)) if borrows else ()
-        add_adapter(model, config.model, kind, dtype, torch.device("meta"), new_tokens)
+    adds_tokens = config.model.peft_config is not None and config.tokenizer.chat_template not in ("auto", "none")
+    model = blueprint.empty_model(config.model, dtype, load_tokenizer(config) if adds_tokens else None)
     plan = build_fsdp_plan(
         model, config.fsdp_config, world_size=gpus, ranks_per_node=machine.ranks_per_node, compute_dtype=dtype
     )
@@ -102,9 +90,7 @@ def _footprint(config: Config, architecture: PretrainedConfig, gpus: int, machin
     return dataclasses.replace(footprint, flops=machine.flops)
 
 
-def _with_an_adapter(
-    config: Config, architecture: PretrainedConfig, gpus: int, machine: Machine, share: int
-) -> list[Forecast]:
+def _with_an_adapter(config: Config, blueprint: Blueprint, gpus: int, machine: Machine, share: int) -> list[Forecast]:
     """The last resort, since it changes what is trained."""
     ways, lora = [], () if config.model.peft_config else _LORA_OVERRIDES
     for quantization, overrides in [(None, lora), ("nf4", (*lora, "model.quantization=nf4"))]:
@@ -112,7 +98,7 @@ def _with_an_adapter(
             settings: Any = {"peft_config": config.model.peft_config or _LORA, "quantization": quantization}
             changed = dataclasses.replace(config, model=dataclasses.replace(config.model, **settings))
             with contextlib.suppress(ConfigError):
-                footprint = _footprint(changed, copy.deepcopy(architecture), gpus, machine)
+                footprint = _footprint(changed, blueprint, gpus, machine)
                 alone = forecast(changed, footprint, machine, share)
                 for way in [alone] if alone.fits else remedies(changed, footprint, machine, share)[:1]:
                     ways.append(dataclasses.replace(way, overrides=(*overrides, *way.overrides)))

@@ -10,9 +10,11 @@ from rich.text import Text
 from transformers import PreTrainedTokenizerBase
 
 from llmft.batches.sample import IGNORED, Sample, TokenSequence
-from llmft.data.kinds import Kind, MaskedSequence, Masking, as_row
 from llmft.data.sets import Data, one_epoch
+from llmft.data.shape.answers import ObjectiveKeys
 from llmft.data.store.dataset import Dataset
+from llmft.kinds import Kind
+from llmft.kinds.masked import MaskedSequence, Masking
 from llmft.runtime.console import say
 
 _EXAMPLES_OF_SHARDS = 10_000
@@ -27,25 +29,29 @@ def sampled(data: Data) -> Dataset:
         return data
     examples = list(itertools.islice(one_epoch(data), _EXAMPLES_OF_SHARDS))
     if len(examples) == _EXAMPLES_OF_SHARDS:
-        say(f"The first {len(examples):,} examples of an epoch: {data.account.describe()}")
-        data.account.findings.warn(data.key)
-    return Dataset(examples, data.account)
+        say(f"The first {len(examples):,} examples of an epoch: {data.summary.describe()}")
+        data.summary.findings.warn(data.key)
+    return Dataset.of(examples, data.summary)
 
 
 def first_examples(dataset: Dataset, limit: int, masking: Masking | None) -> list[Sample]:
     """As the first epoch has them."""
-    return [masking.of(example, 0) if masking else example for example in dataset.examples[:limit]]
+    return [masking.of(example, 0) if masking else example for example in itertools.islice(dataset, limit)]
 
 
-def as_json(dataset: Dataset, examples: list[Sample], kind: Kind) -> dict[str, Any]:
-    def shown(example: Sample) -> dict[str, Any]:
-        rows = [{name: ids.tolist() for name, ids in as_row(each, kind).items()} for each in example.sequences]
+def as_json(dataset: Dataset, examples: list[Sample], kind: Kind, keys: ObjectiveKeys) -> dict[str, Any]:
+    def of_answer(sequences: tuple[TokenSequence, ...]) -> dict[str, Any]:
+        rows = [{name: ids.tolist() for name, ids in kind.as_row(each).items()} for each in sequences]
         return rows[0] if len(rows) == 1 else {"sequences": rows}
 
-    account = dataset.account
-    counts = {name: getattr(account, name) for name in ("read", "kept", "truncated", "split", "held_out")}
-    # With those of the account's other figures that apply.
-    counts |= {name: value for name, value in account.as_json().items() if name not in ("findings", "stops")}
+    def shown(example: Sample) -> dict[str, Any]:
+        answers, number = list(map(of_answer, example.answers)), {keys.number: example.number} if keys.number else {}
+        return (dict(zip(keys.answers, answers, strict=False)) or answers[0]) | number
+
+    summary = dataset.summary
+    counts = {name: getattr(summary, name) for name in ("read", "kept", "truncated", "split", "held_out")}
+    # With those of the summary's other figures that apply.
+    counts |= {name: value for name, value in summary.as_json().items() if name not in ("findings", "stops")}
     return counts | {"examples": list(map(shown, examples))}
 
 
@@ -54,9 +60,7 @@ def show(dataset: Dataset, examples: list[Sample], kind: Kind, tokenizer: PreTra
     spread = ", ".join(
         f"{name} {np.percentile(lengths, share, method='higher'):,}" for name, share in _PERCENTILES.items()
     )
-    trained = (
-        f"{dataset.examples.entries['targets'].sum():,} {'may be hidden' if kind is Kind.MASKED else 'are trained'}"
-    )
+    trained = f"{dataset.entries['targets'].sum():,} {'may be hidden' if kind.hides_tokens else 'are trained'}"
     console.print(f"Tokens: {lengths.sum():,}, of which {trained}")
     console.print(f"Tokens an example: {spread}")
     for number, example in enumerate(examples, start=1):

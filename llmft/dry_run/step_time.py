@@ -43,9 +43,9 @@ class Traffic:
         gathers = 1 if plan.keeps_gathered_weights else microbatches
         reductions = 1 if plan.reduces_replicas_once else microbatches
         return cls(
-            gathered=(plan.shards > 1) * gathers * (shapes.total.size(size) + for_backward),
-            scattered=(plan.shards > 1) * microbatches * 4 * shapes.total.trained,
-            replicated=(plan.replicas > 1) * reductions * footprint.gradients,
+            gathered=(plan.dims.shards > 1) * gathers * (shapes.total.size(size) + for_backward),
+            scattered=(plan.dims.shards > 1) * microbatches * 4 * shapes.total.trained,
+            replicated=(plan.dims.replicas > 1) * reductions * footprint.gradients,
         )
 
 
@@ -53,7 +53,7 @@ def step_time(outlook: Forecast, share_tokens: int, speeds: Speeds) -> dict[str,
     """In seconds. A step takes the `least` if communication overlaps fully with computing, and the `most` if not."""
     footprint = outlook.footprint
     microbatches = math.ceil(share_tokens / footprint.fullest(outlook.budget).tokens)
-    compute = share_tokens * flops_a_token(footprint) * outlook.time_a_token / (_SHARE_OF_PEAK * speeds.flops)
+    compute = share_tokens * footprint.flops_a_token * outlook.time_a_token / (_SHARE_OF_PEAK * speeds.flops)
     offloaded = footprint.weights + footprint.gradients + footprint.optimizer - footprint.resident
     compute += offloaded / _HOST_BYTES_A_SECOND
     communication = _communication(footprint, microbatches, outlook.machine.ranks_per_node, speeds)
@@ -65,24 +65,14 @@ def step_time(outlook: Forecast, share_tokens: int, speeds: Speeds) -> dict[str,
     }
 
 
-def flops_a_token(footprint: Footprint) -> float:
-    shapes = footprint.shapes
-    # Two each for the output, the input's gradient and, where the weight trains, its own.
-    in_block = shapes.block_products * (4 + 2 * (shapes.block.frozen_bytes == 0))
-    in_head = shapes.vocabulary * shapes.width * (4 + 2 * (shapes.head.frozen_bytes == 0))
-    # Doubled, since it runs at about half the speed of the other products.
-    attention = 2 * 6 * shapes.width * footprint.longest * (shapes.attention_heads > 0)
-    return max(shapes.block_count, 1) * (in_block + attention) + in_head
-
-
 def _communication(footprint: Footprint, microbatches: int, ranks_per_node: int, speeds: Speeds) -> float:
     """Each collective is a ring, which goes at the pace of its slowest link."""
     plan, traffic = footprint.plan, Traffic.of(footprint, microbatches)
     over_all = speeds.node_link
-    if plan.shards * plan.replicas > ranks_per_node:
+    if plan.dims.world_size > ranks_per_node:
         over_all = min(speeds.node_link, speeds.network)
-    among_shards = over_all if plan.shards > ranks_per_node else speeds.node_link
+    among_shards = over_all if plan.dims.shards > ranks_per_node else speeds.node_link
     # Each shard's ring of replicas leaves the node on its own.
-    among_replicas = speeds.network / plan.shards if plan.shards > 1 else over_all
-    sharding = (traffic.gathered + traffic.scattered) * (1 - 1 / plan.shards) / among_shards
-    return sharding + 2 * traffic.replicated * (1 - 1 / plan.replicas) / among_replicas
+    among_replicas = speeds.network / plan.dims.shards if plan.dims.shards > 1 else over_all
+    sharding = (traffic.gathered + traffic.scattered) * (1 - 1 / plan.dims.shards) / among_shards
+    return sharding + 2 * traffic.replicated * (1 - 1 / plan.dims.replicas) / among_replicas

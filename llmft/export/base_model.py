@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from llmft.checkpoint.load import Checkpoint
 from llmft.config import Config
 from llmft.config.schema import ModelConfig
-from llmft.data.kinds import Kind
+from llmft.kinds import CAUSAL, KINDS, Kind
 from llmft.model.build import build_model
 from llmft.model.loading.architecture import load_architecture
 from llmft.model.loading.fingerprint import model_fingerprint
@@ -30,7 +30,7 @@ def describe_base(config: Config, adapter: Adapter) -> dict[str, Any]:
 
 
 def stored_kind(checkpoint: Checkpoint) -> Kind:
-    return Kind(checkpoint.state.get("kind", Kind.CAUSAL.value))
+    return KINDS[checkpoint.state.get("kind", CAUSAL.name)]
 
 
 def stored_row_tokens(checkpoint: Checkpoint | None) -> list[int]:

@@ -11,16 +11,14 @@ import yaml
 from llmft.config import Config
 from llmft.config.dump import dump_config
 from llmft.config.schema import DatasetConfig, SourceConfig
-from llmft.data.kinds import Kind
-from llmft.run.identity import Identity
+from llmft.kinds import Kind
 from llmft.runtime.redaction import redacted
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 # As an hf_name, these read the user's own files.
 _FILE_READERS = ("arrow", "csv", "json", "pandas", "parquet", "text", "webdataset")
 _SETTINGS = ("max_duration", "global_train_batch_size", "seed", "precision")
-_SECTIONS = ("optimizer.", "scheduler.", "algorithms.", "model.peft_config.", "model.quantization")
-_PIPELINES = {Kind.CAUSAL: "text-generation", Kind.MASKED: "fill-mask"}
+_SECTIONS = ("objective.", "optimizer.", "scheduler.", "algorithms.", "model.peft_config.", "model.quantization")
 
 Origin = dict[str, Any]
 
@@ -53,7 +51,7 @@ def describe_origin(config: Config) -> Origin:
 
 @dataclass(frozen=True)
 class ModelCard:
-    identity: Identity
+    identity: dict[str, Any]
     origin: Origin | None
     """None for a checkpoint that does not record it."""
 
@@ -78,7 +76,7 @@ class ModelCard:
         return _what_is_set(
             {
                 "library_name": "peft" if is_adapter else "transformers",
-                "pipeline_tag": _PIPELINES.get(kind),
+                "pipeline_tag": kind.pipeline_tag,
                 "base_model": origin["base"] if has_base else None,
                 "base_model_relation": ("adapter" if is_adapter else "finetune") if has_base else None,
                 "datasets": origin.get("hub_datasets"),

@@ -14,12 +14,11 @@ from transformers import GenerationConfig, PretrainedConfig
 from transformers.dynamic_module_utils import custom_object_save, get_relative_import_files
 
 from llmft.config.schema import ModelConfig
-from llmft.data.kinds import Kind
 from llmft.export.folder import ADAPTER_MARK, MODEL_MARK
 from llmft.export.settings_files import Values, carry_changes, editing
 from llmft.export.source_weights import SourceWeights
 from llmft.export.tokenizer_files import write_tokenizer
-from llmft.model.kinds import usual_kind
+from llmft.kinds import Kind, usual_kind
 from llmft.model.loading.architecture import SOURCE_KEY, load_architecture, with_overrides
 from llmft.model.loading.source_files import files_like, mapped_tensors, usual_dtype, weight_files
 from llmft.model.loading.towers import names_in_the_whole_model

@@ -52,12 +52,14 @@ def zeros_in_files(path: str) -> Zeros:
     """The files are this process's own, and go when it ends."""
     try:
         Path(path).mkdir(parents=True, exist_ok=True)
-        folder = scratch_folder(Path(path).resolve())
+        return zeros_in_folder(scratch_folder(Path(path).resolve()))
     except OSError as error:
         raise ConfigError(
             f"fsdp_config.offload_path: cannot write to {path} ({error.strerror}); name a folder on a local disk."
         ) from None
 
+
+def zeros_in_folder(folder: Path) -> Zeros:
     def zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         if not (count := math.prod(shape)):
             return torch.zeros(tuple(shape), dtype=dtype, device="cpu")
@@ -67,8 +69,8 @@ def zeros_in_files(path: str) -> Zeros:
                 os.posix_fallocate(file.fileno(), 0, count * dtype.itemsize)
         except OSError as error:
             raise RunError(
-                f"fsdp_config.offload_path: cannot add {shown(count * dtype.itemsize)} to {path} ({error.strerror}); "
-                "make room there, or name another folder."
+                f"fsdp_config.offload_path: cannot add {shown(count * dtype.itemsize)} to {folder.parent} "
+                f"({error.strerror}); make room there, or name another folder."
             ) from None
         return torch.from_file(file.name, shared=True, size=count, dtype=dtype, device="cpu").view(tuple(shape))
 

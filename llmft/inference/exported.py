@@ -8,14 +8,12 @@ import peft
 import torch
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from llmft.config.schema import ModelConfig
-from llmft.data.kinds import Kind
 from llmft.data.read.values import RowError
 from llmft.data.tokenize.prompts import prompt_ids
+from llmft.export.folder import ADAPTER_MARK, ADAPTER_WEIGHTS, MODEL_MARK
 from llmft.inference.answers import answer, text_of
-from llmft.model.kinds import auto_class, model_class
+from llmft.kinds import KINDS, Kind, usual_kind
 from llmft.model.loading.architecture import length_limit
-from llmft.model.lora.adapter import ADAPTER_CONFIG, TASK_TYPES
 from llmft.runtime.console import muted
 from llmft.runtime.errors import ConfigError, first_line
 
@@ -23,7 +21,7 @@ from llmft.runtime.errors import ConfigError, first_line
 class ExportedModel:
     def __init__(self, folder: Path, base: str | None, trust_remote_code: bool):
         """`base` is where an adapter's base model is, if not where the adapter says."""
-        is_adapter = (folder / "adapter_model.safetensors").exists() or not (folder / "config.json").exists()
+        is_adapter = (folder / ADAPTER_WEIGHTS).exists() or not (folder / MODEL_MARK).exists()
         if base is not None and not is_adapter:
             raise ConfigError("--base: this is a whole model and no adapter; leave the option out.")
         if not any(folder.glob("tokenizer*.json")):
@@ -51,8 +49,8 @@ class ExportedModel:
             ids = tokenizer.encode(prompt, verbose=False) if raw else prompt_ids(tokenizer, self.kind, prompt, system)
         except RowError as error:
             raise ConfigError(f"PROMPT: {str(error).partition('; ')[0]}; leave --system out, or add --raw.") from None
-        if limit := self._limit(len(ids) + (self.kind is Kind.CAUSAL)):
-            max_new_tokens = min(max_new_tokens, limit - (len(ids) if self.kind is Kind.CAUSAL else 1))
+        if limit := self._limit(len(ids) + (not self.kind.has_encoder)):
+            max_new_tokens = min(max_new_tokens, limit - (1 if self.kind.has_encoder else len(ids)))
         tokens = answer(self._model, ids, self._device, max_new_tokens, temperature=temperature)
         return text_of(tokenizer, tokens), len(tokens) == max_new_tokens
 
@@ -72,13 +70,12 @@ class ExportedModel:
         return limit
 
     def _load_whole(self, folder: Path) -> tuple[Kind, Any]:
-        architecture = AutoConfig.from_pretrained(folder, **self._options)
-        kind = model_class(ModelConfig(pretrained_model_name_or_path=str(folder)), architecture).kind
+        kind = usual_kind(AutoConfig.from_pretrained(folder, **self._options))
         return kind, self._load_weights(str(folder), kind)
 
     def _load_adapter(self, folder: Path, base: str | None) -> tuple[Kind, Any]:
-        settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-        kind = {task: kind for kind, task in TASK_TYPES.items()}[settings.get("task_type")]
+        settings = json.loads((folder / ADAPTER_MARK).read_bytes())
+        kind = {kind.peft_task: kind for kind in KINDS.values()}[settings.get("task_type")]
         revision = None if base else settings.get("revision")
         model = self._load_weights(base or settings["base_model_name_or_path"], kind, revision)
         # A borrowed chat template may have added tokens, whose rows the adapter brings.
@@ -90,4 +87,4 @@ class ExportedModel:
 
     def _load_weights(self, source: str, kind: Kind, revision: str | None = None) -> Any:
         dtype = torch.float32 if self._device.type == "cpu" else "auto"
-        return auto_class(kind).from_pretrained(source, revision=revision, dtype=dtype, **self._options)
+        return kind.auto_class.from_pretrained(source, revision=revision, dtype=dtype, **self._options)

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from llmft.model.forward.head import LogitTransform
+from llmft.kernels.cross_entropy import LogitTransform
 
 _LAUNCH = {"STEP": 8192, "num_warps": 8}
 
@@ -12,7 +12,7 @@ _LAUNCH = {"STEP": 8192, "num_warps": 8}
 def cross_entropy_in_place(
     raw: torch.Tensor, labels: torch.Tensor, transform: LogitTransform
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """As `loss.cross_entropy_and_gradient`, but the gradient takes the place of the contiguous `raw`."""
+    """As `cross_entropy.cross_entropy_and_gradient`, but the gradient takes the place of the contiguous `raw`."""
     losses = raw.new_empty(len(raw), dtype=torch.float32)
     launch = _LAUNCH | {"STEP": min(_LAUNCH["STEP"], triton.next_power_of_2(raw.shape[1]))}
     _cross_entropy[(len(raw),)](raw, labels, losses, raw.shape[1], transform.scale, transform.cap, **launch)

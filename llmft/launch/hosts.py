@@ -15,7 +15,7 @@ from typing import Any
 from llmft.launch.connection import LOST, Connection, show
 from llmft.runtime import signals
 from llmft.runtime.errors import ConfigError, RunError, listed
-from llmft.training.main import FAILED, WRONG_INPUT
+from llmft.runtime.lifetime import FAILED, WRONG_INPUT
 
 _PASSED_ON = re.compile(r"(HF|AWS|NCCL|GLOO|TORCH|PYTORCH|LLMFT|WANDB|MLFLOW)_\w+|S3_ENDPOINT_URL|OMP_NUM_THREADS")
 _SECONDS_TO_GREET, _SECONDS_TO_FOLLOW, _SECONDS_TO_DIE, _SECONDS_A_PULSE = 180, 40, 10, 2

@@ -13,7 +13,7 @@ from types import FrameType
 import psutil
 
 from llmft.runtime import signals
-from llmft.training.main import FAILED, WRONG_INPUT
+from llmft.runtime.lifetime import FAILED, WRONG_INPUT
 
 _FIRST_FAILURE = re.compile(r"Rank (\d+) crashed with exit code (-?\d+)")
 

@@ -16,8 +16,8 @@ import threading
 import time
 from typing import IO, Any
 
+from llmft.runtime.lifetime import FAILED
 from llmft.runtime.signals import STOP_SIGNALS, STOPPED
-from llmft.training.main import FAILED
 
 # Marks the one line that is no output. A login script may print others before it.
 GREETING = "llmft-node-ready "

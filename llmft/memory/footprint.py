@@ -6,9 +6,9 @@ import torch
 
 from llmft.hardware.device_memory import outside_the_allocator
 from llmft.hardware.precision import H100_FLOPS
+from llmft.kernels import cross_entropy
 from llmft.memory.budget import Budget
 from llmft.memory.shapes import Shapes, Weights
-from llmft.model.forward import loss
 from llmft.optim.streamed import PIECES_AT_ONCE, VALUES_A_PIECE
 from llmft.sharding.plan import FSDPPlan
 
@@ -34,19 +34,19 @@ class Footprint:
 
     @property
     def weights(self) -> float:
-        return self.shapes.total.size() / self.plan.shards
+        return self.shapes.total.size() / self.plan.dims.shards
 
     @property
     def gradients(self) -> float:
-        return 4 * self.shapes.total.trained / self.plan.shards
+        return 4 * self.shapes.total.trained / self.plan.dims.shards
 
     @property
     def optimizer(self) -> float:
-        return self.state_bytes * self.shapes.total.trained / self.plan.shards
+        return self.state_bytes * self.shapes.total.trained / self.plan.dims.shards
 
     @property
     def context(self) -> float:
-        return outside_the_allocator(self.plan.shards * self.plan.replicas)
+        return outside_the_allocator(self.plan.dims.world_size)
 
     @property
     def resident(self) -> float:
@@ -56,6 +56,16 @@ class Footprint:
     @property
     def in_files(self) -> float:
         return self.weights + self.optimizer if self.plan.offload == "nvme" else 0
+
+    @property
+    def flops_a_token(self) -> float:
+        shapes = self.shapes
+        # Two each for the output, the input's gradient and, where the weight trains, its own.
+        in_block = shapes.block_products * (4 + 2 * (shapes.block.frozen_bytes == 0))
+        in_head = shapes.vocabulary * shapes.width * (4 + 2 * (shapes.head.frozen_bytes == 0))
+        # Doubled, since it runs at about half the speed of the other products.
+        attention = 2 * 6 * shapes.width * self.longest * (shapes.attention_heads > 0)
+        return max(shapes.block_count, 1) * (in_block + attention) + in_head
 
     def fullest(self, budget: Budget) -> Budget:
         """An example that is longer than the budget is a microbatch all the same."""
@@ -114,7 +124,7 @@ class Footprint:
 
     def _loss(self, budget: Budget) -> float:
         vocabulary, size = self.shapes.vocabulary, self._size
-        rows = min(budget.tokens, loss.chunk_size(vocabulary, budget.tokens, self.device))
+        rows = min(budget.tokens, cross_entropy.chunk_size(vocabulary, budget.tokens, self.device))
         # A GPU's kernel writes the gradient over the logits.
         copies = 1 if self.device.type == "cuda" else 2
         logits = rows * vocabulary * (copies * size if self.is_compiled else size + 13)
@@ -130,8 +140,8 @@ class Footprint:
             return 0
         shapes, block = self.shapes, self.shapes.block.size(self._size)
         blocks = block * (1 if self.plan.frees_gathered_blocks else shapes.block_count)
-        arriving = 3 * block if self.plan.shards > 1 else 0
-        fetched = 0 if self.plan.offload == "none" else shapes.block.size() / self.plan.shards
+        arriving = 3 * block if self.plan.dims.shards > 1 else 0
+        fetched = 0 if self.plan.offload == "none" else shapes.block.size() / self.plan.dims.shards
         return shapes.root.size(self._size) + blocks + arriving + fetched
 
     def _reduction(self, unit: Weights) -> float:
@@ -140,7 +150,7 @@ class Footprint:
             return 4 * unit.trained
         shard_copies = 1 if self.plan.offload == "none" else 2
         # The buffers of the block before are still there.
-        return (unit.trained + self.shapes.block.trained / 2) * (4 + 4 * shard_copies / self.plan.shards)
+        return (unit.trained + self.shapes.block.trained / 2) * (4 + 4 * shard_copies / self.plan.dims.shards)
 
     def _update(self) -> float:
         largest = min(VALUES_A_PIECE, self.shapes.total.trained)

@@ -17,6 +17,8 @@ from llmft.memory.budget import HOST_SECONDS_A_BLOCK, MOST_TOKENS, Budget, Choic
 from llmft.memory.footprint import Footprint
 from llmft.memory.shapes import Shapes
 from llmft.model.loading.architecture import caps_attention_scores
+from llmft.parallel.dims import ParallelDims
+from llmft.runtime import compat
 from llmft.sharding.plan import FSDPPlan
 
 # Python, torch, CUDA's libraries and the compiler.
@@ -72,7 +74,7 @@ def expected_footprint(
         longest,
         is_compiled=device.type == "cuda" if config.compile == "auto" else config.compile,
         has_fused_loss=config.fused_loss is not False,
-        keeps_attention_scores=model.config._attn_implementation == "eager" or caps_attention_scores(model.config),
+        keeps_attention_scores=compat.attention_of(model) == "eager" or caps_attention_scores(model.config),
         narrows_stream=plan.compute_dtype == torch.bfloat16 and not has_experts,
         is_fp8=config.precision == "amp_fp8",
     )
@@ -132,7 +134,7 @@ def _levers(config: Config, footprint: Footprint) -> Iterator[tuple[str, ...]]:
         yield ("fsdp_config.activation_checkpointing=auto",)
     elif plan.blocks and not plan.activation_cpu_offload:
         yield ("fsdp_config.activation_cpu_offload=true",)
-    if plan.strategy and (plan.replicas > 1 or not plan.frees_gathered_blocks):
+    if plan.strategy and (plan.dims.replicas > 1 or not plan.frees_gathered_blocks):
         yield ("fsdp_config.sharding_strategy=FULL_SHARD",)
     if config.optimizer.name in ("adamw", "decoupled_adamw"):
         yield ("optimizer.name=adamw_8bit",)
@@ -154,7 +156,7 @@ def _overridden(config: Config, footprint: Footprint, settings: Mapping[str, str
     if "fsdp_config.offload" in settings:
         plan |= {"offload": settings["fsdp_config.offload"], "strategy": footprint.plan.strategy or "FULL_SHARD"}
     if "fsdp_config.sharding_strategy" in settings:
-        plan |= {"strategy": "FULL_SHARD", "shards": footprint.plan.shards * footprint.plan.replicas, "replicas": 1}
+        plan |= {"strategy": "FULL_SHARD", "dims": ParallelDims(1, footprint.plan.dims.world_size)}
     state_bytes = _8BIT_STATE_BYTES if "optimizer.name" in settings else footprint.state_bytes
     return config, dataclasses.replace(
         footprint, plan=dataclasses.replace(footprint.plan, **plan), state_bytes=state_bytes

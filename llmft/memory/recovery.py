@@ -16,7 +16,7 @@ from llmft.hardware.device_memory import is_out_of_memory
 from llmft.parallel import ranks
 from llmft.runtime import compat
 from llmft.sharding.exchange import Exchange
-from llmft.sharding.journal import Collective, journal
+from llmft.sharding.journal import Collective, Journal
 
 Result = TypeVar("Result")
 
@@ -31,16 +31,20 @@ class PassFailed(Exception):
 class Recovery:
     """With several ranks, it can recover only from a kind of pass that has once run to its end."""
 
-    def __init__(self, model: nn.Module):
+    def __init__(self, model: nn.Module, journal: Journal):
         self._units = [module for module in model.modules() if isinstance(module, FSDPModule)]
         self._whole_passes: dict[Hashable, list[Collective]] = {}
         self._kind: Hashable = None
+        self._journal = journal
+        # A field that torch has renamed shall fail now, and not in the middle of a recovery.
+        for unit in self._units:
+            compat.abandon_pass(unit)
 
     def begin(self, work: str, exchange: Exchange) -> None:
         """Every rank must call this before each microbatch. It ends the pass before."""
         self.end()
         exchange.apply(self._units)
-        self._kind, journal.entries = (work, exchange.gathers, exchange.reduces_replicas), []
+        self._kind, self._journal.entries = (work, exchange.gathers, exchange.reduces_replicas), []
 
     def end(self) -> None:
         if self._kind is None:
@@ -69,7 +73,7 @@ class Recovery:
         raise PassFailed(on_this_rank=remaining is not None)
 
     def _close(self) -> tuple[Hashable, list[Collective]]:
-        kind, entries, self._kind, journal.entries = self._kind, journal.entries, None, None
+        kind, entries, self._kind, self._journal.entries = self._kind, self._journal.entries, None, None
         return kind, entries or []
 
     def _remaining(self) -> list[Collective] | None:

@@ -8,8 +8,7 @@ import torch
 from composer.utils import ensure_tuple
 from torch import nn
 
-from llmft.batches.grouping import Layout
-from llmft.batches.microbatch import Microbatch
+from llmft.batches.microbatch import Layout, Microbatch
 from llmft.batches.sample import Sample
 from llmft.memory.budget import Budget
 from llmft.memory.footprint import Footprint
@@ -20,7 +19,6 @@ from llmft.parallel import ranks
 from llmft.sharding.activation_checkpointing import recompute_first
 from llmft.sharding.apply import reshard
 from llmft.sharding.exchange import Exchange
-from llmft.training.data_spec import Splitter
 
 TRAINING, EVALUATION = "training", "evaluation"
 # Whether each microbatch is the first and the last, in a step of three and a step of one.
@@ -30,16 +28,9 @@ _PLACES = ((True, False), (False, False), (False, True), (True, True))
 class Trials:
     """Every rank must make the same calls. Training leaves gradients behind, as an earlier microbatch would."""
 
-    def __init__(
-        self,
-        model: LanguageModel,
-        blocks: Sequence[nn.Module],
-        footprint: Footprint,
-        splitter: Splitter,
-        recovery: Recovery,
-    ):
-        self._model, self._blocks, self._splitter, self._recovery = model, blocks, splitter, recovery
-        self._plan, self._probe = footprint.plan, Probe(model, footprint.device)
+    def __init__(self, model: LanguageModel, blocks: Sequence[nn.Module], footprint: Footprint, recovery: Recovery):
+        self._model, self._blocks, self._recovery = model, blocks, recovery
+        self._plan, self._probe = footprint.plan, Probe(model, footprint.device, model.paths)
 
     def rehearse(self, kind: str, length: int) -> None:
         """Passes over one example, which show `Recovery` the collectives. Running out of memory is an error here."""
@@ -64,9 +55,10 @@ class Trials:
 
     def _microbatch(self, tokens: int, longest: int) -> Microbatch:
         """The worst case: the longest examples, with every token a target."""
-        count, rest = divmod(tokens, longest)
-        lengths = [longest] * count + ([rest] if rest > 1 and self._splitter.layout is Layout.PACKED else [])
-        return self._splitter.collate([Sample((self._probe.example(length),)) for length in lengths])
+        answers = max(1, len(self._model.objective.answers))
+        count, rest = divmod(max(tokens // answers, longest), longest)
+        lengths = [longest] * count + ([rest] if rest > 1 and self._model.paths.layout is Layout.PACKED else [])
+        return self._model.collate([Sample.of_answers([[self._probe.example(each)]] * answers) for each in lengths])
 
     def _run(self, kind: str, batch: Microbatch, exchange: Exchange) -> None:
         self._model.train(kind == TRAINING)

@@ -6,7 +6,7 @@ import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
 from llmft.config.schema import ModelConfig
-from llmft.data.kinds import Kind
+from llmft.kinds import Kind
 from llmft.model.loading.weights import load_model
 from llmft.model.lora.adapter import add_adapter
 from llmft.parallel import ranks

@@ -8,7 +8,6 @@ from torchao.float8 import Float8LinearConfig
 from torchao.float8.float8_linear import Float8Linear
 
 from llmft.kernels.float8_product import Float8Product
-from llmft.objectives.language_model import LanguageModel
 from llmft.runtime.console import say
 from llmft.runtime.errors import ConfigError
 
@@ -18,7 +17,7 @@ _MULTIPLE = 16
 _NARROWEST = 512
 
 
-def train_in_float8(model: LanguageModel, blocks: Iterable[nn.Module], device: torch.device) -> None:
+def train_in_float8(blocks: Iterable[nn.Module], device: torch.device) -> None:
     """Before sharding. The weights stay the same objects."""
     config = Float8LinearConfig(emulate=device.type != "cuda")
     layers = [(block, name) for block in blocks for name, layer in block.named_modules() if _gains(name, layer)]
@@ -29,7 +28,6 @@ def train_in_float8(model: LanguageModel, blocks: Iterable[nn.Module], device: t
         )
     for block, name in layers:
         block.set_submodule(name, _TrainsInFloat8.from_float(block.get_submodule(name), config))
-    model.trains_in_fp8 = True
     say(f"fp8: {len(layers)} linear layers")
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import hashlib
 import importlib.metadata
 import json
@@ -28,8 +29,6 @@ _OWN_KEYS = ("variables", "fsdp_config.offload_path", "max_device_memory")
 _OWN_LOADER_KEYS = ("path", "local", "cache_limit", "num_workers")
 _ERRORS = {"ConfigError": ConfigError, "RunError": RunError}
 _SECONDS_TO_READ = 10
-# The process group meets at the same port. It shares this server, which must not close under a rank that is ahead.
-_stores: list[Any] = []
 
 Description = dict[str, Any]
 
@@ -103,14 +102,18 @@ def _open_store(rank: int, seconds: int) -> Any:
             "check that it has started and that the port is open, or raise dist_timeout."
         )
     try:
-        timeout = datetime.timedelta(seconds=seconds)
-        store = dist.TCPStore(address, port, None, serves, timeout, wait_for_workers=False, multi_tenant=True)
+        store = _store_at(address, port, serves, datetime.timedelta(seconds=seconds))
     except RuntimeError as error:
         raise RunError(
             f"MASTER_PORT: the nodes cannot meet at {address} port {port} ({first_line(error)}); use another port."
         ) from None
-    _stores.append(store)
-    return dist.PrefixStore(f"llmft{len(_stores)}", store)
+    return dist.PrefixStore(f"llmft{store.add(f'llmft-calls{rank}', 1)}", store)
+
+
+@functools.cache
+def _store_at(address: str, port: int, serves: bool, timeout: datetime.timedelta) -> Any:
+    """Kept open: the process group shares this server, which must not close under a rank that is ahead."""
+    return dist.TCPStore(address, port, None, serves, timeout, wait_for_workers=False, multi_tenant=True)
 
 
 def _verdict(store: Any, seconds: int) -> list[str] | None:

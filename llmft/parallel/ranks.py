@@ -12,19 +12,18 @@ import torch.distributed as dist
 from composer.devices import Device, DeviceCPU, DeviceGPU
 from composer.utils import dist as composer_dist
 
+from llmft.runtime import compat
 from llmft.runtime.errors import ConfigError, RunError
 
 Value = TypeVar("Value")
 
 # Ranks wait this long while rank 0 downloads or exports a model. A dead rank is noticed at once all the same.
 _PATIENCE = datetime.timedelta(hours=12)
-_step_patience = _PATIENCE
 
 
 def start_rank(timeout: float) -> Device:
     """Pick this rank's device and join the job's process group."""
-    global _step_patience
-    _step_patience = datetime.timedelta(seconds=timeout)
+    patience = datetime.timedelta(seconds=timeout)
     ranks_here = composer_dist.get_local_world_size()
     device: Device
     if torch.cuda.is_available():
@@ -41,10 +40,11 @@ def start_rank(timeout: float) -> Device:
     elif isinstance(device, DeviceGPU):
         if not dist.is_initialized():
             # gloo is for offloaded tensors. Without its device, NCCL's first barrier would guess one from the rank.
-            dist.init_process_group("cpu:gloo,cuda:nccl", timeout=_step_patience, device_id=torch_device(device))
+            dist.init_process_group("cpu:gloo,cuda:nccl", timeout=patience, device_id=torch_device(device))
         device.dist_backend = dist.get_backend()
     composer_dist.initialize_dist(device, timeout)
     if world_size() > 1:
+        compat.set_job_timeout(patience)
         _host_group(dist.group.WORLD)
     return device
 
@@ -77,7 +77,7 @@ def new_host_group() -> Any:
 
 def new_step_group(members: list[list[int]]) -> Any:
     """This rank's, of a group for each list, with the backends and the timeout of the job's own."""
-    return dist.new_subgroups_by_enumeration(members, None if _step_patience is _PATIENCE else _step_patience)[0]
+    return dist.new_subgroups_by_enumeration(members, compat.job_timeout())[0]
 
 
 @functools.cache
@@ -111,17 +111,18 @@ def deal(values: list[Value]) -> Value:
 
 def largest(number: int, within_step: bool = False) -> int:
     """The largest of the ranks' numbers. Within a step, a rank waits for the others only up to `dist_timeout`."""
-    return int(_reduced(torch.tensor(int(number)), dist.ReduceOp.MAX, _step_patience if within_step else _PATIENCE))
+    return int(_reduced(torch.tensor(int(number)), dist.ReduceOp.MAX, within_step))
 
 
 def totals(numbers: Sequence[float]) -> list[float]:
     """Each number's sum over the ranks, within a step."""
-    return _reduced(torch.tensor(numbers, dtype=torch.float64), dist.ReduceOp.SUM, _step_patience).tolist()
+    return _reduced(torch.tensor(numbers, dtype=torch.float64), dist.ReduceOp.SUM, within_step=True).tolist()
 
 
-def _reduced(numbers: torch.Tensor, operation: Any, patience: datetime.timedelta) -> torch.Tensor:
+def _reduced(numbers: torch.Tensor, operation: Any, within_step: bool) -> torch.Tensor:
     if world_size() == 1:
         return numbers
+    patience = compat.job_timeout() if within_step else _PATIENCE
     work = dist.all_reduce(numbers, operation, group=_host_group(dist.group.WORLD), async_op=True)
     try:
         work.wait(patience)

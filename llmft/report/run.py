@@ -98,8 +98,9 @@ def _read_run(folder: Storage) -> Run:
     except (yaml.YAMLError, AttributeError):
         settings = {}
         warnings.append(f"{CONFIG} is damaged, and left out.")
+    plain = [key for key, value in identity.items() if not isinstance(value, dict)]
     # The config has only the references of what came from the environment.
-    settings |= {key: _text(redacted(identity[key])) for key in identity if "${" in settings.get(key, "")}
+    settings |= {key: _text(redacted(identity[key])) for key in plain if "${" in settings.get(key, "")}
     name = settings.get("run_name", "")
     name = name if name and "${" not in name else str(folder).rpartition("/")[2]
     return Run(name, str(folder), is_finished, best_step, settings, series, redacted(starts), samples, warnings)

@@ -8,7 +8,8 @@ from typing import Any
 
 from llmft.config import Config
 from llmft.config.dump import dump_config, flattened
-from llmft.model.kinds import BUILT_IN_MODELS
+from llmft.config.schema import SUPERVISED
+from llmft.kinds import KINDS
 from llmft.runtime.redaction import REDACTED, redacted
 
 # What a later start of the run takes over, and so never differs in.
@@ -26,6 +27,7 @@ _FIXED = (
     "train_loader.drop_last",
     "global_train_batch_size",
     "seed",
+    "objective.name",
     "optimizer.name",
 )
 _FIXED_SECTIONS = ("model.peft_config", "model.quantization")
@@ -102,8 +104,11 @@ def run_identity(config: Config, fingerprints: Mapping[str, Any]) -> Identity:
         if _is_fixed(key) or not _is_under(key, _FINGERPRINTED + _NEUTRAL)
     }
     # Another kind has other examples.
-    if config.model.name in BUILT_IN_MODELS:
+    if config.model.name in KINDS:
         settings["model.name"] = "auto"
+    # Stored runs name none.
+    if config.objective.name == SUPERVISED:
+        del settings["objective.name"]
     return json.loads(json.dumps(settings | dict(fingerprints), default=str))
 
 

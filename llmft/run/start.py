@@ -9,8 +9,8 @@ from composer import Timestamp
 from llmft.checkpoint import tree
 from llmft.checkpoint.load import Checkpoint, find_checkpoint, newest_whole
 from llmft.checkpoint.manifest import MANIFEST, saved_steps
-from llmft.config import Config
 from llmft.config.run_files import METRICS
+from llmft.config.schema import SavingConfig
 from llmft.data.steps.dealing import BaseSteps
 from llmft.parallel import ranks
 from llmft.run.folder import RunFolder, Status
@@ -58,7 +58,7 @@ class Start:
         return "eval_loss" not in json.loads(self.metrics.splitlines()[-1])
 
 
-def find_start(folder: RunFolder, config: Config, identity: Identity, total_steps: int) -> Start:
+def find_start(folder: RunFolder, config: SavingConfig, identity: Identity, total_steps: int) -> Start:
     """Every rank must call this. It claims the folder, and refuses whatever would lose work in it."""
     found = None
     with ranks.together(), folder.reading():
@@ -93,7 +93,7 @@ def find_start(folder: RunFolder, config: Config, identity: Identity, total_step
     return _resume(checkpoint, config, identity, total_steps, own_steps=[])
 
 
-def require_same_examples(start: Start, config: Config, steps: BaseSteps) -> None:
+def require_same_examples(start: Start, config: SavingConfig, steps: BaseSteps) -> None:
     """Every rank must call this. An index of shards may hold only their sizes, which other rows can have too."""
     checkpoint, change = start.state, Change(_TRAINING_DATA, None, None)
     if checkpoint is None or checkpoint.state["identity"].get(_TRAINING_DATA) != start.identity[_TRAINING_DATA]:
@@ -152,7 +152,7 @@ def _announce_another_base(checkpoint: Checkpoint, identity: Identity) -> None:
         say(f"This run differs from the adapter's in {listed(changed, 'and')}, so it may not start where that ended.")
 
 
-def _own_checkpoint(folder: RunFolder, steps: list[int], config: Config, identity: Identity) -> Checkpoint:
+def _own_checkpoint(folder: RunFolder, steps: list[int], config: SavingConfig, identity: Identity) -> Checkpoint:
     named = None if config.load_path is None or config.load_weights_only else open_storage(config.load_path)
     asks_for_newest = named in (folder.storage, folder.checkpoints, folder.checkpoints / f"ba{steps[-1]}")
     if not config.autoresume and not asks_for_newest:
@@ -171,7 +171,7 @@ def _own_checkpoint(folder: RunFolder, steps: list[int], config: Config, identit
 
 
 def _resume(
-    checkpoint: Checkpoint, config: Config, identity: Identity, total_steps: int, own_steps: list[int]
+    checkpoint: Checkpoint, config: SavingConfig, identity: Identity, total_steps: int, own_steps: list[int]
 ) -> Start:
     changed = [change for change in changes(checkpoint.state["identity"], identity) if not _is_load_key(change)]
     # Losses on two evaluation sets cannot be compared.

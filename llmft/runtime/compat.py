@@ -1,10 +1,13 @@
-"""What differs between the current stack and the stock one, and every private name of torch that we use."""
+"""What differs between the two stacks, and every private name of torch and of transformers' configs that we use."""
 
+import contextlib
+import datetime
+import operator
 import os
 import shlex
 import types
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,8 @@ import torch.distributed as dist
 import torch.fx.experimental._config
 import transformers
 from torch.distributed.tensor import DTensor
+
+from llmft.runtime.errors import ConfigError
 
 try:
     from torch.nn.attention.varlen import varlen_attn
@@ -100,36 +105,51 @@ def float8_product(
 
 
 def keep_settings_static(blocks: Iterable[torch.nn.Module]) -> None:
-    """Have the compiler take the blocks' numeric attributes as constants, even with dynamic shapes."""
-    # Or a norm's epsilon becomes a CPU tensor, with C++ kernels of its own.
-    torch._dynamo.config.specialize_float = True
-    # Or sizes that happen to be equal at first are compiled as one, and again when they differ.
-    torch.fx.experimental._config.use_duck_shape = False
-    for block in blocks:
-        for module in block.modules():
-            # Or the head size is symbolic under FSDP, and rotary embeddings take ten times as long.
-            # FSDP's hooks run outside our graphs, so the compiler need not know of it.
-            module._is_fsdp_managed_module = False  # type: ignore[assignment]
+    """Or the head size is symbolic under FSDP, and rotary embeddings take ten times as long."""
+    for module in (module for block in blocks for module in block.modules()):
+        # FSDP's hooks run outside our graphs, so the compiler need not know of it.
+        module._is_fsdp_managed_module = False  # type: ignore[assignment]
 
 
-def recompute_cheap_values() -> None:
-    """Have a compiled backward pass redo norms, activation functions and casts, even those that a product reads."""
-    config = torch._functorch.config
-    config.ban_recompute_materialized_backward = False
-    config.ban_recompute_used_far_apart = config.ban_recompute_long_fusible_chains = False
+@contextlib.contextmanager
+def compiler_settings(usual_tokens: int) -> Iterator[None]:
+    """Around a whole run, since a pass may be compiled at any time."""
+    # torch 2.11 would compile backward again for a short row, and then go on using that for the long ones.
+    # It joins a norm's sums by row and by column, which pays once they outgrow the cache.
+    sums = {"triton.mix_order_reduction_non_strict_mode": True, "triton.mix_order_reduction": usual_tokens >= 8192}
+    with (
+        # Or a norm's epsilon becomes a CPU tensor, with C++ kernels of its own.
+        torch._dynamo.config.patch(specialize_float=True),
+        # Or sizes that happen to be equal at first are compiled as one, and again when they differ.
+        torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        # Backward redoes norms, activation functions and casts, even those that a product reads.
+        torch._functorch.config.patch(
+            ban_recompute_materialized_backward=False,
+            ban_recompute_used_far_apart=False,
+            ban_recompute_long_fusible_chains=False,
+        ),
+        torch._inductor.config.patch(sums if torch.__version__ >= "2.11" else {}),
+    ):
+        yield
 
 
-def compile_once_for_all_lengths(usual_tokens: int) -> None:
-    """torch 2.11 would compile backward again for a short row, and then go on using that for the long ones."""
-    triton = torch._inductor.config.triton
-    if hasattr(triton, "mix_order_reduction_non_strict_mode"):
-        triton.mix_order_reduction_non_strict_mode = True
-        # It joins a norm's sums by row and by column, which pays once they outgrow the cache.
-        triton.mix_order_reduction = usual_tokens >= 8192
-
-
+attention_of = operator.attrgetter("config._attn_implementation")
 mark_static = torch._dynamo.mark_static
 multiply_each = torch._foreach_mul_
+
+
+def commit_of(config: Any) -> str | None:
+    return getattr(config, "_commit_hash", None)
+
+
+def set_job_timeout(timeout: datetime.timedelta) -> None:
+    """A script may have started the process group with another."""
+    dist.distributed_c10d._set_pg_timeout(timeout)
+
+
+def job_timeout() -> datetime.timedelta:
+    world: Any = dist.group.WORLD
+    return world._get_backend(world._device_types[0]).options._timeout
 
 
 def reduce_scatter_averages(device: torch.device) -> bool:
@@ -161,8 +181,10 @@ def with_local_part(layout: DTensor, part: torch.Tensor) -> DTensor:
 def watch_process_groups(unit: Any, watch: Callable[[Any], Any]) -> None:
     """Have an FSDP unit use `watch(group)` in place of each of its process groups."""
     if (weights := unit._get_fsdp_state()._fsdp_param_group) is not None:
-        for name in vars(weights.mesh_info).keys() & {"shard_process_group", "replicate_process_group"}:
-            setattr(weights.mesh_info, name, watch(getattr(weights.mesh_info, name)))
+        groups = weights.mesh_info
+        _assign(groups, shard_process_group=watch(groups.shard_process_group))
+        if groups.replicate_mesh_dim is not None:
+            _assign(groups, replicate_process_group=watch(groups.replicate_process_group))
 
 
 def allow_frozen_weights_of_other_dtypes(unit: Any) -> None:
@@ -184,28 +206,28 @@ def gather_as_stored(unit: Any) -> None:
 
     def keep_dtype(weight: Any, policy: Any) -> None:
         type(weight).init_dtype_attrs(weight, policy)
-        weight.param_dtype = None
+        _assign(weight, param_dtype=None)
 
-    for weight in getattr(unit._get_fsdp_state()._fsdp_param_group, "fsdp_params", ()):
+    weights = unit._get_fsdp_state()._fsdp_param_group
+    for weight in weights.fsdp_params if weights else ():
         if weight._module_info.param_name in getattr(weight._module_info.module, "gathered_as_stored", ()):
-            weight.init_dtype_attrs = types.MethodType(keep_dtype, weight)
+            _assign(weight, init_dtype_attrs=types.MethodType(keep_dtype, weight))
 
 
 def abandon_pass(unit: Any) -> None:
     """Make an FSDP unit forget a pass that an error has cut short, and free its buffers."""
     state = unit._get_fsdp_state()
-    state._training_state = idle = type(state._training_state).IDLE
-    state._state_ctx.iter_forward_root, state._state_ctx.post_backward_final_callback_queued = None, False
-    state._comm_ctx.all_gather_state, state._comm_ctx.reduce_scatter_state = None, None
-    state._comm_ctx.post_forward_order = []
+    _assign(state, _training_state=(idle := type(state._training_state).IDLE))
+    _assign(state._state_ctx, iter_forward_root=None, post_backward_final_callback_queued=False)
+    _assign(state._comm_ctx, all_gather_state=None, reduce_scatter_state=None, post_forward_order=[])
     if (weights := state._fsdp_param_group) is None:
         return
-    weights._training_state, weights._post_forward_indices = idle, []
-    weights._all_gather_result = weights._all_reduce_state = weights._partial_reduce_output = None
+    _assign(weights, _training_state=idle, _post_forward_indices=[])
+    _assign(weights, _all_gather_result=None, _all_reduce_state=None, _partial_reduce_output=None)
     weights.reshard()
     for weight in weights.fsdp_params:
         weight.free_unsharded_param()
-        weight.unsharded_accumulated_grad = None
+        _assign(weight, unsharded_accumulated_grad=None)
         if hasattr(weight, "_unsharded_param"):
             weight._unsharded_param.grad = None
 
@@ -226,7 +248,18 @@ def move_shards_to_host(
         rows = weight.to_sharded_dtensor(on_host[: weight.sharded_size.numel()].view(weight.sharded_size))
         weight.sharded_param = torch.nn.Parameter(rows, weight.sharded_param.requires_grad)
         weight._setattr_on_modules(weight.sharded_param)
-        weight._sharded_param_data = types.SimpleNamespace(to=lambda *_, fetch=fetch, **__: fetch())
+        _assign(weight, _sharded_param_data=types.SimpleNamespace(to=lambda *_, fetch=fetch, **__: fetch()))
         # With the second, backward ends only when the gradients have arrived.
-        weight.offload_to_cpu, weight.pin_memory = True, weights.device.type == "cuda"
+        _assign(weight, offload_to_cpu=True, pin_memory=weights.device.type == "cuda")
     return [weight.sharded_param for weight in weights.fsdp_params]
+
+
+def _assign(owner: Any, **fields: Any) -> None:
+    """Plain assignment would succeed with a name that torch no longer reads."""
+    for name, value in fields.items():
+        if not hasattr(owner, name):
+            raise ConfigError(
+                f"torch {torch.__version__}: its FSDP has no {type(owner).__name__}.{name}, which llmft's sharding "
+                f"needs; {way_to_current_stack()}."
+            )
+        setattr(owner, name, value)

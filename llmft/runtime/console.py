@@ -3,9 +3,17 @@
 import contextlib
 import logging
 import os
+import sys
+import warnings
 from collections.abc import Iterator
+from typing import Any
 
 from llmft.runtime.redaction import redacted
+
+_HARMLESS_WARNINGS = (
+    r"barrier\(\): using the device under current context|Attempting to run cuBLAS, but there was no current"
+    r"|TypedStorage is deprecated|\s*Online softmax is disabled"
+)
 
 
 def say(message: str) -> None:
@@ -23,3 +31,16 @@ def muted(logger_name: str) -> Iterator[None]:
         yield
     finally:
         logger.setLevel(level)
+
+
+def quieten_libraries() -> None:
+    import transformers
+
+    warnings.showwarning = _show_warning
+    warnings.filterwarnings("ignore", _HARMLESS_WARNINGS)
+    transformers.logging.disable_progress_bar()
+
+
+def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(redacted(f"warning: {message}"), file=sys.stderr)

@@ -1,19 +1,25 @@
-"""How a rank ends when its launcher or another rank has gone, so that the output shows the cause alone."""
+"""How a process ends: with the documented status, and with output that shows the cause alone."""
 
 import atexit
+import contextlib
 import os
 import re
 import signal
 import sys
 import threading
 import time
+import traceback
+from collections.abc import Iterator
 from typing import NoReturn
 
 import psutil
 
+from llmft.runtime import signals
+from llmft.runtime.errors import ConfigError, RunError, disk_problem
+from llmft.runtime.redaction import redacted
 from llmft.runtime.signals import STOPPED, stop_requests
 
-LOST_CONTACT = 75
+FAILED, WRONG_INPUT, LOST_CONTACT = 1, 2, 75
 # Composer's launcher sets these for each rank.
 _LAUNCHER_VARIABLES = {"LOCAL_WORLD_SIZE", "NODE_RANK", "PYTHONUNBUFFERED", "TORCH_NCCL_ASYNC_ERROR_HANDLING"}
 _LOST_CONNECTION = re.compile(
@@ -21,7 +27,7 @@ _LOST_CONNECTION = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _SECONDS_FOR_THE_LAUNCHER, _SECONDS_TO_CLEAN_UP = 10, 20
-_statuses: list[int] = []
+_FULL_DISK = re.compile("No space left|quota exceeded|File too large|No usable temporary directory")
 
 
 def end_with_launcher() -> None:
@@ -58,32 +64,40 @@ def end_as_bystander() -> NoReturn:
     os._exit(LOST_CONTACT)
 
 
-def end_without_abort() -> None:
-    """Call this early, so that it acts after the other exit handlers.
-
-    A gloo thread may still be freeing the last collective's tensors, and aborts the process if Python has shut down.
-    """
+@contextlib.contextmanager
+def ending_promptly() -> Iterator[None]:
+    """Enter this early, so that it acts after the other exit handlers. Those may wait for ranks that are stuck."""
+    status: int | None = None
 
     def last_handler() -> None:
-        if _statuses:
+        # A gloo thread may still be freeing the last collective's tensors, and aborts if Python has shut down.
+        if status is not None:
             sys.stdout.flush()
-            os._exit(_statuses[0])
+            os._exit(status)
         # After a finished run the user's program has the usual shutdown, so the threads get time instead.
         time.sleep(0.2)
 
-    if _has_other_ranks():
+    if has_other_ranks := os.environ.get("WORLD_SIZE", "1") != "1":
         atexit.register(last_handler)
+    try:
+        yield
+    except SystemExit as end:
+        signals.ignore_stop_signals()
+        if has_other_ranks and isinstance(end.code, int):
+            timer = threading.Timer(_SECONDS_TO_CLEAN_UP, os._exit, [status := end.code])
+            timer.daemon = True
+            timer.start()
+        raise
 
 
-def exit_soon(status: int) -> NoReturn:
-    """Exit, even if a library's clean-up waits for ranks that are stuck in a collective."""
-    if _has_other_ranks():
-        _statuses.append(status)
-        timer = threading.Timer(_SECONDS_TO_CLEAN_UP, os._exit, [status])
-        timer.daemon = True
-        timer.start()
-    sys.exit(status)
-
-
-def _has_other_ranks() -> bool:
-    return os.environ.get("WORLD_SIZE", "1") != "1"
+def exit_for(error: Exception) -> NoReturn:
+    # The launcher ends every rank once one has exited, which must not replace this status.
+    signals.ignore_stop_signals()
+    if isinstance(error, ConfigError | RunError):
+        print(f"error: {error}", file=sys.stderr)
+    elif _FULL_DISK.search(cause := disk_problem(error) or ""):
+        places = "in TMPDIR, LLMFT_CACHE and the folder that is written to"
+        print(f"error: a disk is full ({cause}); make room {places}, and run the command again.", file=sys.stderr)
+    else:
+        print(redacted("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+    sys.exit(WRONG_INPUT if isinstance(error, ConfigError) else FAILED)

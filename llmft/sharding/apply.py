@@ -2,12 +2,11 @@
 
 import functools
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from composer.models import HuggingFaceModel
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
@@ -18,12 +17,12 @@ from llmft.runtime import compat
 from llmft.runtime.errors import ConfigError
 from llmft.sharding.activation_checkpointing import allow_recomputing, recompute_first
 from llmft.sharding.experts import give_idle_experts_gradients
-from llmft.sharding.journal import journal
+from llmft.sharding.journal import Journal
 from llmft.sharding.offload import Offload, ReduceHook
 from llmft.sharding.plan import FSDPPlan
 
 
-def apply_fsdp_plan(model: HuggingFaceModel, plan: FSDPPlan, device: torch.device) -> None:
+def apply_fsdp_plan(model: Any, plan: FSDPPlan, device: torch.device, journal: Journal | None = None) -> None:
     """Shard `model` in place. Only rank 0's values count: other ranks may hold it on the meta device.
 
     Build the optimizer afterwards. One built before would hold weights that no longer train.
@@ -40,7 +39,7 @@ def apply_fsdp_plan(model: HuggingFaceModel, plan: FSDPPlan, device: torch.devic
     if plan.strategy is None:
         _receive(model.parameters(), device)
     else:
-        _shard(model, blocks, plan, device)
+        _shard(model, blocks, plan, device, journal or Journal())
         register_fsdp_forward_method(model, "generate")
 
 
@@ -51,9 +50,14 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
-def _shard(model: nn.Module, blocks: list[nn.Module], plan: FSDPPlan, device: torch.device) -> None:
+def _shard(model: nn.Module, blocks: list[nn.Module], plan: FSDPPlan, device: torch.device, journal: Journal) -> None:
     backend_averages = compat.reduce_scatter_averages(device)
-    mesh = _mesh(plan, device, backend_averages)
+    if plan.strategy == "HYBRID_SHARD" and not backend_averages:
+        raise ConfigError(
+            f"fsdp_config.sharding_strategy: HYBRID_SHARD does not work on a CPU with torch {torch.__version__}; "
+            f"use FULL_SHARD, or upgrade: {compat.way_to_current_stack()}."
+        )
+    mesh = plan.dims.mesh(device.type) if backend_averages else plan.dims.mesh(device.type)["shard"]
     # Inputs are left as they are: autocast converts what needs it.
     precision = MixedPrecisionPolicy(plan.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     with ranks.together():
@@ -70,7 +74,9 @@ def _shard(model: nn.Module, blocks: list[nn.Module], plan: FSDPPlan, device: to
         compat.watch_process_groups(unit, journal.watch)
         hooks: list[ReduceHook] = []
         if not backend_averages:
-            hooks.append(functools.partial(_finish_average, replicated=plan.replicas > 1))
+            hooks.append(
+                functools.partial(_finish_average, journal.watch(dist.group.WORLD) if plan.dims.replicas > 1 else None)
+            )
         if offload is not None:
             with ranks.together():
                 hooks.append(offload.add(unit))
@@ -85,24 +91,9 @@ def _run_each(hooks: list[ReduceHook], gradients: torch.Tensor) -> None:
         hook(gradients)
 
 
-def _mesh(plan: FSDPPlan, device: torch.device, backend_averages: bool) -> DeviceMesh:
-    if plan.strategy == "HYBRID_SHARD" and not backend_averages:
-        raise ConfigError(
-            f"fsdp_config.sharding_strategy: HYBRID_SHARD does not work on a CPU with torch {torch.__version__}; "
-            f"use FULL_SHARD, or upgrade: {compat.way_to_current_stack()}."
-        )
-    if plan.replicas == 1:
-        return init_device_mesh(device.type, (plan.shards,), mesh_dim_names=("shard",))
-    # Groups of our own, since those of `init_device_mesh` would not have the job's timeout.
-    grid = torch.arange(ranks.world_size(), dtype=torch.int).view(plan.replicas, plan.shards)
-    groups = [ranks.new_step_group(lines.tolist()) for lines in (grid.T, grid)]
-    mesh = DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=("replicate", "shard"))
-    return mesh if backend_averages else mesh["shard"]
-
-
-def _finish_average(gradients: torch.Tensor, replicated: bool) -> None:
-    if replicated:
-        dist.all_reduce(gradients, group=journal.watch(dist.group.WORLD))
+def _finish_average(replicas: Any, gradients: torch.Tensor) -> None:
+    if replicas is not None:
+        dist.all_reduce(gradients, group=replicas)
     gradients.div_(ranks.world_size())
 
 

@@ -1,6 +1,9 @@
 """The norm of a gradient that is spread over ranks."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,15 +24,22 @@ def gradients_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 @torch.no_grad()
 def gradient_norm(gradients: Sequence[torch.Tensor]) -> float:
     """The L2 norm of all gradients together, the same on every rank."""
-    parts = [local_part(gradient) for gradient in gradients]
+    by_layout = defaultdict(list)
+    for gradient in gradients:
+        layout = (gradient.device_mesh, gradient.placements) if isinstance(gradient, DTensor) else (None, ())
+        by_layout[layout].append(local_part(gradient))
+    return math.sqrt(sum(_squared_norm(parts, *layout).item() for layout, parts in by_layout.items()))
+
+
+def _squared_norm(parts: list[torch.Tensor], mesh: Any, placements: Sequence[Any]) -> torch.Tensor:
     if parts[0].is_cuda:
         squared = torch.nn.utils.get_total_norm(parts).double().square()
     else:
         # Row by row: the CPU kernel's running fp32 sum is off by 1e-3 on a large embedding, and uses one thread.
         rows = [torch.linalg.vector_norm(torch.atleast_1d(part), dim=-1).flatten() for part in parts]
         squared = torch.cat(rows).double().square().sum()
-    if isinstance(first := gradients[0], DTensor) and first.device_mesh.size() > 1:
-        squared = squared.to(first.device_mesh.device_type)
-        # Over the shards alone: replicas would count twice.
-        dist.all_reduce(squared, group=first.device_mesh.get_group(first.device_mesh.ndim - 1))
-    return squared.sqrt().item()
+    for axis, placement in enumerate(placements):
+        # Replicas would count twice.
+        if not placement.is_replicate() and mesh.size(axis) > 1:
+            dist.all_reduce(squared := squared.to(mesh.device_type), group=mesh.get_group(axis))
+    return squared

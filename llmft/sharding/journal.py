@@ -23,7 +23,7 @@ class Collective:
 
 
 class Journal:
-    """Notes nothing while `entries` is None."""
+    """A rank needs one for all its models, since it has one order of collectives. Without `entries` it notes none."""
 
     def __init__(self) -> None:
         self.entries: list[Collective] | None = None
@@ -58,7 +58,3 @@ class _WatchedGroup:
             return work
 
         return noted
-
-
-journal = Journal()
-"""A rank has one order of collectives, whatever its models."""

@@ -13,7 +13,6 @@ from torch.distributed.fsdp import FSDPModule
 
 from llmft.hardware.host_tensors import Zeros, pinned_zeros
 from llmft.runtime import compat
-from llmft.sharding.tensors import make_state_with
 
 ReduceHook = Callable[[torch.Tensor], None]
 
@@ -41,8 +40,6 @@ class Offload:
             return shards[-1], functools.partial(self._on_device, number, len(shards) - 1)
 
         weights = compat.move_shards_to_host(unit, place)
-        for weight in weights:
-            make_state_with(weight, self._zeros)
         trained = {weight: len(shard) for weight, shard in zip(weights, shards, strict=True) if weight.requires_grad}
         return _Gradients(list(trained), sum(trained.values()), self._hold_until_copied)
 

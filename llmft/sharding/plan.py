@@ -12,6 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from llmft.config.schema import FSDPConfig, ShardingStrategy
+from llmft.parallel.dims import ParallelDims
 from llmft.runtime.errors import ConfigError, listed
 from llmft.sharding.blocks import Blocks, blocks_of_classes, find_blocks, owning_their_weights
 
@@ -29,8 +30,7 @@ class FSDPPlan:
     """Module names within the transformers model. Each is a unit of FSDP; all other weights form one more."""
     strategy: ShardingStrategy | None
     """None where a lone rank does without FSDP."""
-    replicas: int
-    shards: int
+    dims: ParallelDims
     compute_dtype: torch.dtype
     activation_checkpointing: bool
     """Whether every block is recomputed from the start."""
@@ -51,15 +51,14 @@ class FSDPPlan:
     @property
     def reduces_replicas_once(self) -> bool:
         """A step. Not with offload, since the sum so far would wait on the device."""
-        return self.replicas > 1 and self.offload == "none"
+        return self.dims.replicas > 1 and self.offload == "none"
 
     def blocks_of(self, model: nn.Module) -> list[nn.Module]:
         return [model.get_submodule(name) for name in self.blocks]
 
     def describe(self) -> str:
-        layout = (
-            f"{self.strategy}, {self.shards} shard(s) x {self.replicas} replica(s)" if self.strategy else "unsharded"
-        )
+        sharded = f"{self.strategy}, {self.dims.shards} shard(s) x {self.dims.replicas} replica(s)"
+        layout = sharded if self.strategy else "unsharded"
         extras = {
             "activation checkpointing": self.activation_checkpointing,
             "blocks' inputs on the host": self.activation_cpu_offload,
@@ -104,8 +103,7 @@ def build_fsdp_plan(
     return FSDPPlan(
         blocks=tuple(blocks),
         strategy=automatic if strategy == "auto" else strategy,
-        replicas=world_size // shards,
-        shards=shards,
+        dims=ParallelDims(world_size // shards, shards),
         compute_dtype=compute_dtype,
         activation_checkpointing=recomputes,
         offload=config.offload,

@@ -1,16 +1,14 @@
 """Lets the same code handle a sharded tensor and a plain one."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 import torch.distributed.tensor
 from torch.distributed.tensor import DTensor, Replicate
-from torch.utils.weak import WeakIdKeyDictionary
 
-from llmft.hardware.host_tensors import Zeros
+from llmft.hardware.host_tensors import pinned_zeros, zeros_in_folder
 from llmft.runtime import compat
-
-_OFFLOADED = WeakIdKeyDictionary()
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
@@ -24,23 +22,21 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(tensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
 
 
-def make_state_with(weight: torch.Tensor, zeros: Zeros) -> None:
-    """Tell `zeros_beside` where an offloaded weight lives."""
-    _OFFLOADED[weight] = zeros
-
-
 def zeros_beside(weight: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Zeros that live where `weight` does. With as many rows as it has, each rank gets the same rows of both."""
     if not isinstance(weight, DTensor):
         return torch.zeros(shape, dtype=dtype, device=weight.device)
     mesh = weight.device_mesh
     placements = weight.placements if tuple(shape[:1]) == weight.shape[:1] else [Replicate()] * mesh.ndim
-    if (zeros := _OFFLOADED.get(weight)) is None:
+    local = weight.to_local()
+    file = local.untyped_storage().filename
+    if file is None and local.device.type == mesh.device_type:
         return torch.distributed.tensor.zeros(tuple(shape), dtype=dtype, device_mesh=mesh, placements=placements)
-    rows = [len(weight.to_local())] if placements is weight.placements else shape[:1]
+    rows = [len(local)] if placements is weight.placements else shape[:1]
     part = torch.empty([*rows, *shape[1:]], dtype=dtype, device="meta")
     strides = torch.empty(tuple(shape), device="meta").stride()
     layout = DTensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=strides)
+    zeros = pinned_zeros if file is None else zeros_in_folder(Path(file).parent)
     return compat.with_local_part(layout, zeros(part.shape, dtype))
 
 

@@ -3,51 +3,40 @@
 To Composer a batch is a rank's list of examples, and the microbatch size is a number of tokens.
 """
 
-from dataclasses import dataclass
-
 from composer import DataSpec
 
-from llmft.batches.grouping import Layout, extend_to, split_share
-from llmft.batches.microbatch import Microbatch, collate
+from llmft.batches.grouping import extend_to, split_share, taken_apart
+from llmft.batches.microbatch import Microbatch
 from llmft.batches.sample import Sample
-from llmft.data.kinds import Kind
 from llmft.data.steps.dealing import StepLoader
+from llmft.objectives.language_model import LanguageModel
 from llmft.parallel import ranks
 
 
-@dataclass(frozen=True)
-class Splitter:
-    layout: Layout
-    max_examples: int | None = None
-    row_multiple: int = 1
-    kind: Kind = Kind.CAUSAL
+def build_data_spec(loader: StepLoader, model: LanguageModel, max_examples: int | None) -> DataSpec:
+    """Pass `accumulate_train_batch_on_tokens=True` to the Trainer that gets this."""
 
-    def __call__(self, share: list[Sample], max_tokens: float) -> list[Microbatch]:
-        """This rank's microbatches. All ranks get equally many, since each microbatch gathers the weights."""
-        groups = split_share(share, self.layout, int(max_tokens), self.max_examples)
+    def split(share: list[Sample], budget: float) -> list[Microbatch]:
+        """All ranks get equally many microbatches, since each one gathers the weights."""
+        layout, max_tokens = model.paths.layout, int(budget)
+        if model.objective.adds_up_over_tokens:
+            share = [part for example in share for part in taken_apart(example, layout, max_tokens)]
+        groups = split_share(share, layout, max_tokens, max_examples)
         groups = extend_to(groups, ranks.largest(len(groups), within_step=True))
         return [
-            self.collate(group) | {"is_first": number == 1, "is_last": number == len(groups)}
+            model.collate(group) | {"is_first": number == 1, "is_last": number == len(groups)}
             for number, group in enumerate(groups, 1)
         ]
 
-    def collate(self, group: list[Sample]) -> Microbatch:
-        sequences = [sequence for example in group for sequence in example.sequences]
-        return collate(sequences, self.layout, self.row_multiple, self.kind)
+    return DataSpec(loader, split_batch=split, get_num_samples_in_batch=_examples, get_num_tokens_in_batch=_tokens)
 
 
-def build_data_spec(loader: StepLoader, splitter: Splitter) -> DataSpec:
-    """Pass `accumulate_train_batch_on_tokens=True` to the Trainer that gets this."""
-    return DataSpec(
-        loader, split_batch=splitter, get_num_samples_in_batch=_count_examples, get_num_tokens_in_batch=_count_tokens
-    )
-
-
-def _count_examples(batch: list[Sample] | Microbatch) -> int:
+def _examples(batch: list[Sample] | Microbatch) -> int:
     return batch["num_examples"] if isinstance(batch, dict) else len(batch)
 
 
-def _count_tokens(batch: list[Sample] | Microbatch) -> dict[str, int]:
+def _tokens(batch: list[Sample] | Microbatch) -> dict:
+    """Composer weights a microbatch's loss by the second count."""
     if isinstance(batch, dict):
-        return {"total": batch["num_tokens"], "loss_generating": batch["num_targets"]}
+        return {"total": batch["num_tokens"], "loss_generating": batch["weight"]}
     return {"total": sum(map(len, batch)), "loss_generating": sum(example.num_targets for example in batch)}

@@ -11,7 +11,7 @@ import torch
 from transformers import PretrainedConfig
 
 from llmft.config import Config
-from llmft.data.sets import summary
+from llmft.data.sets import summary_line
 from llmft.data.steps.dealing import BaseSteps
 from llmft.export.from_model import export_model
 from llmft.export.model_card import ModelCard, describe_origin
@@ -25,14 +25,15 @@ from llmft.run.folder import RunFolder
 from llmft.run.start import Start
 from llmft.runtime.console import say
 from llmft.storage.folders import writing_scratch
-from llmft.training.callbacks import Checkpoints, Export
 from llmft.training.callbacks.best import Best
-from llmft.training.callbacks.export import ExportBest
+from llmft.training.callbacks.checkpoints import Checkpoints
+from llmft.training.callbacks.export import Export, ExportBest
 from llmft.training.callbacks.samples import Samples
+from llmft.training.order import in_order
 
 
 class Outputs:
-    """Every rank makes one, once the weights have loaded. Its `callbacks` must be the Trainer's last."""
+    """Every rank makes one, once the weights have loaded."""
 
     def __init__(
         self,
@@ -46,16 +47,14 @@ class Outputs:
     ):
         self._config, self._folder, self._start, self._steps = config, folder, start, steps
         self._best = Best(start, config.early_stopping) if config.keeps_best else None
-        files, stop_token_ids = None, steps["train_loader"].dataset.account.stop_token_ids
+        files, stop_token_ids = None, steps["train_loader"].dataset.summary.stop_token_ids
         with ranks.together(), writing_scratch():
             if ranks.rank() == 0 and (config.export is not None or config.save_interval != "never"):
                 files = ModelFiles.of(model.model, model.kind, model.tokenizer, config.model, stop_token_ids)
         dtype = _export_dtype(config, architecture, files)
         self.checkpoints = Checkpoints(config, folder, start, dtype, files, steps["train_loader"], self._best)
         self._export = self._build_export(model, files, dtype)
-        # Samples come after the last weights are saved, and before the best ones replace them.
-        last = [samples, self._export] if self._best else [self._export, samples]
-        self.callbacks: list[composer.Callback] = [each for each in (self._best, self.checkpoints, *last) if each]
+        self.callbacks = in_order([self._best, self.checkpoints, self._export, samples])
 
     @property
     def is_out_of_patience(self) -> bool:
@@ -103,15 +102,15 @@ class Outputs:
         )
 
         def export(step: int) -> None:
-            merges = settings.merge_adapter
-            precision = Precision.of_export(dtype, settings.dtype == "auto", model.compute_dtype, has_adapter, merges)
+            merges, computed_in = settings.merge_adapter, model.paths.compute_dtype
+            precision = Precision.of_export(dtype, settings.dtype == "auto", computed_in, has_adapter, merges)
             add_card = functools.partial(card.write, kind=model.kind, step=step, is_adapter=not merges)
             export_model(model, Target(self._folder.export, files, precision, add_card), merges)
 
         return Export(export) if self._best is None else ExportBest(export, self._best, self._folder.checkpoints)
 
     def _data_lines(self) -> list[str]:
-        return [line for key, steps in self._steps.items() for line in summary(key, steps.dataset).splitlines()]
+        return [line for key, steps in self._steps.items() for line in summary_line(key, steps.dataset).splitlines()]
 
 
 def result_of(config: Config, folder: RunFolder) -> str:

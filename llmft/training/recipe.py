@@ -16,9 +16,8 @@ from transformers import PreTrainedTokenizerBase
 from llmft.checkpoint.training_state import load_weights
 from llmft.config import Config
 from llmft.config.duration import Duration
-from llmft.config.schema import LoaderConfig
-from llmft.data.kinds import Kind
-from llmft.data.sets import Data, build_datasets, masking_of, read_dataset, steps_of
+from llmft.config.schema import SUPERVISED, LoaderConfig
+from llmft.data.sets import Data, build_datasets, masking_of, steps_of
 from llmft.data.steps.dealing import BaseSteps, StepLoader
 from llmft.data.steps.mixture import Mixture
 from llmft.data.tokenize.loading import (
@@ -30,13 +29,14 @@ from llmft.data.tokenize.loading import (
 )
 from llmft.hardware.device_memory import prepare_allocator
 from llmft.hardware.precision import Hardware, usual_flops
+from llmft.kinds import CAUSAL
 from llmft.memory.advice import require_room, tokens_for_checks
 from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import expected_footprint
 from llmft.model.build import build_model
-from llmft.model.checks import FastPaths, choose_fast_paths
-from llmft.model.kinds import model_class
-from llmft.model.loading.architecture import load_architecture, resolve_max_seq_len
+from llmft.model.checks.choose import choose_fast_paths
+from llmft.model.checks.probe import Probe
+from llmft.model.forward.fast_paths import FastPaths
 from llmft.model.loading.fingerprint import model_fingerprint
 from llmft.objectives.language_model import LanguageModel
 from llmft.optim.optimizers import build_optimizer, check_optimizer, state_bytes
@@ -48,18 +48,22 @@ from llmft.run.carried_over import earlier_identity, pin_commits
 from llmft.run.folder import RunFolder
 from llmft.run.identity import COMMITS, TEMPLATE_DATE, run_identity
 from llmft.run.start import Start, find_start, require_same_examples
-from llmft.runtime import signals
+from llmft.runtime import compat, signals
 from llmft.runtime.console import say
 from llmft.sharding.apply import apply_fsdp_plan
+from llmft.sharding.journal import Journal
 from llmft.sharding.plan import FSDPPlan, build_fsdp_plan
 from llmft.sharding.prefetch import prefetch_in_running_order
 from llmft.training import extensions
 from llmft.training.algorithms import AutoMicrobatching, LearningRate, LossScaling, StepSeed
-from llmft.training.callbacks import MetricsRecorder, Progress
+from llmft.training.blueprint import Blueprint
 from llmft.training.callbacks.intervals import EvaluationSchedule, Interval
+from llmft.training.callbacks.metrics import MetricsRecorder
+from llmft.training.callbacks.progress import Progress
 from llmft.training.callbacks.samples import build_samples
-from llmft.training.data_spec import Splitter, build_data_spec
+from llmft.training.data_spec import build_data_spec
 from llmft.training.loggers import Place, Relay, saved_run_ids
+from llmft.training.order import in_order
 from llmft.training.outputs import Outputs, result_of
 from llmft.training.trainer import Trainer
 from llmft.training.unlearned_tokens import train_unlearned_tokens
@@ -82,13 +86,12 @@ class Recipe:
         self._commits = pin_commits(config, self._earlier)
         with ranks.together():
             prepare_allocator(self.hardware.device, config.max_device_memory)
-            self.architecture = load_architecture(config.model)
-            self.model_class = model_class(config.model, self.architecture)
-            self.kind = self.model_class.kind
-            config.max_seq_len = resolve_max_seq_len(self.architecture, config.max_seq_len, self.kind)
+            self.blueprint = Blueprint(config)
+        self.architecture, self.kind = self.blueprint.architecture, self.blueprint.kind
+        self._until_the_end = contextlib.ExitStack()
 
     def run(self) -> None:
-        with contextlib.closing(self.folder):
+        with contextlib.closing(self.folder), self._until_the_end:
             if self.start.is_finished:
                 result = result_of(self.config, self.folder)
                 key = "early_stopping.patience" if self.start.stopped_early else "max_duration"
@@ -164,9 +167,10 @@ class Recipe:
             samples = build_samples(self.config, self.kind, self.tokenizer, self.steps, self.folder)
 
         model = self.build_model()
+        if self.config.objective.name != SUPERVISED:
+            model.train_for(self.blueprint.objective)
         self._outputs = Outputs(self.config, self.folder, start, self.architecture, model, self.steps, samples)
         plan = self.build_fsdp_plan(model)
-        model.compute_dtype = plan.compute_dtype
         setup = {
             "model": f"{model.describe()}, {plan.describe()}",
             "hardware": self.hardware.describe(ranks.world_size()),
@@ -175,31 +179,35 @@ class Recipe:
         if self.hardware.precision == "amp_fp8":
             from llmft.model.float8 import train_in_float8
 
-            train_in_float8(model, plan.blocks_of(model.model), self.hardware.device)
+            train_in_float8(plan.blocks_of(model.model), self.hardware.device)
         self._footprint = self._expected_footprint(model, plan)
         require_room(self.config, self._footprint)
-        apply_fsdp_plan(model, plan, self.hardware.device)
+        apply_fsdp_plan(model, plan, self.hardware.device, journal := Journal())
         if start.weights is not None:
             load_weights(start.weights, model)
         self.fast_paths = self.build_fast_paths(model, plan)
+        model.use(self.fast_paths, plan.blocks_of(model.model))
         say(f"Fast paths: {self.fast_paths.description}")
-        if plan.shards > 1 and plan.offload == "none":
+        if plan.dims.shards > 1 and plan.offload == "none":
             prefetch_in_running_order(model, plan.blocks_of(model.model))
 
         optimizer = self.build_optimizer(model)
         if plan.offload != "none":
             step_on_device(optimizer, self.hardware.device, required=plan.offload == "nvme")
-        self.microbatching = self._microbatching(model, optimizer)
-        scaling = [LossScaling()] if plan.compute_dtype == torch.float16 else []
+        self.microbatching = self._microbatching(model, optimizer, journal)
+        algorithms += [StepSeed(self.config.seed), LearningRate(schedule), self.microbatching]
+        scaling = LossScaling() if plan.compute_dtype == torch.float16 else None
         progress = Progress(self.total_steps)
+        recorder = MetricsRecorder([self.folder.add_record, progress.show, self._relay.add_record])
         trainer = Trainer(
+            plan.dims,
             model=model,
             optimizers=optimizer,
-            algorithms=[StepSeed(self.config.seed), LearningRate(schedule), *algorithms, *scaling, self.microbatching],
-            callbacks=[progress, *callbacks, *self._outputs.callbacks],
-            loggers=[MetricsRecorder([self.folder.add_record, progress.show, self._relay.add_record]), self._relay],
-            train_dataloader=self._data_spec("train_loader", start.step),
-            eval_dataloader=self._evaluator(),
+            algorithms=in_order([*algorithms, scaling]),
+            callbacks=in_order([progress, *callbacks, *self._outputs.callbacks]),
+            loggers=in_order([recorder, self._relay]),
+            train_dataloader=self._data_spec("train_loader", model, start.step),
+            eval_dataloader=self._evaluator(model),
             max_duration=f"{self.total_steps}ba",
             # The algorithm sets this and the evaluator's.
             device_train_microbatch_size=1,
@@ -223,7 +231,7 @@ class Recipe:
 
     def build_dataset(self, loader: LoaderConfig, key: str) -> Data:
         """`key` is `train_loader` or `eval_loader`. Every rank must return the same examples."""
-        return read_dataset(self.config, loader, key, self.tokenizer, self.architecture, self.kind)
+        return self.blueprint.read_dataset(loader, key, self.tokenizer)
 
     def build_model(self) -> LanguageModel:
         """Not yet sharded, and with real weights on rank 0 alone."""
@@ -231,9 +239,9 @@ class Recipe:
         model = build_model(
             config.model, self.architecture, self.kind, config.seed, new_tokens, hardware.compute_dtype, hardware.device
         )
-        if self.kind is Kind.CAUSAL and config.model.peft_config is not None:
+        if self.kind is CAUSAL and config.model.peft_config is not None:
             train_unlearned_tokens(model, self.train_steps.dataset, self.tokenizer, self.start)
-        return self.model_class(model, self.tokenizer)
+        return self.blueprint.model_class(model, self.tokenizer)
 
     def build_fsdp_plan(self, model: LanguageModel) -> FSDPPlan:
         return build_fsdp_plan(
@@ -245,19 +253,20 @@ class Recipe:
         )
 
     def build_fast_paths(self, model: LanguageModel, plan: FSDPPlan) -> FastPaths:
-        usual_lengths = self.train_steps.usual_lengths(ranks.world_size())
+        usual_lengths = self.train_steps.usual_lengths(plan.dims.data_ranks)
+        max_tokens, hardware = tokens_for_checks(self.config, self._footprint), self.hardware
+        self._until_the_end.enter_context(compat.compiler_settings(min(max_tokens, sum(usual_lengths))))
+        plain = FastPaths(plan.compute_dtype, hardware.precision == "amp_fp8", row_multiple=hardware.row_multiple)
         return choose_fast_paths(
-            model,
+            Probe(model, hardware.device, plain),
             plan.blocks_of(model.model),
-            self.hardware.device,
             longest=self._footprint.longest,
             usual_lengths=usual_lengths,
-            max_tokens=tokens_for_checks(self.config, self._footprint),
+            max_tokens=max_tokens,
             packing=self.config.packing,
             fused_loss=self.config.fused_loss,
             compile=self.config.compile,
             repays_compiling=repays_compiling(self.config, self._footprint, self.total_steps, sum(usual_lengths)),
-            row_multiple=self.hardware.row_multiple,
         )
 
     def build_optimizer(self, model: LanguageModel) -> torch.optim.Optimizer:
@@ -305,32 +314,31 @@ class Recipe:
         footprint = expected_footprint(self.config, model.model, plan, self.hardware.device, state, longest)
         return dataclasses.replace(footprint, flops=min(ranks.gather(usual_flops(self.hardware.device))))
 
-    def _microbatching(self, model: LanguageModel, optimizer: torch.optim.Optimizer) -> AutoMicrobatching:
+    def _microbatching(
+        self, model: LanguageModel, optimizer: torch.optim.Optimizer, journal: Journal
+    ) -> AutoMicrobatching:
         footprint = dataclasses.replace(
             self._footprint,
             state_bytes=state_bytes(optimizer),
             is_compiled=self.fast_paths.compiled,
             has_fused_loss=self.fast_paths.fused_loss,
-            narrows_stream=model.narrows_stream,
+            narrows_stream=self.fast_paths.narrows_stream,
         )
-        share_tokens = max(steps.large_share(ranks.world_size()) for steps in self.steps.values())
-        return AutoMicrobatching(self.config, model, footprint, self._splitter(), share_tokens)
+        share_tokens = max(steps.large_share(footprint.plan.dims.data_ranks) for steps in self.steps.values())
+        return AutoMicrobatching(self.config, model, footprint, journal, share_tokens)
 
-    def _splitter(self) -> Splitter:
-        size = self.config.device_train_microbatch_size
-        return Splitter(self.fast_paths.layout, None if size == "auto" else size, self.hardware.row_multiple, self.kind)
-
-    def _data_spec(self, key: str, next_step: int = 0) -> composer.DataSpec:
+    def _data_spec(self, key: str, model: LanguageModel, next_step: int = 0) -> composer.DataSpec:
         masking = masking_of(self.config, key, self.tokenizer, self.kind)
-        loader = StepLoader(self.steps[key], ranks.rank(), ranks.world_size(), next_step, masking)
-        return build_data_spec(loader, self._splitter())
+        size = self.config.device_train_microbatch_size
+        loader = StepLoader(self.steps[key], self._footprint.plan.dims, next_step, masking)
+        return build_data_spec(loader, model, None if size == "auto" else size)
 
-    def _evaluator(self) -> composer.Evaluator | None:
+    def _evaluator(self, model: LanguageModel) -> composer.Evaluator | None:
         if "eval_loader" not in self.steps:
             return None
         return composer.Evaluator(
             label="eval",
-            dataloader=self._data_spec("eval_loader"),
+            dataloader=self._data_spec("eval_loader", model),
             eval_interval=EvaluationSchedule(Interval(self.config.eval_interval, self.start.clock(self.train_steps))),
             device_eval_microbatch_size=1,
         )

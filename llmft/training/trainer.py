@@ -15,6 +15,7 @@ from composer.core import TrainerMode
 from llmft.batches.microbatch import Microbatch
 from llmft.hardware.readback import Readback
 from llmft.parallel import ranks
+from llmft.parallel.dims import ParallelDims
 from llmft.runtime.errors import RunError
 from llmft.training.algorithms import AutoMicrobatching
 from llmft.training.algorithms.retry import Retry
@@ -27,6 +28,10 @@ class Trainer(composer.Trainer):
 
     They also keep Composer from waiting for the update, so that the host prepares the next step while that runs.
     """
+
+    def __init__(self, dims: ParallelDims, **arguments: Any):
+        self._dims = dims
+        super().__init__(**arguments)
 
     def _train_loop(self) -> None:
         self.state.__class__ = _SettledState
@@ -78,11 +83,12 @@ class Trainer(composer.Trainer):
         state, share = self.state, self.state.batch
         self.engine.run_event(Event.BEFORE_TRAIN_BATCH)
         state.optimizers[0].zero_grad(set_to_none=True)
-        [targets] = ranks.totals([sum(microbatch["num_targets"] for microbatch in microbatches)])
+        [weight] = self._dims.over_the_step([sum(microbatch["weight"] for microbatch in microbatches)])
         losses: dict[str, torch.Tensor] = {}
         for number, microbatch in enumerate(microbatches, 1):
             state.batch = state.device.batch_to_device(microbatch)
-            weighted = self._train_microbatch(False, targets / ranks.world_size(), number == len(microbatches))
+            # FSDP's average over the ranks cancels the world size.
+            weighted = self._train_microbatch(False, weight / self._dims.world_size, number == len(microbatches))
             losses |= {name: loss.float() + losses.get(name, 0) for name, loss in weighted.items()}
         state.batch, own_loss = share, Readback(losses["total"])
         self.engine.run_event(Event.AFTER_TRAIN_BATCH)
@@ -96,7 +102,7 @@ class Trainer(composer.Trainer):
         self, num_samples: float, num_tokens: int, batch_time: datetime.timedelta
     ) -> tuple[int, int, datetime.timedelta]:
         own_seconds = batch_time.total_seconds() if ranks.rank() == 0 else 0
-        samples, tokens, seconds = ranks.totals([num_samples, num_tokens, own_seconds])
+        samples, tokens, seconds = self._dims.over_the_step([num_samples, num_tokens, own_seconds])
         return int(samples), int(tokens), datetime.timedelta(seconds=seconds)
 
     def _eval_loop(self, evaluator: composer.Evaluator, metrics: Any, subset_num_batches: int | None = None) -> None:

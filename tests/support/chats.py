@@ -5,8 +5,8 @@ import itertools
 import re
 
 from llmft.config.schema import DatasetConfig
-from llmft.data.tokenize.samples import Tokeniser
-from llmft.data.tokenize.summary import Account
+from llmft.data.tokenize.samples import SampleMaker
+from llmft.data.tokenize.summary import Summary
 
 _PARAMETERS = {"type": "object", "properties": {"item": {"type": "string", "description": "What."}}, "required": []}
 TOOLS = [
@@ -72,12 +72,12 @@ def random_chat(rng, template, rounds):
 
 
 def encoder(tokenizer, max_seq_len=10**6, **settings):
-    """From a row to its example, or None, and its account."""
-    tokeniser = Tokeniser(DatasetConfig(**settings), "dataset", tokenizer, max_seq_len=max_seq_len, vocab_size=10**6)
+    """From a row to its example, or None, and its summary."""
+    maker = SampleMaker(DatasetConfig(**settings), "dataset", tokenizer, max_seq_len=max_seq_len, vocab_size=10**6)
 
     def encode(row):
-        examples = tokeniser.examples("row", tokeniser.row("row", copy.deepcopy(row)), account := Account())
-        return next(iter(examples), None), account
+        examples = maker.examples("row", maker.row("row", copy.deepcopy(row)), summary := Summary())
+        return next(iter(examples), None), summary
 
     return encode
 
@@ -108,14 +108,14 @@ def targets_of(example):
 
 def assert_holds_the_definition(tokenizer, encode, row):
     """Returns each trained reply's last token."""
-    example, account = encode(row)
+    example, summary = encode(row)
     trained = [(turn, m) for turn, m in enumerate(row["messages"]) if m["role"] == "assistant" and m.get("weight") != 0]
     runs = list(targets_of(example)) if example else []
     assert [before for before, _ in runs] == [prompt_of(tokenizer, row, turn) for turn, _ in trained]
 
     for (_, message), (_, written) in zip(trained, runs, strict=True):
         assert all(part in tokenizer.decode(written) for part in parts_of(message))
-        assert [token in account.stop_token_ids for token in written] == [False] * (len(written) - 1) + [True]
+        assert [token in summary.stop_token_ids for token in written] == [False] * (len(written) - 1) + [True]
 
     others = [m if m["role"] == "assistant" else m | {"content": "Other words."} for m in row["messages"]]
     if example:

@@ -5,6 +5,7 @@ import io
 import json
 import random
 import subprocess
+import types
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,8 @@ from tests.support.reference import load_plain, plain_loss, plain_steps, relativ
 LR = 0.05
 # Neither 2 nor 3 divides a batch of 7, and the last batch, of one row, leaves ranks with nothing.
 BATCH_SIZE, ROW_COUNT = 7, 15
+# The rest of the fast paths holds modules, which cannot leave their rank.
+_VERDICTS = ("layout", "fused_loss", "compiled", "description")
 
 
 def token_rows(count=ROW_COUNT, seed=0, longest=40):
@@ -114,9 +117,10 @@ def _train(recipe_class, config, overrides):
     except Stopped:
         was_stopped = True
     recorded = recipe.recorder.steps if hasattr(recipe, "recorder") else None
+    paths = getattr(recipe, "fast_paths", None)
     return Job(
         recipe.folder.path,
-        getattr(recipe, "fast_paths", None),
+        paths and types.SimpleNamespace(**{name: getattr(paths, name) for name in _VERDICTS}),
         recorded,
         was_stopped,
         getattr(recipe, "probe", None),

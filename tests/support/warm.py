@@ -13,8 +13,8 @@ from composer.utils import collect_env
 
 import tests.support.resuming  # noqa: F401
 
-# Composer's model class imports every architecture.
-list(transformers.MODEL_FOR_CAUSAL_LM_MAPPING.values())
+for family in ("bert", "bloom", "gemma2", "gpt2", "llama", "mixtral", "opt", "roberta", "t5"):
+    transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[family]]
 # transformers 5 compiles hundreds of patterns when it first loads any model.
 with contextlib.suppress(ImportError):
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping

@@ -1,108 +1,93 @@
-"""Opens MDS shards through Streaming, in a way that neither a crash nor another job can disturb.
+"""Fetches MDS shards into a node's folder and reads their rows. Ranks share it by file locks alone."""
 
-This file has every private name of Streaming's, whose version is pinned for that reason.
-"""
-
-import atexit
 import contextlib
-import logging
-import secrets
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import streaming
-from composer.utils import dist
+import tenacity
+from streaming.base.compression import decompress
+from streaming.base.format import reader_from_json
 from streaming.base.hashing import get_hash
 from streaming.base.storage import CloudDownloader
 
-from llmft.data.shards.local_folder import UNCHECKED, claim_cache, files_by_name, try_to_lock
-from llmft.parallel import ranks
+from llmft.data.shards.local_folder import UNCHECKED
+from llmft.runtime.cache import locked
 from llmft.runtime.scratch import scratch_folder
 
 _DOWNLOAD_TRIES = 6
-_SHARED_MEMORY, _OWNER = Path("/dev/shm"), "_llmft_owner"
 
 
-class CheckedStream(streaming.Stream):
-    failure: Exception | None = None
-
-    def __init__(self, index: bytes, **arguments: Any):
-        super().__init__(**arguments)
-        self._files = files_by_name(index)
-
-    def prepare_shard(self, shard: Any) -> int:
-        """If a download raised, Streaming would take it to be under way for ever, and every reader would wait."""
-        try:
-            return super().prepare_shard(shard)
-        except Exception as error:
-            self.failure = error
-            return 0
-
-    def _download_file(self, from_basename: str, to_basename: str | None = None) -> str:
-        """Streaming would check a shard only when other ranks can read it already, and keep it if it is damaged."""
-        path = Path(super()._download_file(from_basename, from_basename + UNCHECKED))
-        expected = self._files[from_basename]
-        if path.stat().st_size != expected["bytes"] or _fails(path, expected["hashes"]):
-            path.unlink()
-            raise ValueError(f"{from_basename} has another size or checksum than the index says")
-        return str(path.replace(Path(self.local, from_basename)))
-
-
-def is_damaged(dataset: streaming.StreamingDataset, shard: int) -> bool:
-    """Whether its file on this host fails the index's checksum, if it has both."""
-    reader: Any = dataset.shards[shard]
-    with contextlib.suppress(FileNotFoundError):
-        return _fails(Path(reader.dirname, reader.split, reader.raw_data.basename), reader.raw_data.hashes)
-    return False
-
-
-def _fails(path: Path, hashes: dict[str, str]) -> bool:
-    return any(get_hash(kind, path.read_bytes()) != value for kind, value in sorted(hashes.items())[-1:])
-
-
-def fetch_small_file(folder: str, name: str) -> bytes:
+def fetch(folder: str, name: str) -> bytes:
     if "://" not in folder:
         return Path(folder, name).read_bytes()
     with tempfile.TemporaryDirectory(dir=scratch_folder()) as target:
-        CloudDownloader.direct_download(f"{folder}/{name}", f"{target}/{name}")
-        return Path(target, name).read_bytes()
+        CloudDownloader.direct_download(f"{folder}/{name}", f"{target}/file")
+        return Path(target, "file").read_bytes()
 
 
-def open_shards(
-    key: str, index: bytes, source: str, cache: str | None, reads_in_place: bool, cache_limit: int | None
-) -> streaming.StreamingDataset:
-    """Every rank must call this. The ranks of a node share each download."""
-    own = None
-    with ranks.together():
-        if dist.get_local_rank() == 0:
-            own = Path(source).resolve() if reads_in_place else claim_cache(key, index, source, cache), _new_prefix()
-    local, prefix = ranks.gather(own)[ranks.rank() - dist.get_local_rank()]  # type: ignore[misc]
-    remote = None if reads_in_place else source
-    stream = CheckedStream(index, remote=remote, local=str(local), download_retry=_DOWNLOAD_TRIES)
-    logging.getLogger("streaming").setLevel(logging.ERROR)
-    # Its own search gives jobs that start together one prefix, and refuses a folder that a dead job has used.
-    with mock.patch("streaming.base.dataset.get_shm_prefix", return_value=(prefix, None)):
-        return streaming.StreamingDataset(streams=[stream], cache_limit=cache_limit, batch_size=1)
+class ShardFiles:
+    """Without a `source` they are read in place, and never changed."""
+
+    def __init__(self, shards: list[dict[str, Any]], folder: Path, source: str | None, limit: int | None):
+        self._shards, self._folder, self._source, self._limit = shards, folder, source, limit
+        self._readers = [reader_from_json(str(folder), None, shard) for shard in shards]
+        self._paths = [folder / shard["raw_data"]["basename"] for shard in shards]
+        self._checked: set[int] = set()
+
+    def row(self, shard: int, row: int) -> dict[str, Any]:
+        while True:
+            self.prepare(shard)
+            try:
+                return self._readers[shard].get_item(row)
+            except FileNotFoundError:
+                # Another rank may have just made room.
+                if self._source is None:
+                    raise
+
+    def prepare(self, shard: int) -> None:
+        """A download has been checked, but perhaps long ago. One that has gone bad since is fetched again."""
+        path, expected = self._paths[shard], self._shards[shard]["raw_data"]
+        if self._source is None:
+            if shard not in self._checked and expected["hashes"] and not _is_whole(path.read_bytes(), expected):
+                raise ValueError("it has another checksum than the index says")
+        else:
+            with contextlib.suppress(FileNotFoundError):
+                if shard in self._checked:
+                    return os.utime(path)
+            with locked(self._folder / f".lock-{shard % 64}"):
+                if not (path.exists() and _is_whole(path.read_bytes(), expected)):
+                    self._download(shard, self._source)
+        self._checked.add(shard)
+
+    def _download(self, shard: int, source: str) -> None:
+        entry, path = self._shards[shard], self._paths[shard]
+        stored = entry["zip_data"] or entry["raw_data"]
+        tries = tenacity.stop_after_attempt(_DOWNLOAD_TRIES if "://" in source else 1)
+        content = tenacity.Retrying(stop=tries, wait=tenacity.wait_exponential(), reraise=True)(
+            fetch, source, stored["basename"]
+        )
+        if not _is_whole(content, stored):
+            raise ValueError(f"{stored['basename']} has another size or checksum than the index says")
+        self._make_room(entry["raw_data"]["bytes"])
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (draft := Path(f"{path}{UNCHECKED}{os.getpid()}")).write_bytes(decompress(entry["compression"], content))
+        draft.replace(path)
+
+    def _make_room(self, size: int) -> None:
+        """Those that were used longest ago go."""
+        if self._limit is None:
+            return
+        present = []
+        for path in self._paths:
+            with contextlib.suppress(FileNotFoundError):
+                present.append((path.stat().st_mtime_ns, path.stat().st_size, path))
+        for _, own_size, path in sorted(present, reverse=True):
+            if (size := size + own_size) > self._limit:
+                path.unlink(missing_ok=True)
 
 
-def _new_prefix() -> int:
-    """For the names of a dataset's shared memory and locks. Those of killed jobs are deleted."""
-    for owner in _SHARED_MEMORY.glob(f"*{_OWNER}"):
-        with contextlib.suppress(OSError):
-            if try_to_lock(owner):
-                _remove(int(owner.name.removesuffix(_OWNER)), "*")
-    prefix = 10**9 + secrets.randbelow(9 * 10**9)
-    # Named only once it is held.
-    with contextlib.suppress(OSError):
-        try_to_lock(draft := _SHARED_MEMORY / f"{prefix}_draft")
-        draft.rename(_SHARED_MEMORY / f"{prefix}{_OWNER}")
-    # Each rank deletes the shared memory that it has made.
-    atexit.register(_remove, prefix, _OWNER)
-    return prefix
-
-
-def _remove(prefix: int, shared: str) -> None:
-    for path in [*Path(tempfile.gettempdir()).glob(f"{prefix}_*"), *_SHARED_MEMORY.glob(f"{prefix}{shared}")]:
-        path.unlink(missing_ok=True)
+def _is_whole(content: bytes, expected: dict[str, Any]) -> bool:
+    hashes = sorted(expected["hashes"].items())[-1:]
+    return len(content) == expected["bytes"] and all(get_hash(kind, content) == value for kind, value in hashes)

@@ -7,16 +7,14 @@ import itertools
 import json
 import os
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from llmft.data.store.cache import cache_folder
+from llmft.runtime.cache import cache_folder
 from llmft.runtime.errors import ConfigError
 
 INDEX = "index.json"
 UNCHECKED = ".unchecked"
 _CLAIM = ".llmft-cache"
-# Until the process ends.
-_locks: list[IO[str]] = []
 
 
 def claim_cache(key: str, index: bytes, source: str, cache: str | None) -> Path:
@@ -25,9 +23,9 @@ def claim_cache(key: str, index: bytes, source: str, cache: str | None) -> Path:
     try:
         for folder in itertools.chain([first], (first / f".job-{number}" for number in itertools.count(2))):
             folder.mkdir(parents=True, exist_ok=True)
-            # Shards that we did not fetch may be someone's only copy, and Streaming would unpack and evict them.
+            # Shards that we did not fetch may be someone's only copy, and must not be evicted.
             is_foreign = any(folder.glob("[!.]*")) and not (folder / _CLAIM).exists()
-            if not is_foreign and try_to_lock(folder / _CLAIM):
+            if not is_foreign and _try_to_lock(folder / _CLAIM):
                 break
         known = (folder / INDEX).read_bytes() if (folder / INDEX).exists() else index
         then, now = (folder / _CLAIM).read_text(), _time_of_index(source)
@@ -40,26 +38,20 @@ def claim_cache(key: str, index: bytes, source: str, cache: str | None) -> Path:
     return folder.resolve()
 
 
-def try_to_lock(path: Path) -> bool:
-    file = path.open("a")
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        return False
-    except OSError:
-        # The file system has no locks.
-        pass
-    _locks.append(file)
+def _try_to_lock(path: Path) -> bool:
+    """The lock lasts until the process ends. Where the file system has none, every job gets it."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    with contextlib.suppress(OSError):
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            return False
     return True
 
 
 def shard_files(shard: dict[str, Any]) -> list[dict[str, Any]]:
     return [shard[part] for part in ("raw_data", "zip_data") if shard.get(part)]
-
-
-def files_by_name(index: bytes) -> dict[str, dict[str, Any]]:
-    return {file["basename"]: file for shard in json.loads(index)["shards"] for file in shard_files(shard)}
 
 
 def _time_of_index(source: str) -> str:
@@ -79,10 +71,9 @@ def _time_of_index(source: str) -> str:
 
 def _remove_leftovers(folder: Path, index: bytes, is_outdated: bool) -> None:
     """Of a killed download, or of the dataset as it was before it was written anew."""
-    files = files_by_name(index)
+    files = {file["basename"] for shard in json.loads(index)["shards"] for file in shard_files(shard)}
     for parent in {(folder / name).parent for name in files}:
         for path in parent.iterdir() if parent.is_dir() else ():
             name = path.relative_to(folder).as_posix()
-            is_partial = UNCHECKED in name or (name not in files and name.removesuffix(".tmp") in files)
-            if is_partial or (name in files and (is_outdated or path.stat().st_size != files[name]["bytes"])):
+            if UNCHECKED in name or (name in files and is_outdated):
                 path.unlink()

@@ -6,28 +6,31 @@ import numpy as np
 
 from llmft.batches.sample import IGNORED
 from llmft.data.read.values import RowError
-from llmft.data.shape.rows import Row, TokenRow
-from llmft.data.tokenize.samples import BadRow, Tokeniser
+from llmft.data.shape.answers import Answered
+from llmft.data.shape.rows import TokenRow
+from llmft.data.tokenize.samples import BadRow, SampleMaker
 
 _TOKEN_KEYS = ("tokens", "input_ids", "labels")
 
 
-def row_of_sample(tokeniser: Tokeniser, place: str, sample: dict[str, Any]) -> Row | BadRow:
+def row_of_sample(maker: SampleMaker, place: str, sample: dict[str, Any]) -> Answered | BadRow:
     try:
-        return _row(tokeniser, place, sample)
+        return _row(maker, place, sample)
     except RowError as error:
-        return tokeniser.bad_row(place, error)
+        return maker.bad_row(place, error)
 
 
-def _row(tokeniser: Tokeniser, place: str, sample: dict[str, Any]) -> Row | BadRow:
+def _row(maker: SampleMaker, place: str, sample: dict[str, Any]) -> Answered | BadRow:
     """llm-foundry's converters write `tokens`, text that is tokenised and joined already, or tokenised `turns`."""
-    record, config = {name: _plain(name, value) for name, value in sample.items()}, tokeniser.config
+    record, config = {name: _plain(name, value) for name, value in sample.items()}, maker.config
     if config.columns or config.preprocessing_fn or "input_ids" in record or not record.keys() & {"tokens", "turns"}:
-        return tokeniser.row(place, record)
+        return maker.row(place, record)
     if "turns" in record:
-        return tokeniser.row(place, _joined_turns(record["turns"], config.target_responses == "all"))
-    row = tokeniser.row(place, {"input_ids": record["tokens"]})
-    return TokenRow(row.input_ids, row.labels, is_document=True) if isinstance(row, TokenRow) else row
+        return maker.row(place, _joined_turns(record["turns"], config.target_responses == "all"))
+    row = maker.row(place, {"input_ids": record["tokens"]})
+    if isinstance(row, Answered) and isinstance(tokens := row.rows[0], TokenRow):
+        row.rows[0] = TokenRow(tokens.input_ids, tokens.labels, is_document=True)
+    return row
 
 
 def _joined_turns(turns: Any, trains_all: bool) -> dict[str, list[int]]:

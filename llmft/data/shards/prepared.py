@@ -12,11 +12,12 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from llmft.batches.sample import Sample, TokenSequence
-from llmft.data.kinds import Kind, as_row
+from llmft.data.shape.answers import Answered
 from llmft.data.shape.rows import TokenRow
 from llmft.data.tokenize.loading import template_arguments, vocabulary_fingerprint
-from llmft.data.tokenize.samples import Tokeniser
-from llmft.data.tokenize.summary import Account
+from llmft.data.tokenize.samples import SampleMaker
+from llmft.data.tokenize.summary import Summary
+from llmft.kinds import KINDS, Kind
 from llmft.runtime.errors import ConfigError, listed
 
 # 2 has examples of several sequences. Shards without any are written as 1.
@@ -27,76 +28,79 @@ _NOTES = "llmft"
 
 @dataclass(frozen=True)
 class Notes:
-    account: Account
+    summary: Summary
     longest: int
 
 
 def write_shards(
     examples: Iterable[Sample],
-    account: Callable[[], Account],
+    summary: Callable[[], Summary],
     tokenizer: PreTrainedTokenizerBase | None,
     kind: Kind,
     target_responses: str,
     folder: Path,
     shard_bytes: int,
 ) -> int:
-    """Returns how many examples there were. `account` is called after the last."""
+    """Returns how many examples there were. `summary` is called after the last."""
     from streaming import MDSWriter
 
     count, longest, version = 0, 0, 1
     columns = dict.fromkeys(["input_ids", "labels"], "ndarray:int32")
     with MDSWriter(out=str(folder), columns=columns, size_limit=shard_bytes, hashes=["xxh64"]) as writer:
         for example in examples:
-            row = as_row(TokenSequence(example.input_ids, example.labels), kind)
+            row = kind.as_row(TokenSequence(example.input_ids, example.labels))
             writer.write({name: np.asarray(ids, np.int32) for name, ids in row.items()})
             count, longest = count + 1, max(longest, example.longest)
             version = FORMAT_VERSION if len(example.sequences) > 1 else version
-    counts = account().as_json()
+    counts = summary().as_json()
     notes = {
         "format_version": version,
         "vocabulary": vocabulary_fingerprint(tokenizer),
-        "kind": kind.value,
+        "kind": kind.name,
         "template": _template_fingerprint(tokenizer),
         "target_responses": target_responses,
         "longest": longest,
         # The findings name the writer's files.
-        "account": counts | {"findings": Account().findings.as_json()},
+        "account": counts | {"findings": Summary().findings.as_json()},
     }
     index = folder / "index.json"
     index.write_text(json.dumps(json.loads(index.read_bytes()) | {_NOTES: notes}))
     return count
 
 
-def row_of(stored: dict[str, np.ndarray]) -> TokenRow | Sample:
+def row_of(stored: dict[str, np.ndarray]) -> Answered | Sample:
     example = Sample.from_flat(stored["input_ids"], stored["labels"])
-    return example if len(example.sequences) > 1 else TokenRow(stored["input_ids"].tolist(), stored["labels"].tolist())
+    row = TokenRow(stored["input_ids"].tolist(), stored["labels"].tolist())
+    return example if len(example.sequences) > 1 else Answered([row])
 
 
-def read_notes(index: dict[str, Any], key: str, tokeniser: Tokeniser) -> Notes | None:
+def read_notes(index: dict[str, Any], key: str, maker: SampleMaker) -> Notes | None:
     """None for shards that llmft did not write."""
     if (notes := index.get(_NOTES)) is None:
         return None
     if notes["format_version"] > FORMAT_VERSION:
         raise ConfigError(f"{key}: a newer llmft prepared these shards; upgrade llmft to read them.")
-    if (kind := Kind(notes["kind"])) is not tokeniser.kind:
+    if maker.keys.names:
+        raise ConfigError(f"{key}: prepared shards lack the objective's {maker.keys.names[0]}; name the rows' file.")
+    if (kind := KINDS[notes["kind"]]) is not maker.kind:
         raise ConfigError(f"{key}: these shards were prepared for {kind.words} models; prepare them again.")
-    own = vocabulary_fingerprint(tokeniser.tokenizer)
+    own = vocabulary_fingerprint(maker.tokenizer)
     if None not in (own, notes["vocabulary"]) and own != notes["vocabulary"]:
         raise ConfigError(
             f"{key}: these shards were prepared with another tokenizer, so their ids mean other text; "
             "use that one with its tokenizer.chat_template, or prepare them again."
         )
     differences = []
-    if own and notes["vocabulary"] and notes["template"] != _template_fingerprint(tokeniser.tokenizer):
+    if own and notes["vocabulary"] and notes["template"] != _template_fingerprint(maker.tokenizer):
         differences.append("another chat template than the export will have")
-    if (notes["target_responses"], tokeniser.config.target_responses) == ("all", "last"):
+    if (notes["target_responses"], maker.config.target_responses) == ("all", "last"):
         differences.append("all replies as targets, which target_responses cannot change")
-    if notes["longest"] > tokeniser.longest:
+    if notes["longest"] > maker.longest:
         differences.append(f"examples of up to {notes['longest']:,} tokens, which max_seq_len does not split")
     if differences:
         problem = f"these shards were prepared with {listed(differences, 'and')}"
         warnings.warn(f"{key}: {problem}; prepare them again, or undo the change.", stacklevel=1)
-    return Notes(Account.from_json(notes["account"]), notes["longest"])
+    return Notes(Summary.from_json(notes["account"]), notes["longest"])
 
 
 def _template_fingerprint(tokenizer: PreTrainedTokenizerBase | None) -> str:

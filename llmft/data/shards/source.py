@@ -1,6 +1,7 @@
 """A folder of MDS shards, whose rows are fetched and tokenised when a step needs them."""
 
 import bisect
+import contextlib
 import hashlib
 import itertools
 import json
@@ -11,38 +12,39 @@ import warnings
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from composer.utils import dist
+
 from llmft.batches.sample import Sample
 from llmft.config.size import parse_size, shown
 from llmft.data.shards import prepared
-from llmft.data.shards.local_folder import INDEX, shard_files
+from llmft.data.shards.local_folder import INDEX, claim_cache, shard_files
 from llmft.data.shards.order import SHARDS_A_WINDOW
 from llmft.data.shards.other_writers import row_of_sample
-from llmft.data.tokenize.samples import BadRowError, Tokeniser
-from llmft.data.tokenize.summary import Account
+from llmft.data.tokenize.samples import BadRowError, SampleMaker
+from llmft.data.tokenize.summary import Summary
 from llmft.parallel import ranks
 from llmft.runtime.errors import ConfigError, RunError, first_line
 
 _ROWS_CHECKED_AT_THE_START = 32
 _DOWNLOADS_AT_ONCE = 2
-# What Streaming demands.
 _LEAST_SHARDS_CACHED = 4
 
 
 class Shards:
     """Making one reads only the index."""
 
-    def __init__(self, tokeniser: Tokeniser):
+    def __init__(self, maker: SampleMaker):
         # Streaming takes seconds to import.
-        from llmft.data.shards.download import fetch_small_file
+        from llmft.data.shards.download import fetch
 
-        config, self.key, self._tokeniser = tokeniser.config, tokeniser.key, tokeniser
+        config, self.key, self._maker = maker.config, maker.key, maker
         self._source = _joined(config.remote or config.local, config.split)
         self._cache = _joined(config.local, config.split) if config.remote and config.local else None
         if self._cache and Path(self._cache).resolve() == Path(self._source).resolve():
             self._cache = None
         self._source_key = f"{self.key}.{'remote' if config.remote else 'local'}"
         try:
-            self._index = fetch_small_file(self._source, INDEX)
+            self._index = fetch(self._source, INDEX)
             index = json.loads(self._index)
             self.sizes = [int(shard["samples"]) for shard in index["shards"]]
             files = [shard_files(shard) for shard in index["shards"]]
@@ -61,56 +63,62 @@ class Shards:
         self._firsts = list(itertools.accumulate(self.sizes, initial=0))
         self._limit = self._cache_limit(max(sum(file["bytes"] for file in pair) for pair in files))
         is_compressed = any(shard["compression"] for shard in index["shards"])
-        # Streaming would unpack shards beside the user's own, and evict those.
+        # Unpacking and evicting must not happen among the user's own shards.
         self._reads_in_place = not ("://" in self._source or self._cache or is_compressed or self._limit)
-        self._notes = prepared.read_notes(index, self._source_key, tokeniser)
-        self.account = Account(stop_token_ids=self._notes.account.stop_token_ids) if self._notes else Account()
+        self._notes = prepared.read_notes(index, self._source_key, maker)
+        self.summary = Summary(stop_token_ids=self._notes.summary.stop_token_ids) if self._notes else Summary()
         self._wanted: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._waiting: set[int] = set()
-        self._verified: set[int] = set()
-        self._dataset: Any = None
+        self._files: Any = None
 
     def __len__(self) -> int:
         return self._firsts[-1]
 
     @property
     def longest(self) -> int:
-        return min(self._tokeniser.longest, self._notes.longest if self._notes else self._tokeniser.longest)
+        return min(self._maker.longest, self._notes.longest if self._notes else self._maker.longest)
 
     def fingerprint(self) -> str:
         """Of the shards' sizes and, where the index has them, their checksums."""
         shards = [(shard["samples"], shard["raw_data"]) for shard in json.loads(self._index)["shards"]]
-        settings = [self._tokeniser.settings(), self._tokeniser.config.preprocessing_fn]
+        settings = [self._maker.settings(), self._maker.config.preprocessing_fn]
         return hashlib.sha256(json.dumps([shards, settings], sort_keys=True).encode()).hexdigest()
 
     def describe(self) -> str:
-        origin = f"prepared from {self._notes.account.describe()}" if self._notes else "counted as they are read"
+        origin = f"prepared from {self._notes.summary.describe()}" if self._notes else "counted as they are read"
         return f"{len(self):,} rows in {len(self.sizes):,} shard(s), {origin}"
 
     def open(self) -> None:
         """Every rank must call this. It tries the first rows, so that a wrong setting fails before the model loads."""
-        from llmft.data.shards.download import open_shards
+        from llmft.data.shards.download import ShardFiles
 
-        self._dataset = open_shards(self.key, self._index, self._source, self._cache, self._reads_in_place, self._limit)
+        if self._files is not None:
+            return
+        folder, source = Path(self._source).resolve(), None if self._reads_in_place else self._source
+        with ranks.together():
+            if source is not None and dist.get_local_rank() == 0:
+                folder = claim_cache(self.key, self._index, source, self._cache)
+        folder = ranks.gather(folder)[ranks.rank() - dist.get_local_rank()]
+        self._files = ShardFiles(json.loads(self._index)["shards"], folder, source, self._limit)
         for _ in range(0 if self._reads_in_place else _DOWNLOADS_AT_ONCE):
             threading.Thread(target=self._download, name="shards", daemon=True).start()
-        trial = Account(stop_token_ids=self.account.stop_token_ids)
+        trial = Summary(stop_token_ids=self.summary.stop_token_ids)
         with ranks.together():
             for row in range(min(len(self), next(filter(None, self.sizes)), _ROWS_CHECKED_AT_THE_START)):
                 self.examples(row, trial)
             if trial.read == len(self):
-                self._tokeniser.require_targets(trial, "the folder")
+                self._maker.require_targets(trial, "the folder")
             elif not self._notes:
                 # A later row may be the first with a call.
-                self.account.stop_token_ids |= self._tokeniser.encoder.stops_of_chats()
+                self.summary.stop_token_ids |= self._maker.encoder.stops_of_chats()
 
-    def examples(self, row: int, account: Account | None = None) -> list[Sample]:
+    def examples(self, row: int, summary: Summary | None = None) -> list[Sample]:
         place = f"{self._source_key} row {row + 1}"
         sample = self._sample(row)
         try:
             # Columns and preprocessing had their turn when shards were prepared.
-            parsed = prepared.row_of(sample) if self._notes else row_of_sample(self._tokeniser, place, sample)
-            return self._tokeniser.examples(place, parsed, account or self.account)
+            parsed = prepared.row_of(sample) if self._notes else row_of_sample(self._maker, place, sample)
+            return self._maker.examples(place, parsed, summary or self.summary)
         except BadRowError as error:
             raise ConfigError(
                 f"{error} To go on without such rows, set {self.key.partition('.')[0]}.dataset.bad_rows: skip; to go "
@@ -125,34 +133,22 @@ class Shards:
     def _download(self) -> None:
         while True:
             shard = self._wanted.get()
-            self._dataset.prepare_shard(shard, blocking=False)
+            # The step that needs it tries again, and reports a failure.
+            with contextlib.suppress(Exception):
+                self._files.prepare(shard)
             self._waiting.discard(shard)
 
     def _shard_of(self, row: int) -> int:
         return bisect.bisect_right(self._firsts, row) - 1
 
     def _sample(self, row: int) -> dict[str, Any]:
+        shard = self._shard_of(row)
         try:
-            if (shard := self._shard_of(row)) not in self._verified:
-                self._verify(shard)
-            return self._dataset.get_item(row, retry=3)
+            return self._files.row(shard, row - self._firsts[shard])
         # A damaged shard can raise anything.
         except Exception as error:
-            cause = first_line(self._dataset.streams[0].failure or error)
-            raise RunError(
-                f"{self._source_key}: cannot read shard {self._shard_of(row)} ({cause}); "
-                "mend that and run the same command again."
-            ) from None
-
-    def _verify(self, shard: int) -> None:
-        """A download has been checked, but perhaps long ago. One that has gone bad since is fetched again."""
-        from llmft.data.shards.download import is_damaged
-
-        if is_damaged(self._dataset, shard):
-            if self._reads_in_place:
-                raise ValueError("it has another checksum than the index says")
-            self._dataset.evict_shard(shard)
-        self._verified.add(shard)
+            cause, fix = first_line(error), "mend that and run the same command again"
+            raise RunError(f"{self._source_key}: cannot read shard {shard} ({cause}); {fix}.") from None
 
     def _check(self, index: dict[str, Any], names: list[str]) -> None:
         if not sum(self.sizes):
@@ -174,7 +170,7 @@ class Shards:
                 )
 
     def _cache_limit(self, largest_shard: int) -> int | None:
-        if (limit := parse_size(self._tokeniser.config.cache_limit or "")) is None:
+        if (limit := parse_size(self._maker.config.cache_limit or "")) is None:
             return None
         needed = len(self._index) + (_LEAST_SHARDS_CACHED + _DOWNLOADS_AT_ONCE) * largest_shard
         ample = len(self._index) + min(len(self.sizes), 2 * SHARDS_A_WINDOW) * largest_shard
@@ -182,7 +178,7 @@ class Shards:
             raise ConfigError(
                 f"{self.key}.cache_limit: it holds too few of these shards; use {shown(max(ample, needed))}."
             )
-        if limit < ample and self._tokeniser.config.shuffle and self.key.startswith("train_loader"):
+        if limit < ample and self._maker.config.shuffle and self.key.startswith("train_loader"):
             warnings.warn(
                 f"{self.key}.cache_limit: below {shown(ample)}, shards are fetched again and again.", stacklevel=1
             )

@@ -11,9 +11,9 @@ import numpy as np
 from llmft.batches.balance import deal
 from llmft.batches.sample import Sample
 from llmft.config.duration import Duration
-from llmft.data.kinds import Masking
-from llmft.data.store.arrays import flattened
-from llmft.data.store.dataset import Dataset
+from llmft.data.store.dataset import Dataset, flattened
+from llmft.kinds.masked import Masking
+from llmft.parallel.dims import ParallelDims
 
 
 class BaseSteps(abc.ABC):
@@ -35,20 +35,20 @@ class BaseSteps(abc.ABC):
     def tokens(self, step: int) -> int: ...
 
     @abc.abstractmethod
-    def share(self, step: int, rank: int, world_size: int) -> list[Sample]:
+    def share(self, step: int, rank: int, data_ranks: int) -> list[Sample]:
         """It may be empty."""
 
     @abc.abstractmethod
     def first(self, count: int) -> list[Sample]:
         """Up to `count` examples from the start of the data. They are not counted as read."""
 
-    def usual_lengths(self, world_size: int) -> list[int]:
+    def usual_lengths(self, data_ranks: int) -> list[int]:
         """Like those of the sequences in a rank's share."""
-        return [self.longest] * math.ceil(min(self.batch_size, len(self.dataset)) / world_size)
+        return [self.longest] * math.ceil(min(self.batch_size, len(self.dataset)) / data_ranks)
 
-    def large_share(self, world_size: int) -> int:
+    def large_share(self, data_ranks: int) -> int:
         """Tokens that few steps give a rank more of, even with padding."""
-        return math.ceil(min(self.batch_size, len(self.dataset)) / world_size) * self.longest
+        return math.ceil(min(self.batch_size, len(self.dataset)) / data_ranks) * self.longest
 
     def count(self, duration: Duration) -> int:
         """How many steps it takes to reach a duration in epochs, batches or tokens."""
@@ -107,31 +107,27 @@ class Steps(BaseSteps):
     def tokens(self, step: int) -> int:
         return int(self.lengths[self.indices(step)].sum())
 
-    def share(self, step: int, rank: int, world_size: int) -> list[Sample]:
+    def share(self, step: int, rank: int, data_ranks: int) -> list[Sample]:
         indices = self.indices(step)
-        own = deal(self.lengths[indices].tolist(), world_size, self._parity)[rank]
+        own = deal(self.lengths[indices].tolist(), data_ranks, self._parity)[rank]
         return [self.dataset[index] for index in indices[own]]
 
     def first(self, count: int) -> list[Sample]:
         return [self.dataset[index] for index in range(min(count, len(self.dataset)))]
 
-    def usual_lengths(self, world_size: int) -> list[int]:
-        return [len(sequence) for example in self.share(0, 0, world_size) for sequence in example.sequences]
+    def usual_lengths(self, data_ranks: int) -> list[int]:
+        return [len(sequence) for example in self.share(0, 0, data_ranks) for sequence in example.sequences]
 
-    def large_share(self, world_size: int) -> int:
-        count, largest = math.ceil(min(self.batch_size, len(self.dataset)) / world_size), int(self.lengths.max())
+    def large_share(self, data_ranks: int) -> int:
+        count, largest = math.ceil(min(self.batch_size, len(self.dataset)) / data_ranks), int(self.lengths.max())
         return min(count * largest, int(2 * count * self.lengths.mean()) + largest)
 
 
 class StepLoader:
     """Yields one rank's share of each step, from `next_step` to the end of that epoch. A share may be empty."""
 
-    def __init__(
-        self, steps: BaseSteps, rank: int, world_size: int, next_step: int = 0, masking: Masking | None = None
-    ):
-        self.steps, self._masking = steps, masking
-        self.next_step = next_step
-        self._rank, self._world_size = rank, world_size
+    def __init__(self, steps: BaseSteps, dims: ParallelDims, next_step: int = 0, masking: Masking | None = None):
+        self.steps, self.next_step, self._dims, self._masking = steps, next_step, dims, masking
 
     def __len__(self) -> int:
         return self.steps.per_epoch
@@ -142,5 +138,5 @@ class StepLoader:
             yield self.share(step)
 
     def share(self, step: int) -> list[Sample]:
-        share = self.steps.share(step, self._rank, self._world_size)
+        share = self.steps.share(step, self._dims.data_rank, self._dims.data_ranks)
         return share if self._masking is None else [self._masking.of(example, step // len(self)) for example in share]

@@ -14,7 +14,7 @@ from llmft.data.shards.order import ShardOrder, taken_before
 from llmft.data.shards.source import Shards
 from llmft.data.steps.dealing import BaseSteps
 from llmft.data.store.dataset import Dataset
-from llmft.data.tokenize.summary import Account
+from llmft.data.tokenize.summary import Summary
 from llmft.runtime.console import say
 from llmft.runtime.errors import ConfigError
 
@@ -39,11 +39,11 @@ class Mixture:
         return sum(source.count for source in self.sources)
 
     @property
-    def account(self) -> Account:
+    def summary(self) -> Summary:
         """For shards, of the rows that have been read so far."""
-        total = Account()
+        total = Summary()
         for source in self.sources:
-            total.add(source.data.account)
+            total.add(source.data.summary)
         return total
 
     @property
@@ -58,9 +58,9 @@ class Mixture:
 
     def require_targets(self) -> None:
         """Once an epoch has been read."""
-        if not self.account.kept:
+        if not self.summary.kept:
             raise ConfigError(
-                f"{self.key}: no row has target tokens: {self.account.describe()}; add rows with answers."
+                f"{self.key}: no row has target tokens: {self.summary.describe()}; add rows with answers."
             )
 
     def fingerprint(self) -> str:
@@ -114,17 +114,17 @@ class MixedSteps(BaseSteps):
             for row in order.rows(epoch * source.count + start, epoch * source.count + stop):
                 yield source.data, row
 
-    def examples(self, step: int, account: Account | None = None) -> list[Sample]:
+    def examples(self, step: int, summary: Summary | None = None) -> list[Sample]:
         """Fewer than a batch where a shard's row is dropped, and more where one is split."""
         found: list[Sample] = []
         for data, row in self.rows(step):
-            found += data.examples(row, account) if isinstance(data, Shards) else [data[row]]
+            found += data.examples(row, summary) if isinstance(data, Shards) else [data[row]]
         return found
 
     def uncovered_examples(self, step: int) -> list[Sample] | None:
-        return self.examples(step, Account()) if self.dataset.has_shards else None
+        return self.examples(step, Summary()) if self.dataset.has_shards else None
 
-    def share(self, step: int, rank: int, world_size: int) -> list[Sample]:
+    def share(self, step: int, rank: int, data_ranks: int) -> list[Sample]:
         self._fetch_ahead(step)
         examples = self.examples(step)
         if (step + 1) % self.per_epoch == 0:
@@ -133,7 +133,7 @@ class MixedSteps(BaseSteps):
                 self.dataset.require_targets()
         if self._trains and not examples:
             examples = self._next_usable(step)
-        return [examples[at] for at in deal(list(map(len, examples)), world_size, self._parity)[rank]]
+        return [examples[at] for at in deal(list(map(len, examples)), data_ranks, self._parity)[rank]]
 
     def first(self, count: int) -> list[Sample]:
         """From each source in turn."""
@@ -141,15 +141,15 @@ class MixedSteps(BaseSteps):
         found: list[Sample] = []
         for row, data in itertools.product(range(count), sources):
             if row < len(data):
-                found += data.examples(row, Account()) if isinstance(data, Shards) else [data[row]]
+                found += data.examples(row, Summary()) if isinstance(data, Shards) else [data[row]]
         return found[:count]
 
     def report(self) -> None:
         """What could not be said at the start, since the rows had not been read."""
         for source in self.dataset.sources:
-            if isinstance(source.data, Shards) and source.data.account.read and not self._has_reported:
-                say(f"{source.data.key}, so far: {source.data.account.describe()}")
-                source.data.account.findings.warn(source.data.key)
+            if isinstance(source.data, Shards) and source.data.summary.read and not self._has_reported:
+                say(f"{source.data.key}, so far: {source.data.summary.describe()}")
+                source.data.summary.findings.warn(source.data.key)
         self._has_reported = True
 
     def count_for_tokens(self, duration: Duration) -> int:

@@ -1,44 +1,30 @@
 """Keeps tokenised datasets on disk, each in a folder that appears whole or not at all."""
 
 import contextlib
-import fcntl
 import functools
 import hashlib
 import json
 import os
-import re
 import shutil
-import time
 import uuid
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
-from llmft.data.store.arrays import ENTRIES, ENTRY, TOKENS, StoredSamples, fingerprint_of
-from llmft.data.store.dataset import Dataset
-from llmft.data.tokenize.summary import Account
+from llmft.data.store.dataset import ENTRY, TOKEN, Dataset, fingerprint_of
+from llmft.data.tokenize.summary import Summary
+from llmft.runtime.cache import cache_folder, has_expired, locked
 from llmft.runtime.errors import RunError
 from llmft.runtime.scratch import scratch_folder
 
-_SUMMARY, _CHECKSUM = "summary.json", "checksum"
-_DAYS_UNUSED = 30
+_NOTES, _CHECKSUM = "summary.json", "checksum"
+TOKENS, ENTRIES = "tokens.bin", "entries.bin"
 
-Piece = tuple[bytes, bytes, Account]
-"""Some rows' tokens and entries, and their account."""
-
-
-def cache_folder(name: str) -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "llmft")
-    folder = Path(os.environ.get("LLMFT_CACHE") or usual, name).expanduser()
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    if os.access(folder, os.W_OK):
-        return folder
-    warnings.warn(f"cannot write to {folder}, so nothing is kept for the next run; set LLMFT_CACHE.", stacklevel=1)
-    return scratch_folder()
+Piece = tuple[bytes, bytes, Summary]
+"""Some rows' tokens and entries, and their summary."""
 
 
 def cached(key: str, make: Callable[[], Iterable[Piece]]) -> Dataset:
@@ -47,31 +33,23 @@ def cached(key: str, make: Callable[[], Iterable[Piece]]) -> Dataset:
     try:
         # First without the lock, so that the ranks check it side by side.
         if not _is_whole(folder):
-            with _locked(folder.with_suffix(".lock")):
+            with locked(folder.with_suffix(".lock")):
                 if not _is_whole(folder):
                     shutil.rmtree(folder, ignore_errors=True)
                     _remove_unused(folder.parent)
                     _write(folder, make)
         with contextlib.suppress(OSError):
             os.utime(folder)
-        summary = json.loads((folder / _SUMMARY).read_bytes())
-        examples = StoredSamples.open(folder, summary["fingerprint"])
+        notes = json.loads((folder / _NOTES).read_bytes())
+        entries = np.fromfile(folder / ENTRIES, ENTRY)
+        tokens = np.memmap(folder / TOKENS, TOKEN, "r") if len(entries) else np.empty(0, TOKEN)
     except OSError as error:
         raise RunError(
             f"cannot keep the tokens in {folder.parent} ({error.strerror}); make room there, or set LLMFT_CACHE."
         ) from None
-    for message in summary["warnings"]:
+    for message in notes["warnings"]:
         warnings.warn(message, stacklevel=1)
-    return Dataset(examples, Account.from_json(summary["account"]))
-
-
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    with path.open("a") as file:
-        # Where a file system has no locks, the work is done twice, which harms nothing.
-        with contextlib.suppress(OSError):
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+    return Dataset.of_arrays(tokens, entries, Summary.from_json(notes["account"]), notes["fingerprint"])
 
 
 def _is_whole(folder: Path) -> bool:
@@ -83,14 +61,14 @@ def _is_whole(folder: Path) -> bool:
 
 def _checksum(folder: Path) -> bytes:
     digests = []
-    for name in (TOKENS, ENTRIES, _SUMMARY):
+    for name in (TOKENS, ENTRIES, _NOTES):
         with (folder / name).open("rb") as file:
             digests.append(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())  # type: ignore[type-var]
     return " ".join(digests).encode()
 
 
 def _write(folder: Path, make: Callable[[], Iterable[Piece]]) -> None:
-    draft, account = scratch_folder(folder.parent) / uuid.uuid4().hex, Account()
+    draft, summary = scratch_folder(folder.parent) / uuid.uuid4().hex, Summary()
     draft.mkdir()
     try:
         with (
@@ -98,22 +76,22 @@ def _write(folder: Path, make: Callable[[], Iterable[Piece]]) -> None:
             (draft / ENTRIES).open("wb") as entries,
             warnings.catch_warnings(record=True, action="default") as caught,
         ):
-            for more_tokens, more_entries, more_account in make():
+            for more_tokens, more_entries, more_summary in make():
                 tokens.write(more_tokens)
                 entries.write(more_entries)
-                account.add(more_account)
+                summary.add(more_summary)
             for file in (tokens, entries):
                 file.flush()
                 os.fsync(file.fileno())
             tokens.seek(0)
             pieces = iter(functools.partial(tokens.read, 2**22), b"")
-            summary = {
+            notes = {
                 "fingerprint": fingerprint_of(np.fromfile(draft / ENTRIES, ENTRY), pieces),
-                "account": account.as_json(),
+                "account": summary.as_json(),
                 # So that a run which tokenises nothing is told too.
                 "warnings": [str(warning.message) for warning in caught if warning.category is UserWarning],
             }
-        (draft / _SUMMARY).write_text(json.dumps(summary))
+        (draft / _NOTES).write_text(json.dumps(notes))
         (draft / _CHECKSUM).write_bytes(_checksum(draft))
         try:
             draft.rename(folder)
@@ -124,16 +102,10 @@ def _write(folder: Path, make: Callable[[], Iterable[Piece]]) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def has_expired(entry: Path) -> bool:
-    """Never true of what llmft has not named: the cache may be a folder with other uses."""
-    is_ours = re.fullmatch(r"[0-9a-f]{32}(\.gz)?", entry.name) is not None
-    return is_ours and time.time() - entry.stat().st_mtime > _DAYS_UNUSED * 24 * 3600
-
-
 def _remove_unused(parent: Path) -> None:
     """A job that still maps one keeps its files until it ends."""
-    for summary in parent.glob(f"*/{_SUMMARY}"):
+    for notes in parent.glob(f"*/{_NOTES}"):
         with contextlib.suppress(OSError):
-            if has_expired(summary.parent):
-                shutil.rmtree(summary.parent)
-                summary.parent.with_suffix(".lock").unlink()
+            if has_expired(notes.parent):
+                shutil.rmtree(notes.parent)
+                notes.parent.with_suffix(".lock").unlink()

@@ -5,25 +5,27 @@ from collections.abc import Iterator
 import numpy as np
 
 from llmft.batches.sample import IGNORED, TokenSequence
-from llmft.data.kinds import MASKABLE, Kind, MaskedSequence, joined, source_and_target
 from llmft.data.read.values import RowError
 from llmft.data.shape.rows import PromptRow, Row, TextRow, TokenRow
 from llmft.data.tokenize.prompts import prompt_ids
-from llmft.data.tokenize.samples import Tokeniser
+from llmft.data.tokenize.samples import SampleMaker
 from llmft.data.tokenize.sequences import Encoded
-from llmft.data.tokenize.summary import Account
+from llmft.data.tokenize.summary import Summary
+from llmft.kinds import MASKED, SEQ2SEQ
+from llmft.kinds.masked import MASKABLE, MaskedSequence
+from llmft.kinds.seq2seq import joined, source_and_target
 
 
-class Seq2SeqTokeniser(Tokeniser):
+class Seq2SeqMaker(SampleMaker):
     """`max_seq_len` holds for the source and for the target, each on its own."""
 
-    kind = Kind.SEQ2SEQ
+    kind = SEQ2SEQ
 
     @property
     def longest(self) -> int:
         return 2 * self.max_seq_len
 
-    def _encode(self, row: Row, account: Account) -> Encoded:
+    def _encode(self, row: Row, summary: Summary) -> Encoded:
         found = set()
         if isinstance(row, PromptRow):
             prompt, response = (
@@ -34,7 +36,7 @@ class Seq2SeqTokeniser(Tokeniser):
                 self._target_of(response),
             )
             found = self.encoder.findings([row.system, row.prompt, row.response], [row.response])
-            account.stop_token_ids.add(target[-1])
+            summary.stop_token_ids.add(target[-1])
         elif isinstance(row, TokenRow) and row.labels is not row.input_ids:
             source, target = row.input_ids, list(row.labels)
         else:
@@ -68,12 +70,12 @@ class Seq2SeqTokeniser(Tokeniser):
         return joined(source, target[: self.max_seq_len])
 
 
-class MaskedTokeniser(Tokeniser):
+class MaskedMaker(SampleMaker):
     """Which tokens are hidden is left to each step."""
 
-    kind = Kind.MASKED
+    kind = MASKED
 
-    def _encode(self, row: Row, account: Account) -> Encoded:
+    def _encode(self, row: Row, summary: Summary) -> Encoded:
         if isinstance(row, TokenRow) and row.labels != row.input_ids:
             return [MaskedSequence(np.array(row.input_ids, np.int32), np.array(row.labels, np.int32))], set()
         if not isinstance(row, TextRow | TokenRow):
@@ -100,4 +102,4 @@ class MaskedTokeniser(Tokeniser):
             yield MaskedSequence(document.input_ids[kept], document.labels[kept])
 
 
-TOKENISERS = {tokeniser.kind: tokeniser for tokeniser in (Tokeniser, Seq2SeqTokeniser, MaskedTokeniser)}
+MAKERS = {maker.kind: maker for maker in (SampleMaker, Seq2SeqMaker, MaskedMaker)}

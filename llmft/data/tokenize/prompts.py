@@ -5,10 +5,11 @@ from transformers import PreTrainedTokenizerBase
 
 from llmft.batches.sample import IGNORED, TokenSequence
 from llmft.config.schema import DatasetConfig
-from llmft.data.kinds import Kind, source_and_target
 from llmft.data.shape.rows import PromptRow
 from llmft.data.tokenize.chat.template import Template
 from llmft.data.tokenize.sequences import Encoder
+from llmft.kinds import Kind
+from llmft.kinds.seq2seq import source_and_target
 
 _OPENING_OF_A_DOCUMENT = 32
 
@@ -18,7 +19,7 @@ def prompt_ids(tokenizer: PreTrainedTokenizerBase, kind: Kind, prompt: str, syst
     if tokenizer.chat_template:
         text = Template(tokenizer).render(PromptRow(prompt, "", system).as_chat().messages[:-1], prompts=True)
         return tokenizer.encode(text, add_special_tokens=False, verbose=False)
-    if kind is Kind.SEQ2SEQ:
+    if kind.has_encoder:
         return tokenizer.encode("\n\n".join(filter(None, [system, prompt])), verbose=False)
     [sequence], _ = Encoder(tokenizer, DatasetConfig()).encode(PromptRow(prompt, "A", system), set())
     return source_and_target(sequence)[0].tolist()

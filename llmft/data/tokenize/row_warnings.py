@@ -26,24 +26,24 @@ class Findings:
     def __init__(self) -> None:
         self.rows: Counter[Finding] = Counter()
         self.tokens = self.unknown_tokens = 0
-        self._first_places: dict[Finding, str] = {}
+        self.first_places: dict[Finding, str] = {}
         self.bad_rows: dict[str, str] = {}
         """What is wrong, by the place of each row that `bad_rows: skip` has left out."""
 
     def add(self, found: Iterable[Finding], place: str) -> None:
         for finding in found:
             self.rows[finding] += 1
-            self._first_places.setdefault(finding, place)
+            self.first_places.setdefault(finding, place)
 
     def extend(self, later: "Findings") -> None:
         self.rows += later.rows
         self.tokens += later.tokens
         self.unknown_tokens += later.unknown_tokens
         self.bad_rows |= later.bad_rows
-        self._first_places = later._first_places | self._first_places
+        self.first_places = later.first_places | self.first_places
 
     def as_json(self) -> dict[str, Any]:
-        rows = {finding.name: [count, self._first_places[finding]] for finding, count in self.rows.items()}
+        rows = {finding.name: [count, self.first_places[finding]] for finding, count in self.rows.items()}
         values = {"rows": rows, "tokens": self.tokens, "unknown_tokens": self.unknown_tokens}
         return values | ({"bad_rows": self.bad_rows} if self.bad_rows else {})
 
@@ -53,7 +53,7 @@ class Findings:
         findings.tokens, findings.unknown_tokens = values["tokens"], values["unknown_tokens"]
         findings.bad_rows = values.get("bad_rows", {})
         for name, (count, place) in values["rows"].items():
-            findings.rows[Finding[name]], findings._first_places[Finding[name]] = count, place
+            findings.rows[Finding[name]], findings.first_places[Finding[name]] = count, place
         return findings
 
     def warn(self, key: str) -> None:
@@ -63,7 +63,7 @@ class Findings:
             warnings.warn(f"{key}.bad_rows: left out {places}. In {place}, {problem}", stacklevel=1)
         for finding, count in self.rows.items():
             warnings.warn(
-                f"{key}: {count:,} row(s), from {self._first_places[finding]} on, {finding.value}.", stacklevel=1
+                f"{key}: {count:,} row(s), from {self.first_places[finding]} on, {finding.value}.", stacklevel=1
             )
         if self.unknown_tokens > _MANY_UNKNOWN_TOKENS * self.tokens:
             warnings.warn(

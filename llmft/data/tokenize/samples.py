@@ -1,5 +1,6 @@
-"""From a record to its examples, each within `max_seq_len`, with an account of what that took."""
+"""From a record to its examples, each within `max_seq_len`, with a summary of what that took."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +11,15 @@ from transformers import PreTrainedTokenizerBase
 from llmft.batches.sample import IGNORED, Sample, TokenSequence
 from llmft.config.components import resolve
 from llmft.config.schema import DatasetConfig
-from llmft.data.kinds import Kind
 from llmft.data.read.values import RowError
+from llmft.data.shape.answers import Answered, ObjectiveKeys
 from llmft.data.shape.keys import parse_row
 from llmft.data.shape.messages import REASONING_KEYS
 from llmft.data.shape.rows import ChatRow, Row, TextRow, TokenRow
 from llmft.data.tokenize.chat.template import source_of
 from llmft.data.tokenize.sequences import Encoded, Encoder
-from llmft.data.tokenize.summary import Account
+from llmft.data.tokenize.summary import Summary
+from llmft.kinds import CAUSAL
 from llmft.runtime.errors import ConfigError, first_line
 
 _OF_A_MESSAGE = {"role", "content", "weight", "tool_calls", *REASONING_KEYS}
@@ -32,10 +34,10 @@ class BadRowError(ConfigError):
     """One that `bad_rows: skip` would get past."""
 
 
-class Tokeniser:
+class SampleMaker:
     """For the dataset that the config's section `key` describes."""
 
-    kind = Kind.CAUSAL
+    kind = CAUSAL
 
     def __init__(
         self,
@@ -45,9 +47,10 @@ class Tokeniser:
         *,
         max_seq_len: int,
         vocab_size: int,
+        keys: ObjectiveKeys | None = None,
     ):
         self.config, self.key, self.tokenizer, self.max_seq_len = config, key, tokenizer, max_seq_len
-        self._vocab_size = vocab_size
+        self._vocab_size, self.keys = vocab_size, keys or ObjectiveKeys()
         # The refusal of an overlong row gives its length.
         self.encoder = Encoder(tokenizer, config, None if config.overlong == "error" else max_seq_len)
         self._unknown_id = _unknown_id(tokenizer)
@@ -65,29 +68,24 @@ class Tokeniser:
         # Stored runs have a checksum of this, from before there were these keys.
         newer = {name: getattr(config, name) for name in ("special_tokens", "whole_chats", "ignore_columns")}
         return [
-            self.kind.value,
+            self.kind.name,
             config.columns,
             config.target_responses,
             config.overlong,
             self.longest,
             self._vocab_size,
             *(item for item in newer.items() if item[1]),
+            *self.keys.names,
         ]
 
-    def row(self, place: str, record: dict[str, Any] | RowError) -> Row | BadRow:
+    def row(self, place: str, record: dict[str, Any] | RowError) -> Answered | BadRow:
         if isinstance(record, RowError):
             return self.bad_row(place, record)
         try:
             processed = record if self._preprocess is None else self._preprocessed(record)
-            row = parse_row(processed, self.config.columns, self.config.ignore_columns)
-            if isinstance(row, TokenRow) and self.kind is not Kind.SEQ2SEQ and len(row.labels) != len(row.input_ids):
-                raise RowError(
-                    f"there are {len(row.labels)} labels for {len(row.input_ids)} input_ids; "
-                    "give one label a token, unshifted."
-                )
+            return self.keys.split(processed, self._parsed)
         except RowError as error:
             return self.bad_row(place, error)
-        return row
 
     def bad_row(self, place: str, error: RowError) -> BadRow:
         """Raises, unless such rows are to be skipped."""
@@ -95,44 +93,55 @@ class Tokeniser:
             raise BadRowError(f"{place}: {error}") from None
         return BadRow(str(error))
 
-    def examples(self, place: str, row: Row | BadRow | Sample, account: Account) -> list[Sample]:
+    def examples(self, place: str, row: Answered | BadRow | Sample, summary: Summary) -> list[Sample]:
         """None for a row that is dropped, and several for a document that is split."""
-        account.read += 1
+        summary.read += 1
         if isinstance(row, BadRow):
-            return self._skip(place, row, account)
+            return self._skip(place, row, summary)
+        rows, number = (row.rows, row.number) if isinstance(row, Answered) else ([], 0)
         try:
-            sequences, found = (list(row.sequences), set()) if isinstance(row, Sample) else self._encode(row, account)
-            for sequence in sequences:
+            encoded = [self._encode(each, summary) for each in rows]
+            answers = [list(row.sequences)] if isinstance(row, Sample) else [each for each, _ in encoded]
+            for sequence in (sequences := list(itertools.chain(*answers))):
                 self._check_vocabulary(sequence)
         except RowError as error:
-            return self._skip(place, self.bad_row(place, error), account)
-        account.findings.add(found, place)
+            return self._skip(place, self.bad_row(place, error), summary)
+        summary.findings.add({finding for _, found in encoded for finding in found}, place)
         for sequence in sequences:
-            account.findings.tokens += len(sequence)
-            account.findings.unknown_tokens += int(np.count_nonzero(sequence.input_ids == self._unknown_id))
-        if not isinstance(row, Sample):
-            account.unused_keys.update(row.unused, self._unused_in_messages(row))
-            is_long = any(len(sequence) > self.max_seq_len and sequence.num_targets for sequence in sequences)
-            if is_long and self._is_document(row) and self.config.overlong == "truncate":
-                account.split += 1
-                return [Sample((piece,), continues=at > 0) for at, piece in enumerate(self._pieces(sequences[0]))]
-        return self._within_the_limit(place, sequences, account)
+            summary.findings.tokens += len(sequence)
+            summary.findings.unknown_tokens += int(np.count_nonzero(sequence.input_ids == self._unknown_id))
+        for each in rows:
+            summary.unused_keys.update(each.unused, self._unused_in_messages(each))
+        is_long = any(len(sequence) > self.max_seq_len and sequence.num_targets for sequence in sequences)
+        if is_long and len(rows) == 1 and self._is_document(rows[0]) and self.config.overlong == "truncate":
+            summary.split += 1
+            return [Sample((piece,), at > 0, (), number) for at, piece in enumerate(self._pieces(sequences[0]))]
+        return self._within_the_limit(place, answers, number, summary)
 
-    def require_targets(self, account: Account, source: str) -> None:
-        if not account.kept:
-            is_short = any("max_seq_len" in reason for reason in account.dropped)
+    def require_targets(self, summary: Summary, source: str) -> None:
+        if not summary.kept:
+            is_short = any("max_seq_len" in reason for reason in summary.dropped)
             fix = "raise max_seq_len" if is_short else "add rows with answers"
-            if account.findings.bad_rows:
-                fix = "mend its rows. In {}, {}".format(*next(iter(account.findings.bad_rows.items()))).rstrip(".")
-            raise ConfigError(f"{self.key}: {source} has no target tokens: {account.describe()}; {fix}.")
+            if summary.findings.bad_rows:
+                fix = "mend its rows. In {}, {}".format(*next(iter(summary.findings.bad_rows.items()))).rstrip(".")
+            raise ConfigError(f"{self.key}: {source} has no target tokens: {summary.describe()}; {fix}.")
 
-    def _skip(self, place: str, row: BadRow, account: Account) -> list[Sample]:
-        account.dropped["bad"] += 1
-        account.findings.bad_rows[place] = row.problem
+    def _parsed(self, record: Mapping[str, Any]) -> Row:
+        row = parse_row(record, self.config.columns, self.config.ignore_columns)
+        if isinstance(row, TokenRow) and not self.kind.has_encoder and len(row.labels) != len(row.input_ids):
+            counts = f"{len(row.labels)} labels for {len(row.input_ids)} input_ids"
+            raise RowError(f"there are {counts}; give one label a token, unshifted.")
+        if self.keys.answers and (isinstance(row, TextRow | TokenRow) or "response" in row.unused):
+            raise RowError(f"{self.keys.answers[0]} has no prompt to answer; add a prompt, or a chat that asks.")
+        return row
+
+    def _skip(self, place: str, row: BadRow, summary: Summary) -> list[Sample]:
+        summary.dropped["bad"] += 1
+        summary.findings.bad_rows[place] = row.problem
         return []
 
-    def _encode(self, row: Row, account: Account) -> Encoded:
-        return self.encoder.encode(row, account.stop_token_ids)
+    def _encode(self, row: Row, summary: Summary) -> Encoded:
+        return self.encoder.encode(row, summary.stop_token_ids)
 
     def _is_document(self, row: Row) -> bool:
         return isinstance(row, TextRow) or (isinstance(row, TokenRow) and row.is_document)
@@ -173,27 +182,30 @@ class Tokeniser:
         keys = {key for message in row.messages for key in message} - _OF_A_MESSAGE if isinstance(row, ChatRow) else ()
         return {f"a message's {key}" for key in keys if key not in source_of(self.tokenizer)}
 
-    def _within_the_limit(self, place: str, sequences: list[TokenSequence], account: Account) -> list[Sample]:
+    def _within_the_limit(
+        self, place: str, answers: list[list[TokenSequence]], number: float, summary: Summary
+    ) -> list[Sample]:
         limit, overlong = self.max_seq_len, self.config.overlong
-        is_overlong = (length := max(map(self._length, sequences), default=0)) > limit
-        kept = [cut for cut in map(self._cut, sequences) if cut.num_targets] if is_overlong else sequences
-        if not any(sequence.num_targets for sequence in sequences):
-            account.dropped["with no target tokens"] += 1
+        is_overlong = (length := max(map(self._length, itertools.chain(*answers)), default=0)) > limit
+        kept = (
+            [[cut for cut in map(self._cut, each) if cut.num_targets] for each in answers] if is_overlong else answers
+        )
+        if not all(any(sequence.num_targets for sequence in each) for each in answers):
+            summary.dropped["with no target tokens"] += 1
         elif is_overlong and overlong == "error":
             raise ConfigError(
                 f"{place}: {length} tokens exceed max_seq_len of {limit}; "
                 "raise it, or set overlong to truncate or drop."
             )
         elif is_overlong and overlong == "drop":
-            account.dropped["longer than max_seq_len"] += 1
-        elif not kept:
-            account.dropped["with no target tokens within max_seq_len"] += 1
+            summary.dropped["longer than max_seq_len"] += 1
+        elif not all(kept):
+            summary.dropped["with no target tokens within max_seq_len"] += 1
         else:
-            sample = Sample(tuple(kept))
-            account.truncated += is_overlong
-            account.split_chats += len(kept) > 1
-            account.added_tokens += len(sample) - sample.longest
-            return [sample]
+            summary.truncated += is_overlong
+            summary.split_chats += any(len(each) > 1 for each in kept)
+            summary.added_tokens += sum(sum(map(len, each)) - max(map(len, each)) for each in kept)
+            return [Sample.of_answers(kept, number)]
         return []
 
 

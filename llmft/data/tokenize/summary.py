@@ -12,7 +12,7 @@ _MOST_KEYS_SHOWN = 100
 
 
 @dataclass
-class Account:
+class Summary:
     read: int = 0
     truncated: int = 0
     split: int = 0
@@ -33,7 +33,7 @@ class Account:
         """In rows. A document that was split is one row, and several examples."""
         return self.read - self.dropped.total() - self.held_out
 
-    def add(self, later: "Account") -> None:
+    def add(self, later: "Summary") -> None:
         for name in _COUNTS:
             setattr(self, name, getattr(self, name) + getattr(later, name))
         self.dropped += later.dropped

@@ -12,9 +12,9 @@ from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
-from llmft.batches.grouping import Layout
+from llmft.batches.microbatch import Layout
 from llmft.kernels import attention
-from llmft.model.checks.probe import Probe, setting
+from llmft.model.checks.probe import Probe
 from llmft.model.forward.packed_attention import flash_obstacle, packed_attention, visible_keys
 
 _AUDITED_ATTENTION = "llmft_audit"
@@ -41,8 +41,7 @@ class AttentionAudit:
         AttentionInterface.register(_AUDITED_ATTENTION, self._record)
         # With this the model builds the masks of its own eager attention.
         AttentionMaskInterface.register(_AUDITED_ATTENTION, eager_mask)
-        with setting(probe.model, "packed_attention", _AUDITED_ATTENTION):
-            probe.logits([probe.example(length)], Layout.PACKED)
+        probe.on(packed_attention=_AUDITED_ATTENTION).logits([probe.example(length)], Layout.PACKED)
 
     def _record(
         self,

@@ -13,16 +13,16 @@ from pathlib import Path
 
 import torch
 
-from llmft.data.store.cache import cache_folder, has_expired
-from llmft.objectives.language_model import LanguageModel
+from llmft.model.checks.probe import Probe
 from llmft.parallel import ranks
+from llmft.runtime.cache import cache_folder, has_expired
 from llmft.runtime.scratch import scratch_folder
 
 
 @contextlib.contextmanager
-def compile_cache(model: LanguageModel, device: torch.device) -> Iterator[None]:
+def compile_cache(probe: Probe) -> Iterator[None]:
     """Every rank must call this. A file that is damaged or for other code only costs time: torch checks each entry."""
-    path = cache_folder("compiled") / f"{_name(model, device)}.gz"
+    path = cache_folder("compiled") / f"{_name(probe)}.gz"
     with contextlib.suppress(Exception):
         # It holds code, and the folder may be shared.
         if path.stat().st_uid == os.getuid():
@@ -33,11 +33,12 @@ def compile_cache(model: LanguageModel, device: torch.device) -> Iterator[None]:
             _replace(path, saved[0])
 
 
-def _name(model: LanguageModel, device: torch.device) -> str:
+def _name(probe: Probe) -> str:
+    model, device = probe.model, probe.device
     # The compiler's own keys hold the device's index.
     card = (torch.cuda.get_device_name(device), device.index) if device.type == "cuda" else device.type
     weights = [(name, weight.shape, weight.requires_grad) for name, weight in model.named_parameters()]
-    precision = model.compute_dtype, model.trains_in_fp8
+    precision = probe.paths.compute_dtype, probe.paths.fp8
     facts = os.getuid(), torch.__version__, card, type(model.model).__name__, precision, weights
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 

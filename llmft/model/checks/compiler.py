@@ -1,45 +1,33 @@
-"""Compiles the blocks, the final norm and the loss, after comparing compiled outputs and gradients with their own."""
+"""Compares the outputs and gradients of compiled blocks, and of the loss's kernel, with their own."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from llmft.batches.microbatch import Microbatch
+from llmft.kernels import cross_entropy
 from llmft.model.checks.float8 import check_float8_casts
-from llmft.model.checks.probe import Probe, difference, require, setting
-from llmft.model.forward import loss
+from llmft.model.checks.probe import Probe, difference, require
+from llmft.model.forward.compiling import Forward, compiled, fast_loss_kernel, outer_norms
 from llmft.model.lora.adapter import adapter_of
 from llmft.model.lora.fused_layer import finding_siblings, fuse_adapters, unfuse_adapters
-from llmft.objectives.language_model import LanguageModel
 from llmft.runtime import compat
 from llmft.runtime.errors import first_line
 from llmft.sharding.activation_checkpointing import forward_owner
 
-Forward = Callable[..., Any]
 # A last bit in bf16 can move a gradient in fp8 by a quarter, so two right versions of a block differ by about a tenth.
 _FP8_ROUNDING = 0.25
 
 
-def compile_model(model: LanguageModel, blocks: Sequence[nn.Module], device: torch.device) -> None:
-    for block in [*blocks, *_outer_norms(model, blocks)]:
-        fuse_adapters(block)
-        owner = forward_owner(block)
-        # The method alone, so that FSDP's hooks stay outside the graph and all blocks of a class share it.
-        owner.forward = _compiled(owner.forward)
-    model.cross_entropy_kernel = _fast_loss_kernel(device)
-
-
 def check_compiler(probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch) -> None:
     """`batch` should be of the usual size: the compiler tunes its kernels to the first shapes that it sees."""
-    norms = _outer_norms(probe.model, blocks)
+    norms = outer_norms(probe.model, blocks)
     compat.keep_settings_static([*blocks, *norms])
-    compat.recompute_cheap_values()
-    compat.compile_once_for_all_lengths(batch["input_ids"].numel())
-    rounding = _FP8_ROUNDING if probe.model.trains_in_fp8 else probe.rounding
+    rounding = _FP8_ROUNDING if probe.paths.fp8 else probe.rounding
     problems: list[str] = []
     if adapter_of(probe.model) is not None:
         with finding_siblings(blocks):
@@ -49,35 +37,16 @@ def check_compiler(probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch)
     with contextlib.ExitStack() as stack:
         for block in {*tried, *blocks[-1:], *norms}:
             owner = forward_owner(block)
-            trial = functools.partial(_try_block, block, owner.forward, rounding, problems)
-            stack.enter_context(setting(owner, "forward", trial))
+            stack.callback(setattr, owner, "forward", owner.forward)
+            owner.forward = functools.partial(_try_block, block, owner.forward, rounding, problems)
         stack.callback(probe.model.eval)
         probe.model.train()
         probe.run(batch)
     require(not problems, next(iter(problems), ""))
-    if probe.model.trains_in_fp8:
+    if probe.paths.fp8:
         check_float8_casts(probe.device)
-    if probe.model.uses_loss_kernel:
+    if probe.paths.uses_loss_kernel:
         _check_loss_kernel(probe, len(batch["target_positions"]))
-
-
-def _outer_norms(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
-    """Layers outside the blocks with only vectors for weights, of a class that the blocks use too."""
-    inside = {part for block in blocks for part in block.modules()}
-    classes = {type(part) for part in inside if {weight.ndim for weight in part.parameters(recurse=False)} == {1}}
-    return [part for part in model.modules() if type(part) in classes and part not in inside]
-
-
-def _compiled(function: Forward) -> Forward:
-    return torch.compile(function, dynamic=True)
-
-
-def _fast_loss_kernel(device: torch.device) -> loss.CrossEntropyKernel:
-    if device.type != "cuda":
-        return _compiled(loss.cross_entropy_and_gradient)
-    from llmft.kernels.cross_entropy_triton import cross_entropy_in_place
-
-    return cross_entropy_in_place
 
 
 def _try_block(
@@ -90,7 +59,7 @@ def _try_block(
     try:
         expected, again = (_results(block, forward, args, kwargs) for _ in range(2))
         fuse_adapters(block)
-        actual = _results(block, _compiled(forward), args, kwargs)
+        actual = _results(block, compiled(forward), args, kwargs)
         # With dropout on, two uncompiled runs differ too.
         allowed = max(rounding, 2 * max(map(difference, again, expected)))
         if max(map(difference, actual, expected)) > allowed:
@@ -116,14 +85,14 @@ def _results(block: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: 
 
 
 def _check_loss_kernel(probe: Probe, num_targets: int) -> None:
-    model = probe.model
-    vocab_size = model.model.get_output_embeddings().out_features
-    rows = min(num_targets, loss.chunk_size(vocab_size, num_targets, probe.device))
-    raw = torch.randn(rows, vocab_size, device=probe.device, dtype=model.compute_dtype).mul_(4)
+    model, transform = probe.model, probe.paths.logit_transform
+    vocab_size = model.kind.head(model.model).out_features
+    rows = min(num_targets, cross_entropy.chunk_size(vocab_size, num_targets, probe.device))
+    raw = torch.randn(rows, vocab_size, device=probe.device, dtype=probe.paths.compute_dtype).mul_(4)
     labels = torch.randint(vocab_size, (rows,), device=probe.device)
-    assert model.logit_transform is not None
-    expected = loss.cross_entropy_and_gradient(raw[:16], labels[:16], model.logit_transform)
+    assert transform is not None
+    expected = cross_entropy.cross_entropy_and_gradient(raw[:16], labels[:16], transform)
     # As in training, or it would be compiled a second time.
-    with model.autocast(probe.device):
-        actual = _fast_loss_kernel(probe.device)(raw, labels, model.logit_transform)
+    with model.trying(probe.paths), model.autocast(probe.device):
+        actual = fast_loss_kernel(probe.device)(raw, labels, transform)
     require(probe.agree([result[:16] for result in actual], expected), "the compiled loss gives other results")

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from llmft.model.checks.probe import Probe, difference, require, setting
-from llmft.model.forward.head import LogitTransform
+from llmft.kernels.cross_entropy import LogitTransform
+from llmft.model.checks.probe import Probe, difference, require
 
 # A soft cap hides in small logits.
 _AMPLIFICATION = 64
@@ -14,22 +14,19 @@ _HUGE = 2.0**40
 _TINY = 2.0**-20
 
 
-def check_fused_loss(probe: Probe, length: int) -> None:
-    """Sets the model's `logit_transform`, which the caller must clear again if this raises."""
-    model = probe.model
-    head = model.model.get_output_embeddings()
+def check_fused_loss(probe: Probe, length: int) -> LogitTransform:
+    head = probe.model.kind.head(probe.model.model)
     require(type(head) is nn.Linear, "the model's head is not a plain linear layer")
     transform = _measure_transform(probe, head, length)
     example = probe.example(length)
     with head.register_forward_pre_hook(lambda module, inputs: inputs[0] * _AMPLIFICATION):
         expected = probe.logits([example])
-        with setting(model, "logit_transform", transform):
-            actual = probe.logits([example])
+        actual = probe.on(logit_transform=transform).logits([example])
     require(
         actual[0].shape == expected[0].shape and probe.agree(actual, expected),
         "the model's logits are not its head's output",
     )
-    model.logit_transform = transform
+    return transform
 
 
 def _measure_transform(probe: Probe, head: nn.Linear, length: int) -> LogitTransform:

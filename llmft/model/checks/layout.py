@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from transformers import PretrainedConfig
 
-from llmft.batches.grouping import Layout
+from llmft.batches.microbatch import Layout
 from llmft.batches.sample import TokenSequence
-from llmft.data.kinds import Kind
-from llmft.model.checks.probe import Probe, difference, require, setting
+from llmft.model.checks.probe import Probe, difference, require
 
 SHORT = 24
 # Changing a neighbour changes no shape, so even in bf16 the logits stay put, but for the order of experts' fp32 sums.
@@ -35,8 +34,7 @@ def _reaches(settings: dict[str, Any]) -> Iterator[int]:
 
 def check_same_as_eager(probe: Probe, length: int) -> None:
     example = probe.example(length)
-    with setting(probe.model, "padded_attention", "eager"):
-        expected = probe.logits([example])
+    expected = probe.on(padded_attention="eager").logits([example])
     require(probe.agree(probe.logits([example]), expected), "it differs from eager attention")
 
 
@@ -46,7 +44,7 @@ def is_causal(probe: Probe, length: int) -> bool:
     changed = len(before) - len(before) // 2
     parts = (example.input_ids, other.input_ids), (example.labels, other.labels)
     input_ids, labels = (np.concatenate([own[:-changed], new[-changed:]]) for own, new in parts)
-    if probe.model.kind is Kind.SEQ2SEQ:
+    if probe.model.kind.has_encoder:
         # mBART's decoder starts from the target's last token, which names the language.
         input_ids[-1] = labels[-1] = example.labels[-1]
     [after] = probe.logits([TokenSequence(input_ids, labels)])
@@ -55,11 +53,10 @@ def is_causal(probe: Probe, length: int) -> bool:
 
 def check_positions(probe: Probe, length: int) -> None:
     """Both comparisons are between the same kernels on the same shapes, so they are as sharp in bf16 as in fp32."""
-    example, model = probe.example(length), probe.model
+    example, eager = probe.example(length), probe.on(packed_attention="eager", padded_attention="eager")
     first, second = probe.logits([example, example], Layout.PACKED)
     require(difference(second, first) <= _SAME_KERNELS, "its positions do not restart with each packed example")
-    with setting(model, "packed_attention", "eager"), setting(model, "padded_attention", "eager"):
-        [given], [own] = probe.logits([example], Layout.PACKED), probe.logits([example])
+    [given], [own] = eager.logits([example], Layout.PACKED), eager.logits([example])
     require(difference(given, own) <= _SAME_KERNELS, "it numbers positions in a way of its own")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from llmft.objectives.language_model import LanguageModel
+from llmft.model.checks.probe import Probe
 from llmft.runtime.errors import ConfigError, first_line
 
 # How torch's errors spell the 16-bit types.
@@ -14,14 +14,13 @@ _NAMES_16_BITS = re.compile(r"\b(BFloat16|Half|b?float16)\b")
 
 
 @contextlib.contextmanager
-def explaining_dtype_errors(model: LanguageModel) -> Iterator[None]:
+def explaining_dtype_errors(probe: Probe) -> Iterator[None]:
     """Any other error keeps its traceback, as it may come from a subclass."""
     try:
         yield
     except RuntimeError as error:
-        if model.compute_dtype == torch.float32 or not _NAMES_16_BITS.search(first_line(error)):
+        if (dtype := probe.paths.compute_dtype) == torch.float32 or not _NAMES_16_BITS.search(first_line(error)):
             raise
         raise ConfigError(
-            f"precision: {type(model.model).__name__} fails in {model.compute_dtype} ({first_line(error)}); "
-            "use precision=fp32."
+            f"precision: {type(probe.model.model).__name__} fails in {dtype} ({first_line(error)}); use precision=fp32."
         ) from error

@@ -1,18 +1,17 @@
 """What the checks share: made-up examples, the model's logits on them, and a verdict that all ranks agree on."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
 
-from llmft.batches.grouping import Layout
-from llmft.batches.microbatch import Microbatch, collate
-from llmft.batches.sample import TokenSequence
-from llmft.data.kinds import Kind, MaskedSequence, joined, source_and_target
+from llmft.batches.microbatch import Layout, Microbatch
+from llmft.batches.sample import Sample, TokenSequence
 from llmft.hardware.device_memory import is_out_of_driver_memory
-from llmft.objectives.language_model import LanguageModel
+from llmft.model.forward.fast_paths import FastPaths
+from llmft.model.forward.network import Network
 from llmft.parallel import ranks
 from llmft.runtime.errors import RunError, first_line
 
@@ -74,58 +73,52 @@ def difference(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return (gap / torch.linalg.vector_norm(expected.float()).clamp(min=1e-30)).nan_to_num(torch.inf).item()
 
 
-@contextlib.contextmanager
-def setting(owner: object, name: str, value: object) -> Iterator[None]:
-    previous = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, previous)
-
-
+@dataclass(frozen=True)
 class Probe:
-    """Runs the model on the same made-up examples on every rank."""
+    """Runs the model on the same made-up examples on every rank, with the paths that are on trial."""
 
-    def __init__(self, model: LanguageModel, device: torch.device):
-        self.model = model
-        self.device = device
-        self.rounding = ROUNDING[model.compute_dtype]
-        self._random = np.random.RandomState(0)
+    model: Network
+    device: torch.device
+    paths: FastPaths
+    _random: np.random.RandomState = field(default_factory=lambda: np.random.RandomState(0))
+
+    @property
+    def rounding(self) -> float:
+        return ROUNDING[self.paths.compute_dtype]
+
+    def on(self, **changes: Any) -> Self:
+        return replace(self, paths=replace(self.paths, **changes))
 
     def example(self, length: int) -> TokenSequence:
         # Special tokens, which some models treat apart, lie at the ends of a vocabulary.
         vocab_size = self.model.config.get_text_config().vocab_size
         ids = self._random.randint(vocab_size // 8, vocab_size - vocab_size // 8, max(2, length))
-        if self.model.kind is Kind.SEQ2SEQ:
-            return joined(*np.array_split(ids, 2))
-        return (MaskedSequence if self.model.kind is Kind.MASKED else TokenSequence)(ids[:length], ids[:length])
+        return self.model.kind.made_up(ids, length)
 
     def run(self, batch: Microbatch) -> dict[str, Any]:
         if (problem := _first_problem(None)) is not None:
             raise _FailedElsewhere(problem)
-        return self.model(self.on_device(batch))
+        with self.model.trying(self.paths):
+            return self.model(self.on_device(batch))
 
-    def on_device(self, batch: Microbatch) -> Microbatch:
+    def on_device(self, batch: Microbatch) -> Any:
         return {name: value.to(self.device) if torch.is_tensor(value) else value for name, value in batch.items()}
 
     def logits(
         self, examples: Sequence[TokenSequence], layout: Layout = Layout.SINGLE, pad_id: int = 0
     ) -> list[torch.Tensor]:
         """Each example's logits, from one microbatch of them all."""
-        batch = collate(examples, layout, kind=self.model.kind)
-        labels, lengths = batch.pop("labels"), list(map(len, examples))
-        if self.model.kind is Kind.SEQ2SEQ:
-            batch["target_ids"], lengths = labels, [len(source_and_target(example)[1]) for example in examples]
+        kind = self.model.kind
+        batch = kind.collate([Sample((example,)) for example in examples], layout)
+        lengths = [len(kind.as_row(example)["labels"]) for example in examples]
         if layout is Layout.PACKED:
             starts = batch["boundaries"][:-1].tolist()
         else:
             batch["input_ids"][batch["attention_mask"] == 0] = pad_id
-            starts = [row * labels.shape[1] for row in range(len(examples))]
+            starts = [row * batch["labels"].shape[1] for row in range(len(examples))]
         kept = [[at for at in range(length) if not _ENDS <= at < length - _ENDS] for length in lengths]
-        batch["target_positions"] = torch.tensor(
-            [start + at for start, ats in zip(starts, kept, strict=True) for at in ats]
-        )
+        positions = torch.tensor([start + at for start, ats in zip(starts, kept, strict=True) for at in ats])
+        batch |= {"target_positions": positions, "target_ids": batch.pop("labels")}
         return list(self.run(batch)["logits"].split([len(ats) for ats in kept]))
 
     def agree(self, actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> bool:

@@ -16,7 +16,7 @@ _ROUNDING = 0.02
 @torch.enable_grad()
 def check_tiled_attention(probe: Probe, shapes: Iterable[tuple[int, int, int]]) -> None:
     """A shape is the heads of the queries, those of the keys, and their size."""
-    device, dtype = probe.device, probe.model.compute_dtype
+    device, dtype = probe.device, probe.paths.compute_dtype
     boundaries = torch.tensor([0, *_LENGTHS], device=device).cumsum(0, dtype=torch.int32)
     for heads, key_heads, size in shapes:
         direction, *states = (

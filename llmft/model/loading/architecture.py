@@ -1,15 +1,12 @@
 """A model's transformers config: loading it, overriding it, and reading its limits."""
 
-import copy
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import AutoConfig, PretrainedConfig
 
 from llmft.config.schema import ModelConfig
-from llmft.data.kinds import Kind
-from llmft.model.kinds import auto_class
+from llmft.kinds import CAUSAL, Kind
 from llmft.runtime.console import muted
 from llmft.runtime.errors import ConfigError, first_line, nearest
 from llmft.runtime.hub import loading_errors
@@ -39,16 +36,14 @@ def length_limit(architecture: PretrainedConfig, kind: Kind) -> tuple[int | None
     text = architecture.get_text_config()
     limits = [(getattr(text, key, None), key) for key in _LENGTH_LIMIT_KEYS]
     limit, key = next(((limit, key) for limit, key in limits if isinstance(limit, int) and limit > 0), (None, ""))
-    if limit is not None and kind is Kind.MASKED:
-        limit -= _skipped_positions(architecture, limit)
-    return limit, key
+    return limit and limit - kind.skipped_positions(architecture, limit), key
 
 
 def caps_attention_scores(architecture: PretrainedConfig) -> bool:
     return getattr(architecture.get_text_config(), "attn_logit_softcapping", None) is not None
 
 
-def resolve_max_seq_len(architecture: PretrainedConfig, setting: int | None, kind: Kind = Kind.CAUSAL) -> int:
+def resolve_max_seq_len(architecture: PretrainedConfig, setting: int | None, kind: Kind = CAUSAL) -> int:
     limit, key = length_limit(architecture, kind)
     if setting is None:
         return min(_DEFAULT_MAX_SEQ_LEN, limit or _DEFAULT_MAX_SEQ_LEN)
@@ -58,17 +53,6 @@ def resolve_max_seq_len(architecture: PretrainedConfig, setting: int | None, kin
             f"or raise model.config_overrides.{key} if the model's positions are not learned."
         )
     return setting
-
-
-def _skipped_positions(architecture: PretrainedConfig, limit: int) -> int:
-    """RoBERTa and its kin start to count after the padding token's id."""
-    if "AutoModelForMaskedLM" in getattr(architecture, "auto_map", {}):
-        return 0
-    with torch.device("meta"), muted("transformers"):
-        model = auto_class(Kind.MASKED).from_config(copy.deepcopy(architecture))
-    tables = (module for name, module in model.named_modules() if name.endswith("position_embeddings"))
-    starts = (getattr(table, "padding_idx", None) for table in tables if getattr(table, "num_embeddings", 0) == limit)
-    return max((start + 1 for start in starts if start is not None), default=0)
 
 
 def _overridden(architecture: PretrainedConfig, config: ModelConfig) -> PretrainedConfig:

@@ -7,17 +7,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PretrainedConfig, PreTrainedModel
 
 from llmft.config.schema import ModelConfig
-from llmft.data.kinds import Kind
-from llmft.model.kinds import auto_class, commit_of_own_code
+from llmft.kinds import Kind
 from llmft.model.loading.architecture import SOURCE_KEY
 from llmft.model.loading.new_tokens import add_token_rows
 from llmft.model.loading.ties import note_untied_head, tie, tied_names
 from llmft.parallel import ranks
+from llmft.runtime import compat
 from llmft.runtime.console import muted, say
 from llmft.runtime.errors import ConfigError, listed
 from llmft.runtime.hub import loading_errors
@@ -73,17 +74,27 @@ def empty_model(
 def _from_config(
     architecture: PretrainedConfig, kind: Kind, trust_remote_code: bool, **arguments: Any
 ) -> PreTrainedModel:
-    if trust_remote_code and (commit := commit_of_own_code(kind, architecture)):
+    if trust_remote_code and (commit := _commit_of_own_code(kind, architecture)):
         arguments["code_revision"] = commit
-    return auto_class(kind).from_config(
+    return kind.auto_class.from_config(
         architecture, dtype=torch.float32, trust_remote_code=trust_remote_code, **arguments
     )
+
+
+def _commit_of_own_code(kind: Kind, architecture: PretrainedConfig) -> str | None:
+    """The config's, where transformers will fetch a model's code from the same repository. It would take the newest."""
+    if "--" in getattr(architecture, "auto_map", {}).get(kind.auto_name, "--"):
+        return None
+    known = kind.known_class(architecture)
+    # transformers 5 fetches it only once, and then refuses the argument.
+    is_fetched = known and known.__module__.startswith("transformers_modules.") and transformers.__version__ >= "5"
+    return None if is_fetched else compat.commit_of(architecture)
 
 
 def _from_pretrained(
     config: ModelConfig, architecture: PretrainedConfig, kind: Kind, dtype: torch.dtype
 ) -> PreTrainedModel:
-    loaded: Any = auto_class(kind).from_pretrained(
+    loaded: Any = kind.auto_class.from_pretrained(
         config.pretrained_model_name_or_path,
         revision=config.revision,
         config=architecture,

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 
 from llmft.config.adapter import KEY, lora_settings
 from llmft.config.schema import ModelConfig
-from llmft.data.kinds import Kind
+from llmft.kinds import Kind
 from llmft.model.loading.ties import note_untied_head, tie, tied_names
 from llmft.model.loading.towers import tower_modules
 from llmft.model.lora.nf4 import quantize_blocks
@@ -35,8 +35,6 @@ from llmft.runtime.errors import ConfigError, first_line, listed
 from llmft.sharding.blocks import find_blocks
 
 NAME = "default"
-ADAPTER_CONFIG = "adapter_config.json"
-TASK_TYPES = {Kind.CAUSAL: "CAUSAL_LM", Kind.SEQ2SEQ: "SEQ_2_SEQ_LM", Kind.MASKED: None}
 
 
 @dataclass
@@ -66,7 +64,7 @@ def add_adapter(
     """The model may be on the meta device. Quantizing uses `device` for a few rows at a time."""
     assert config.peft_config is not None
     settings = lora_settings(config.peft_config)
-    if settings.setdefault("task_type", TASK_TYPES[kind]) != TASK_TYPES[kind]:
+    if settings.setdefault("task_type", kind.peft_task) != kind.peft_task:
         raise ConfigError(f"{KEY}.task_type: {settings['task_type']} is not for {kind.words} models; remove the key.")
     require_named_modules(model, settings)
     if config.quantization and has_stacked_experts(model):
@@ -80,7 +78,7 @@ def add_adapter(
     was_tied = has_tied_head(model)
     lora_config = _inject(model, settings)
     # T5 scales its logits only if its config says that they are tied.
-    if kind is Kind.SEQ2SEQ and was_tied and not has_tied_head(model):
+    if kind.has_encoder and was_tied and not has_tied_head(model):
         raise ConfigError(f"{KEY}: an encoder-decoder's head must stay tied to its embedding; train neither of them.")
     require_effect(model, lora_settings(config.peft_config))
     lora_config.base_model_name_or_path = os.path.abspath(source) if os.path.isdir(source) else source

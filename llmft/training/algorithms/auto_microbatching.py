@@ -21,8 +21,8 @@ from llmft.runtime.errors import RunError
 from llmft.sharding.activation_checkpointing import recompute_first
 from llmft.sharding.apply import reshard
 from llmft.sharding.exchange import Exchange
+from llmft.sharding.journal import Journal
 from llmft.training.algorithms.retry import Retry
-from llmft.training.data_spec import Splitter
 
 Result = TypeVar("Result")
 
@@ -32,19 +32,14 @@ _ENDS_PASS = (Event.AFTER_TRAIN_BATCH, Event.EVAL_AFTER_FORWARD)
 
 
 class AutoMicrobatching(Algorithm):
-    """It must be the last algorithm, which is the first to hear that a step's microbatches are over.
+    """`share_tokens` is about the most that a rank gets of a step."""
 
-    `share_tokens` is about the most that a rank gets of a step.
-    """
-
-    def __init__(
-        self, config: Config, model: LanguageModel, footprint: Footprint, splitter: Splitter, share_tokens: int
-    ):
+    def __init__(self, config: Config, model: LanguageModel, footprint: Footprint, journal: Journal, share_tokens: int):
         self._config, self._footprint = config, footprint
         self._blocks = footprint.plan.blocks_of(model.model)
         self._choices = budget_choices(config, footprint, share_tokens)
-        self._recovery = Recovery(model)
-        self._trials = Trials(model, self._blocks, footprint, splitter, self._recovery)
+        self._recovery = Recovery(model, journal)
+        self._trials = Trials(model, self._blocks, footprint, self._recovery)
         self._has_started = False
         self._kind = TRAINING
         self._microbatch = (0, 0)

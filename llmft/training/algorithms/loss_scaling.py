@@ -15,10 +15,7 @@ _STEPS_BEFORE_GROWING = 500
 
 
 class LossScaling(Algorithm):
-    """A step that overflows is run again at half the scale. torch's scaler would skip it, and lose its examples.
-
-    It must stand after the algorithms that read gradients, and so acts before them.
-    """
+    """A step that overflows is run again at half the scale. torch's scaler would skip it, and lose its examples."""
 
     def __init__(self, scale: float = 2.0**16):
         self.scale = scale

@@ -40,6 +40,6 @@ class Best(Callback):
     def eval_end(self, state: State, logger: Logger) -> None:
         if (step := state.timestamp.batch.value) > self._compares_after:
             # Rank 0's, as recorded: a last bit of difference must not stop one rank alone.
-            self.losses[step] = ranks.from_rank_zero(float(state.eval_metric_values["CrossEntropy"]))
+            self.losses[step] = ranks.from_rank_zero(float(state.eval_metric_values["Loss"]))
         if self.is_out_of_patience:
             state.stop_training()

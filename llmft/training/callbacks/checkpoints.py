@@ -10,7 +10,7 @@ from composer import Callback, Logger, State
 
 from llmft.checkpoint import training_state, tree
 from llmft.checkpoint.save import Contents, Saver
-from llmft.config import Config
+from llmft.config.schema import Config, SavingConfig
 from llmft.data.steps.dealing import BaseSteps
 from llmft.export.base_model import describe_base
 from llmft.export.model_card import describe_origin
@@ -36,11 +36,11 @@ class _Need(enum.IntEnum):
 
 
 class Checkpoints(Callback):
-    """It must stand after the callbacks whose state it saves. Signals reach it within `stop_between_steps`."""
+    """Signals reach it within `stop_between_steps`."""
 
     def __init__(
         self,
-        config: Config,
+        config: SavingConfig,
         folder: RunFolder,
         start: Start,
         export_dtype: torch.dtype,
@@ -57,9 +57,8 @@ class Checkpoints(Callback):
         self._steps = steps
         self._best = best
         self._interval = None if config.save_interval == "never" else Interval(config.save_interval, start.clock(steps))
-        self._saver = Saver(
-            folder, config.save_num_checkpoints_to_keep, start.damaged, may_stage=config.fsdp_config.offload != "nvme"
-        )
+        is_in_files = isinstance(config, Config) and config.fsdp_config.offload == "nvme"
+        self._saver = Saver(folder, config.save_num_checkpoints_to_keep, start.damaged, may_stage=not is_in_files)
         self._saved_step = self._handled_step = start.step
         self._edits = 0
 
@@ -186,19 +185,19 @@ class Checkpoints(Callback):
             values = {
                 "versions": compat.VERSIONS,
                 "identity": self._start.identity,
-                "origin": describe_origin(self._config),
+                "origin": describe_origin(self._config) if isinstance(self._config, Config) else None,
                 "clock": tree.split(state.timestamp.state_dict(), "clock", tensors),
                 "owes_evaluation": owes_evaluation,
                 "export_dtype": str(self._export_dtype).removeprefix("torch."),
-                "compute_dtype": str(cast(LanguageModel, state.model).compute_dtype).removeprefix("torch."),
+                "compute_dtype": str(cast(LanguageModel, state.model).paths.compute_dtype).removeprefix("torch."),
                 "follows_source": True,
                 "compares_after": self._start.compares_after,
                 "last_examples": self._steps and self._steps.checksum(state.timestamp.batch.value - 1),
-                "kind": cast(LanguageModel, state.model).kind.value,
+                "kind": cast(LanguageModel, state.model).kind.name,
                 "weights": training_state.capture_weights(state.model, tensors),
                 "objects": training_state.capture_objects(_stateful_objects(state), tensors),
             }
-        if (adapter := adapter_of(state.model)) is not None:
+        if (adapter := adapter_of(state.model)) is not None and isinstance(self._config, Config):
             values["base"] = describe_base(self._config, adapter)
         values["optimizer"] = self._optimizer.capture(tensors)
         metrics = self._folder.metrics() if ranks.rank() == 0 else b""

@@ -8,13 +8,15 @@ import torch
 from composer import Logger, State
 
 from llmft.checkpoint.training_state import load_weights
-from llmft.config import load_config
-from llmft.config.schema import ModelConfig
+from llmft.config.convert import convert
+from llmft.config.schema import ModelConfig, SavingConfig
+from llmft.config.validate import check_location
 from llmft.export.model_files import ModelFiles
 from llmft.model.loading.architecture import load_architecture
 from llmft.parallel import ranks
 from llmft.run.folder import RunFolder
 from llmft.run.start import find_start
+from llmft.runtime import compat
 from llmft.runtime.errors import ConfigError
 from llmft.training.callbacks.checkpoints import Checkpoints
 
@@ -26,15 +28,9 @@ class Checkpointer(Checkpoints):
     """
 
     def __init__(self, save_folder: str, save_interval: str = "500ba", save_num_checkpoints_to_keep: int = 2):
-        config = load_config(
-            {
-                "model": {"pretrained_model_name_or_path": "given to the Trainer"},
-                "train_loader": {"dataset": {"path": "given to the Trainer"}},
-                "save_folder": save_folder,
-                "save_interval": save_interval,
-                "save_num_checkpoints_to_keep": save_num_checkpoints_to_keep,
-            }
-        )
+        settings = {"save_interval": save_interval, "save_num_checkpoints_to_keep": save_num_checkpoints_to_keep}
+        config = convert(settings | {"save_folder": save_folder}, SavingConfig)
+        check_location(save_folder, "save_folder")
         folder = RunFolder(save_folder)
         # It names no setting of a recipe's, so that neither resumes from the other's checkpoints.
         start = find_start(folder, config, {"model": "hand-built"}, total_steps=sys.maxsize)
@@ -67,7 +63,7 @@ def _source_of(model: Any) -> ModelConfig | None:
     """None for a model that was built from a config in memory."""
     source = ModelConfig(
         pretrained_model_name_or_path=model.name_or_path,
-        revision=getattr(model.config, "_commit_hash", None),
+        revision=compat.commit_of(model.config),
         # Its code is running already.
         trust_remote_code=type(model).__module__.startswith("transformers_modules."),
     )

@@ -12,6 +12,7 @@ from rich.console import Console
 from llmft.training.callbacks.metrics import Record
 
 _SECONDS_BETWEEN_LINES = 10
+_NO_FIGURES = {"step", "eval_loss", "eval_target_tokens"}
 
 
 class Progress(Callback):
@@ -27,10 +28,10 @@ class Progress(Callback):
 
     def show(self, record: Record) -> None:
         if "eval_loss" in record:
-            self._console.print(
-                f"step {record['step']}/{self._total_steps}  eval loss {record['eval_loss']:.4f}  "
-                f"perplexity {record['eval_perplexity']:.4g}  token accuracy {record['eval_token_accuracy']:.1%}"
-            )
+            others = {key.removeprefix("eval_"): record[key] for key in record.keys() - _NO_FIGURES}
+            figures = (f"  {name} {value:{'.1%' if 'accuracy' in name else '.4g'}}" for name, value in others.items())
+            line = f"step {record['step']}/{self._total_steps}  eval loss {record['eval_loss']:.4f}"
+            self._console.print(line + "".join(sorted(figures)).replace("_", " "))
         elif self._console.is_interactive:
             self._bar.update(self._task, completed=record["step"], description=self._describe(record))
             self._bar.start()

@@ -10,11 +10,11 @@ from composer.utils import model_eval_mode
 from transformers import PreTrainedTokenizerBase
 
 from llmft.config import Config
-from llmft.data.kinds import Kind
 from llmft.data.read.values import RowError
 from llmft.data.steps.dealing import BaseSteps
 from llmft.data.tokenize.prompts import prompt_and_answer, prompt_ids
 from llmft.inference.answers import answer, text_of
+from llmft.kinds import Kind
 from llmft.parallel import ranks
 from llmft.run.folder import RunFolder
 from llmft.runtime.errors import ConfigError, first_line
@@ -37,7 +37,7 @@ def build_samples(
 ) -> "Samples | None":
     if config.samples is None:
         return None
-    if kind is Kind.MASKED:
+    if kind.hides_tokens:
         raise ConfigError("samples: a masked model writes no answers; set samples=null.")
     if tokenizer is None:
         raise ConfigError("samples: the model comes without a tokenizer; set tokenizer.name, or samples=null.")
@@ -45,8 +45,6 @@ def build_samples(
 
 
 class Samples(Callback):
-    """It must stand after the callbacks that save, since some models rescale their weights in eval mode."""
-
     def __init__(
         self,
         config: Config,
@@ -58,7 +56,7 @@ class Samples(Callback):
         assert config.samples is not None
         assert config.max_seq_len is not None
         self._kind, self._tokenizer, self._folder = kind, tokenizer, folder
-        self._stop_token_ids = steps["train_loader"].dataset.account.stop_token_ids
+        self._stop_token_ids = steps["train_loader"].dataset.summary.stop_token_ids
         self._max_seq_len, self._max_new_tokens = config.max_seq_len, config.samples.max_new_tokens
         self._sampled_step: int | None = None
         if isinstance(prompts := config.samples.prompts, int):
@@ -108,7 +106,7 @@ class Samples(Callback):
                 self._folder.add_samples(step, samples)
 
     def _answer(self, model: Any, prompt: list[int], device: torch.device) -> str:
-        room = self._max_seq_len - (len(prompt) if self._kind is Kind.CAUSAL else 1)
+        room = self._max_seq_len - (1 if self._kind.has_encoder else len(prompt))
         try:
             return self._text(answer(model, prompt, device, min(self._max_new_tokens, room), self._stop_token_ids))
         except (AttributeError, LookupError, NotImplementedError, TypeError, ValueError) as error:

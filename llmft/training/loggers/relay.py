@@ -26,9 +26,7 @@ from llmft.training.callbacks.metrics import Record
 from llmft.training.loggers.tracker import Tracker
 
 # The Trainer logs these a step early, and under other names than the records'.
-_TRAINERS_OWN = re.compile(
-    r"loss/train/.*|trainer/.*|metrics/eval/(CrossEntropy|TargetTokens)|time/(epoch|(batch|sample|token)(_in_epoch)?)"
-)
+_TRAINERS_OWN = re.compile(r"loss/train/.*|trainer/.*|metrics/eval/Loss|time/(epoch|(batch|sample|token)(_in_epoch)?)")
 # After these, nothing of a step or an evaluation is half done.
 _SETTLED = (
     Event.FIT_START,
@@ -55,7 +53,7 @@ def saved_run_ids(folder: RunFolder) -> dict[str, str]:
 
 
 class Relay(LoggerDestination):
-    """Give `add_record` to a `MetricsRecorder` that stands before it. `history` is `metrics.jsonl` so far."""
+    """Give `add_record` to a `MetricsRecorder`. `history` is `metrics.jsonl` so far."""
 
     def __init__(self, loggers: Sequence[LoggerDestination], config: Config, folder: RunFolder, history: bytes):
         self._loggers = list(loggers)

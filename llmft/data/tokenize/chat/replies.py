@@ -49,7 +49,7 @@ class Replies:
         return self._endings("tool_calls" in message)
 
     def at(self, messages: Sequence[Message], tools: Sequence[Any], turn: int) -> Reply:
-        reply, name = self._attempt(messages[: turn + 1], tools), f"message {turn + 1}"
+        reply, name = self.attempt(messages[: turn + 1], tools), f"message {turn + 1}"
         part = self.dropped.missing_part(messages[turn], reply.text if reply else self._added(messages, tools, turn))
         if reply is not None and part is None:
             ending = self.ending(messages[turn]).spelling
@@ -73,7 +73,7 @@ class Replies:
         marked = [*messages[: turn - 1], messages[turn - 1] | {"content": EARLIER}, messages[turn]]
         return self.template.render(marked, tools).rpartition(EARLIER)[2]
 
-    def _attempt(self, messages: Sequence[Message], tools: Sequence[Any]) -> Reply | None:
+    def attempt(self, messages: Sequence[Message], tools: Sequence[Any]) -> Reply | None:
         """For the last message. None if the template does not agree with itself."""
         render, (*history, message) = self.template.render, messages
         whole = render(messages, tools)
@@ -114,7 +114,7 @@ class Replies:
                 # A name that is no argument can break the template in any way.
                 with contextlib.suppress(Exception):
                     other = self._with(name, value)
-                    if (reply := other._attempt(messages, tools)) and not other.dropped.missing_part(
+                    if (reply := other.attempt(messages, tools)) and not other.dropped.missing_part(
                         messages[-1], reply.text
                     ):
                         return f"{name}: {str(value).lower()}"

@@ -1,0 +1,40 @@
+"""Compiles the blocks, the final norm and the loss."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from llmft.kernels import cross_entropy
+from llmft.model.lora.fused_layer import fuse_adapters
+from llmft.sharding.activation_checkpointing import forward_owner
+
+Forward = Callable[..., Any]
+
+
+def compile_blocks(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+    for block in [*blocks, *outer_norms(model, blocks)]:
+        fuse_adapters(block)
+        owner = forward_owner(block)
+        # The method alone, so that FSDP's hooks stay outside the graph and all blocks of a class share it.
+        owner.forward = compiled(owner.forward)
+
+
+def outer_norms(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
+    """Layers outside the blocks with only vectors for weights, of a class that the blocks use too."""
+    inside = {part for block in blocks for part in block.modules()}
+    classes = {type(part) for part in inside if {weight.ndim for weight in part.parameters(recurse=False)} == {1}}
+    return [part for part in model.modules() if type(part) in classes and part not in inside]
+
+
+def compiled(function: Forward) -> Forward:
+    return torch.compile(function, dynamic=True)
+
+
+def fast_loss_kernel(device: torch.device) -> cross_entropy.CrossEntropyKernel:
+    if device.type != "cuda":
+        return compiled(cross_entropy.cross_entropy_and_gradient)
+    from llmft.kernels.cross_entropy_triton import cross_entropy_in_place
+
+    return cross_entropy_in_place

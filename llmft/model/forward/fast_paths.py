@@ -1,0 +1,41 @@
+"""How a model computes. Nothing here changes its result beyond rounding."""
+
+from dataclasses import dataclass
+
+import torch
+
+from llmft.batches.microbatch import Layout
+from llmft.kernels.cross_entropy import CrossEntropyKernel, LogitTransform, cross_entropy_and_gradient
+from llmft.model.forward.last_mlp import LastMlp
+from llmft.model.forward.packed_attention import PACKED_ATTENTION
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    """By default, the plain path."""
+
+    compute_dtype: torch.dtype = torch.float32
+    fp8: bool = False
+    layout: Layout = Layout.PADDED
+    row_multiple: int = 1
+    padded_attention: str | None = None
+    """None for the one that the model came with."""
+    packed_attention: str = PACKED_ATTENTION
+    tiled_attention: bool = False
+    logit_transform: LogitTransform | None = None
+    """Set where the head is known to be all that stands between the hidden states and the logits, but for this."""
+    narrows_stream: bool = False
+    """The embeddings give bf16, as they do under FSDP. Autocast alone leaves the states between blocks in fp32."""
+    last_mlp: LastMlp | None = None
+    compiled: bool = False
+    loss_kernel: CrossEntropyKernel = cross_entropy_and_gradient
+    description: str = ""
+
+    @property
+    def fused_loss(self) -> bool:
+        return self.logit_transform is not None
+
+    @property
+    def uses_loss_kernel(self) -> bool:
+        # It takes gradients before the loss scale is known, and fp16's range cannot hold them unscaled.
+        return self.fused_loss and self.compute_dtype != torch.float16

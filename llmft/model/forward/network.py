@@ -1,0 +1,182 @@
+"""Any transformers language model as a Composer model, which turns a microbatch into `Predictions`."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from composer.models import ComposerModel
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from llmft.batches.microbatch import Microbatch
+from llmft.kinds import CAUSAL, Kind
+from llmft.model.forward.compiling import compile_blocks
+from llmft.model.forward.fast_paths import FastPaths
+from llmft.model.forward.inner_calls import InnerCalls
+from llmft.model.forward.packed_attention import packing_arguments
+from llmft.model.forward.predictions import Predictions
+from llmft.model.lora.adapter import adapter_of
+from llmft.runtime import compat
+from llmft.runtime.console import muted
+from llmft.runtime.errors import ConfigError
+
+Result = TypeVar("Result")
+
+
+class Network(ComposerModel):
+    """It is FSDP's root, so the head's weights are gathered only within its `forward`.
+
+    Composer's HuggingFaceModel would import every architecture of transformers', which takes seconds.
+    """
+
+    kind: ClassVar[Kind]
+    reads_every_position = False
+    """Whether a subclass may use the last block's output away from the targets."""
+
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None = None):
+        super().__init__()
+        self.model: Any = model
+        self.config: Any = model.config
+        self.tokenizer: Any = tokenizer
+        self.balances_experts = bool(getattr(model.config.get_text_config(), "output_router_logits", False))
+        self._paths = FastPaths()
+        self._attention = self.own_attention = compat.attention_of(model)
+        self._inner_calls, self._is_running = InnerCalls(model, self._as_an_ordinary_model), False
+        for embedding in (part for part in model.modules() if isinstance(part, nn.Embedding)):
+            embedding.register_forward_hook(self._narrowed)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        was_running, self._is_running = self._is_running, True
+        try:
+            return super().__call__(*arguments, **options)
+        finally:
+            self._is_running = was_running
+
+    @property
+    def paths(self) -> FastPaths:
+        return self._paths
+
+    def use(self, paths: FastPaths, blocks: Sequence[nn.Module]) -> None:
+        """Once, for paths that have passed their checks."""
+        self._paths = paths
+        if paths.compiled:
+            compile_blocks(self, blocks)
+
+    @contextlib.contextmanager
+    def trying(self, paths: FastPaths) -> Iterator[None]:
+        chosen, self._paths = self._paths, paths
+        try:
+            yield
+        finally:
+            self._paths = chosen
+
+    def describe(self) -> str:
+        trained = sum(weight.numel() for weight in self.parameters() if weight.requires_grad)
+        if (adapter := adapter_of(self)) is None:
+            return f"{type(self.model).__name__}, {sum(weight.numel() for weight in self.parameters()):,} parameters"
+        base = f"{adapter.merged_structure.num_parameters():,} parameters"
+        return f"{type(self.model).__name__}, {base}, {trained:,} trained with LoRA"
+
+    def forward(self, batch: Microbatch) -> dict[str, Any]:
+        """For a batch without labels: its `logits`, at its `target_positions` if it has them."""
+        ids = batch.get("target_ids", batch["input_ids"])
+        everywhere: Microbatch = {"labels": ids, "target_positions": torch.arange(ids.numel(), device=ids.device)}
+        logits = self.predict(everywhere | batch, Predictions.logits)
+        return {"logits": logits if "target_positions" in batch else logits.unflatten(0, ids.shape)}
+
+    def predict(self, batch: Microbatch, read: Callable[[Predictions], Result]) -> Result:
+        """For `forward` to call."""
+        labels, positions = batch["labels"], batch.get("target_positions")
+        with self._inner_calls.own(), self.autocast(labels.device), self._sparing_the_last_mlp(batch):
+            states, balancing = self._final_states(batch)
+            if states.shape[:2] != labels.shape:
+                raise ConfigError(
+                    f"model: {type(self.model).__name__} does not give one output for each token, so no label has "
+                    "its place; name another model."
+                )
+            positions = self.kind.target_positions(labels) if positions is None else positions
+            labels = labels.roll(-self.kind.label_offset, 1).flatten()[positions]
+            states = states.flatten(0, 1).index_select(0, positions)
+            return read(Predictions(labels, balancing, states, self.kind.head(self.model), self._paths, batch))
+
+    def generate(self, input_ids: torch.Tensor, **kwargs: Any) -> Any:
+        """transformers' own. Under sharding every rank must call this, and stop at the same token."""
+        self._use_attention(self._paths.padded_attention)
+        # Each new length of the cache would be compiled anew.
+        with self._inner_calls.own(), self.autocast(input_ids.device), torch.compiler.set_stance("force_eager"):
+            return self.model.generate(input_ids=input_ids, **kwargs)
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        dtype = self._paths.compute_dtype
+        return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
+
+    @contextlib.contextmanager
+    def _as_an_ordinary_model(self) -> Iterator[None]:
+        """Under sharding every rank must call the inner model together."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._use_attention, self._attention)
+            self._use_attention(self._paths.padded_attention)
+            # A subclass's own forward has its weights gathered, and its precision is its own affair.
+            if not self._is_running:
+                embedding = self.model.get_input_embeddings()
+                if isinstance(self, FSDPModule) and isinstance(next(embedding.parameters()), DTensor):
+                    self.unshard()
+                    stack.callback(self.reshard)
+                if any(weight.dtype != torch.float32 for weight in self.parameters()):
+                    stack.enter_context(self.autocast(next(embedding.parameters()).device))
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            yield
+
+    def _narrowed(self, embedding: nn.Module, inputs: Any, output: Any) -> Any:
+        if self._paths.narrows_stream and torch.is_tensor(output) and torch.is_autocast_enabled(output.device.type):
+            return output.to(self._paths.compute_dtype)
+        return output
+
+    def _sparing_the_last_mlp(self, batch: Microbatch) -> contextlib.AbstractContextManager[None]:
+        # An evaluation would gain less than its own compiled graph costs.
+        if self._paths.last_mlp is None or not self.training or "target_positions" not in batch:
+            return contextlib.nullcontext()
+        return self._paths.last_mlp.on_targets(batch["target_positions"], batch["input_ids"].numel())
+
+    def _final_states(self, batch: Microbatch) -> tuple[torch.Tensor, tuple[float, torch.Tensor] | None]:
+        """For every position, the head's input on the fused path, or else the model's own logits."""
+        paths, is_packed, head_inputs = self._paths, "boundaries" in batch, []
+        self._use_attention(paths.packed_attention if is_packed else paths.padded_attention)
+        if is_packed:
+            inputs = packing_arguments(batch, paths.tiled_attention)
+        else:
+            inputs = {"attention_mask": batch.get("attention_mask")}
+        inputs |= {"input_ids": batch["input_ids"], "return_dict": True} | self.kind.model_inputs(self.model, batch)
+
+        def bypass(head: nn.Module, arguments: tuple[torch.Tensor, ...]) -> torch.Tensor:
+            head_inputs.append(arguments[0])
+            return arguments[0][..., :1, :].detach()
+
+        head = self.kind.head(self.model)
+        with head.register_forward_pre_hook(bypass) if paths.fused_loss else contextlib.nullcontext():
+            outputs = self.model(**inputs)
+        return head_inputs[0] if paths.fused_loss else outputs.logits, self._balancing_loss(outputs)
+
+    def _balancing_loss(self, outputs: Any) -> tuple[float, torch.Tensor] | None:
+        if not self.balances_experts:
+            return None
+        weight = getattr(self.model, "router_aux_loss_coef", getattr(self.model, "aux_loss_coef", None))
+        if weight is None or self.kind is not CAUSAL or not torch.is_tensor(getattr(outputs, "aux_loss", None)):
+            raise ConfigError(
+                f"model: its config turns on the experts' balancing loss, which {type(self.model).__name__} does not "
+                "hand out; set model.config_overrides.output_router_logits=false."
+            )
+        return weight, outputs.aux_loss.float()
+
+    def _use_attention(self, name: str | None) -> None:
+        # It stays set after the forward pass, because activation checkpointing runs the blocks again in backward.
+        if (name := name or self.own_attention) != self._attention:
+            with muted("transformers"):
+                # T5's stacks have copies of the config, which transformers would pass over.
+                for part in self.model.modules():
+                    if isinstance(part, PreTrainedModel) and type(part.config) is type(self.model.config):
+                        part.set_attn_implementation(name)
+            self._attention = name

@@ -1,0 +1,39 @@
+"""Exact means over a step or an evaluation: sums over all microbatches and ranks, divided once at the end."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torchmetrics import Metric
+
+
+def totals_of(outputs: Mapping[str, Any]) -> torch.Tensor:
+    """A microbatch's weight, its count of targets, and its sums."""
+    totals = torch.stack(list(outputs["sums"].values())).double()
+    # Padded on, since a tensor from the host would wait for the GPU.
+    for count in (outputs["num_targets"], outputs["weight"]):
+        totals = torch.nn.functional.pad(totals, (1, 0), value=count)
+    return totals
+
+
+def means_of(totals: torch.Tensor, names: Sequence[str]) -> dict[str, float]:
+    weight, targets, *sums = totals.tolist()
+    return {name: total / weight for name, total in zip(names, sums, strict=True)} | {"target_tokens": int(targets)}
+
+
+class Loss(Metric):
+    """An evaluator's. Computing it leaves the means of all terms in `means`."""
+
+    full_state_update = False
+    totals: torch.Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("totals", torch.zeros(()), dist_reduce_fx="sum")
+
+    def update(self, outputs: Mapping[str, Any]) -> None:
+        self.totals, self._names = self.totals + totals_of(outputs), list(outputs["sums"])
+
+    def compute(self) -> torch.Tensor:
+        self.means = means_of(self.totals, self._names)
+        return torch.tensor(self.means["loss"], dtype=torch.float64)

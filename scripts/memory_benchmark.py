@@ -21,7 +21,7 @@ from benchmarking.stopwatch import Stopwatch
 from benchmarking.work import LEARNING_RATE, random_rows
 
 import llmft
-from llmft.config.size import GIB, parse_size
+from llmft.config.units import GIB, parse_size
 from llmft.dry_run.plan import plan_memory
 from llmft.memory.budget import Budget
 from llmft.memory.forecast import Machine

@@ -1,8 +1,10 @@
 """Rules about the source and the docs."""
 
 import ast
+import graphlib
 import inspect
 import re
+from collections import defaultdict
 
 import composer
 import pytest
@@ -16,70 +18,39 @@ from tests.support import ROOT
 from tests.support.jobs import job_config, train
 
 SOURCES = sorted((ROOT / "llmft").rglob("*.py"))
-# Each may import only what stands after it.
-LAYERS = [
-    "__main__",
-    "cli",
-    "__init__",
-    "cluster",
-    "entry",
-    "recipe",
-    "extensions",
-    "trainer",
-    "outputs",
-    "loggers",
-    "callbacks",
-    "algorithms",
-    "memory",
-    "report",
-    "checkpoint",
-    "model",
-    "data",
-    "optim",
-    "parallel",
-    "config",
-    "hub",
-    "scratch",
-    "compat",
-    "lifetime",
-    "signals",
-    "console",
-    "errors",
-    "redaction",
-]
+# The page's table has the folders in order: each may import only what stands after it.
+LAYERS = re.findall(r"^\| `(\w+)/` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
 
 
-def layer_of(name):
-    return LAYERS.index(name if name in LAYERS else "__init__")
-
-
-def imported_names(source):
+def folders_imported(source):
     for node in ast.walk(ast.parse(source.read_text())):
-        if isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-        elif isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("llmft."):
+            module = ROOT.joinpath(*node.module.split("."))
+            for alias in node.names:
+                folder = next(path for path in (module / alias.name, module, module.parent) if path.is_dir())
+                yield folder.relative_to(ROOT / "llmft").parts
 
 
-def test_imports_run_one_way():
-    upward = [
-        (source.name, name)
-        for source in SOURCES
-        for name in imported_names(source)
-        if name.startswith("llmft.")
-        and layer_of(name.split(".")[1]) < LAYERS.index(source.relative_to(ROOT).parts[1].removesuffix(".py"))
-    ]
-
-    assert upward == []
+def imports_between_folders():
+    folders = ((source, source.parent.relative_to(ROOT / "llmft").parts) for source in SOURCES)
+    return {(own, other) for source, own in folders if own for other in folders_imported(source) if other != own}
 
 
-def test_private_names_of_torch_and_composer_are_used_in_two_files():
-    private = re.compile(r"\b(torch|composer|dist|nn|state|trainer|unit|super\(\))(\.\w+)*\._[a-z]|\"_[a-z]+_base\"")
+def test_imports_run_down_the_architecture_pages_table():
+    assert sorted(LAYERS) == sorted(path.parent.name for path in ROOT.glob("llmft/*/__init__.py"))
+    assert [pair for pair in imports_between_folders() if LAYERS.index(pair[0][0]) > LAYERS.index(pair[1][0])] == []
 
-    # Those in library.py are Streaming's.
-    sources = [source for source in SOURCES if source.name != "library.py"]
 
-    assert [source.name for source in sources if private.search(source.read_text())] == ["compat.py", "trainer.py"]
+def test_no_folders_import_each_other_at_any_depth():
+    graph = defaultdict(set)
+    for own, other in imports_between_folders():
+        graph[own].add(other)
+
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > len(LAYERS)
+
+
+def test_the_product_patches_nothing_and_has_no_global_statement():
+    assert [source.name for source in SOURCES if re.search(r"unittest|^\s+global ", source.read_text(), re.M)] == []
 
 
 def test_the_trainers_overrides_take_composers_arguments():

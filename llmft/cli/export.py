@@ -52,8 +52,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def empty_destination(out: str) -> typing.Any:
+    from llmft.storage import open_storage
     from llmft.storage.folders import SharedFolder, storage_errors
-    from llmft.storage.locations import open_storage
 
     destination = open_storage(out) if out.startswith("s3://") else SharedFolder(Path(out))
     with storage_errors(ConfigError, f"--out: cannot use {destination}", "name a new or empty folder"):

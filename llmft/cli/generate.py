@@ -2,9 +2,10 @@
 
 import argparse
 import contextlib
-import math
 import sys
 
+from llmft.config.convert import checked
+from llmft.config.types import Count, Margin
 from llmft.config.validate import check_location
 from llmft.runtime.console import quieten_libraries
 from llmft.runtime.errors import ConfigError
@@ -53,9 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _check(arguments: argparse.Namespace) -> None:
     check_location(arguments.source, _SOURCE)
-    if arguments.max_new_tokens < 1:
-        raise ConfigError(f"--max-new-tokens: {arguments.max_new_tokens} is not valid; use a whole number above 0.")
-    if not 0 <= arguments.temperature < math.inf:
-        raise ConfigError(f"--temperature: {arguments.temperature} is not valid; use a number from 0, such as 0.7.")
+    checked(arguments.max_new_tokens, Count, "--max-new-tokens")
+    checked(arguments.temperature, Margin, "--temperature")
     if arguments.raw and arguments.system:
         raise ConfigError("--system: --raw adds nothing to the prompt; leave one of the two out.")

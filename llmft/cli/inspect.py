@@ -8,7 +8,8 @@ import sys
 
 from llmft.cli.train import add_config_arguments
 from llmft.config import load_config
-from llmft.runtime.errors import ConfigError
+from llmft.config.convert import checked
+from llmft.config.types import Natural
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,8 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.limit < 0:
-        raise ConfigError(f"--limit {arguments.limit}: use a number from 0.")
+    checked(arguments.limit, Natural, "--limit")
     config = load_config(arguments.config, arguments.overrides)
     # Imported only now, so that a wrong config fails at once.
     from llmft.data.sets import masking_of

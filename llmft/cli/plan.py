@@ -8,7 +8,9 @@ import sys
 
 from llmft.cli.train import add_config_arguments
 from llmft.config import load_config
-from llmft.config.size import parse_size
+from llmft.config.convert import checked
+from llmft.config.types import Count, Size, Weight
+from llmft.config.units import parse_size
 from llmft.runtime.console import quieten_libraries
 from llmft.runtime.errors import ConfigError
 
@@ -33,9 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     config = load_config(arguments.config, arguments.overrides)
-    gpus, per_node = arguments.gpus, arguments.gpus_per_node
-    if gpus < 1:
-        raise ConfigError(f"--gpus {gpus}: use 1 or more.")
+    gpus, per_node = checked(arguments.gpus, Count, "--gpus"), arguments.gpus_per_node
     if per_node is None:
         per_node = max(count for count in range(1, _USUAL_GPUS_A_NODE + 1) if gpus % count == 0)
     elif per_node < 1 or gpus % per_node:
@@ -44,10 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
     if gpu_memory == math.inf:
         raise ConfigError("--gpu-memory: missing; give each GPU's memory, such as --gpu-memory 40GiB.")
     host_memory = _size(arguments.host_memory, "--host-memory")
-    tflops, node_gbps, network_gbps = given = arguments.tflops, arguments.node_gbps, arguments.network_gbps
-    for option, value in zip(_SPEEDS, given, strict=True):
-        if not 0 < value < math.inf:
-            raise ConfigError(f"{option} {value:g}: use a number above 0.")
+    given = zip([arguments.tflops, arguments.node_gbps, arguments.network_gbps], _SPEEDS, strict=True)
+    tflops, node_gbps, network_gbps = (checked(value, Weight, option) for value, option in given)
     # Imported only now, so that a wrong config fails at once.
     from llmft.dry_run import plan
     from llmft.dry_run.step_time import Speeds
@@ -62,6 +60,4 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _size(text: str | None, option: str) -> float:
-    if text is not None and parse_size(text) is None:
-        raise ConfigError(f'{option}: "{text}" is not valid; use a size such as 40GiB.')
-    return parse_size(text or "") or math.inf
+    return parse_size(checked(text, Size | None, option) or "") or math.inf

@@ -5,7 +5,7 @@ import argparse
 from llmft.cli.export import empty_destination
 from llmft.cli.train import add_config_arguments
 from llmft.config import load_config
-from llmft.config.size import parse_size
+from llmft.config.units import parse_size
 from llmft.config.validate import check_location
 from llmft.runtime.errors import ConfigError, RunError
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from llmft.config.validate import check_location
 from llmft.runtime.errors import ConfigError
+from llmft.storage import open_storage
 from llmft.storage.folders import storage_errors
-from llmft.storage.locations import open_storage
 
 _PAGE = "report.html"
 _MARK, _MOST_BYTES_TO_THE_MARK = b" &middot; llmft report</title>", 2**16

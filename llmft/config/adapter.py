@@ -1,54 +1,30 @@
 """The keys of `model.peft_config`, and what LoRA and quantization need of the other settings."""
 
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from llmft.config.convert import checked
 from llmft.config.schema import Config
-from llmft.config.types import Rule
+from llmft.config.types import Count, Rule, Text, Weight
 from llmft.runtime.errors import ConfigError, listed, nearest
 
 KEY = "model.peft_config"
 
-
-def _is_positive(value: Any, kinds: tuple[type, ...] = (int, float)) -> bool:
-    return type(value) in kinds and value > 0
-
-
-def _is_list_of(kind: type, value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(type(item) is kind and item != "" for item in value)
-
-
-def _one_of(*choices: str) -> Rule:
-    return Rule(listed(choices), lambda value: value in choices)
-
-
-def _by_module(kinds: tuple[type, ...]) -> Rule:
-    return Rule(
-        "numbers above 0 by module name, such as {q_proj: 32}",
-        lambda value: isinstance(value, dict) and all(_is_positive(number, kinds) for number in value.values()),
-    )
-
-
-_SWITCH = Rule("true or false", lambda value: type(value) is bool)
-_MODULES = Rule("a list of module names, or one pattern", lambda value: type(value) is str or _is_list_of(str, value))
+_Names = Annotated[list[Text], Rule("a list of module names", bool)]
 # Those of peft's LoraConfig that leave the base as it is and add one low-rank product, which shards and merges.
-_RULES = {
-    "peft_type": _one_of("LORA"),
-    "task_type": _one_of("CAUSAL_LM", "SEQ_2_SEQ_LM"),
-    "r": Rule("a whole number above 0", lambda value: _is_positive(value, (int,))),
-    "lora_alpha": Rule("a number above 0", _is_positive),
-    "lora_dropout": Rule("a share from 0 to below 1", lambda value: type(value) in (int, float) and 0 <= value < 1),
-    "target_modules": _MODULES,
-    "exclude_modules": _MODULES,
-    "modules_to_save": Rule("a list of module names", lambda value: value == [] or _is_list_of(str, value)),
-    "bias": _one_of("none", "all", "lora_only"),
-    "use_rslora": _SWITCH,
-    "fan_in_fan_out": _SWITCH,
-    "ensure_weight_tying": _SWITCH,
-    "init_lora_weights": Rule("true, false or gaussian", lambda value: type(value) is bool or value == "gaussian"),
-    "layers_to_transform": Rule("a list of layer numbers", lambda value: type(value) is int or _is_list_of(int, value)),
-    "layers_pattern": _MODULES,
-    "rank_pattern": _by_module((int,)),
-    "alpha_pattern": _by_module((int, float)),
+_TYPES = {
+    "peft_type": Literal["LORA"],
+    "task_type": Literal["CAUSAL_LM", "SEQ_2_SEQ_LM"],
+    "r": Count,
+    "lora_alpha": Weight,
+    "lora_dropout": Annotated[float, Rule("a share from 0 to below 1", lambda share: 0 <= share < 1)],
+    **dict.fromkeys(["target_modules", "exclude_modules", "layers_pattern"], _Names | Text),
+    "modules_to_save": list[Text],
+    "bias": Literal["none", "all", "lora_only"],
+    **dict.fromkeys(["use_rslora", "fan_in_fan_out", "ensure_weight_tying"], bool),
+    "init_lora_weights": bool | Literal["gaussian"],
+    "layers_to_transform": int | Annotated[list[int], Rule("a list of layer numbers", bool)],
+    "rank_pattern": dict[str, Count],
+    "alpha_pattern": dict[str, Weight],
 }
 
 
@@ -72,12 +48,11 @@ def check_adapter(config: Config) -> None:
     if not (settings := lora_settings(config.model.peft_config)):
         raise ConfigError(f"{KEY}: it is empty; set peft_type: LORA in it, or set it to null to train all weights.")
     for name, value in settings.items():
-        if name not in _RULES:
-            close = nearest(name, _RULES)
-            advice = f"Did you mean {close}?" if close else f"The keys are {listed(_RULES, 'and', len(_RULES))}."
+        if name not in _TYPES:
+            close = nearest(name, _TYPES)
+            advice = f"Did you mean {close}?" if close else f"The keys are {listed(_TYPES, 'and', len(_TYPES))}."
             raise ConfigError(f"{KEY}.{name}: llmft does not support this key; remove it. {advice}")
-        if not _RULES[name].holds(value):
-            raise ConfigError(f"{KEY}.{name}: {value!r} is not supported; use {_RULES[name].description}.")
+        checked(value, _TYPES[name], f"{KEY}.{name}")
     if not merges and not config.model.pretrained:
         raise ConfigError(
             "export.merge_adapter: with model.pretrained=false no file holds the base that the adapter needs; "

@@ -4,12 +4,11 @@ import dataclasses
 import json
 from collections.abc import Iterator
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
+from llmft.config.schema import Config
 from llmft.config.types import Component
 from llmft.runtime.errors import ConfigError, listed, nearest
-
-Schema = TypeVar("Schema")
 
 _TYPE_WORDS = {bool: ["true", "false"], int: ["a whole number"], float: ["a number"], str: ["text"], NoneType: ["null"]}
 # What other trainers call our keys; no measure of spelling would find these.
@@ -25,11 +24,6 @@ _OTHER_NAMES = {
 }
 
 
-def convert(values: dict[str, Any], schema: type[Schema]) -> Schema:
-    _refuse_unknown_keys(values, schema, "", list(all_keys(schema)))
-    return _section(values, schema, "")
-
-
 def all_keys(schema: Any, prefix: str = "") -> Iterator[str]:
     """The dotted name of every key and section."""
     for name, hint in _hints(schema).items():
@@ -42,39 +36,39 @@ def _hints(schema: Any) -> dict[str, Any]:
     return get_type_hints(schema, include_extras=True)
 
 
-def _alternatives(hint: Any) -> tuple[Any, ...]:
+def alternatives(hint: Any) -> tuple[Any, ...]:
     return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
 
 
 def _section_type(hint: Any) -> Any:
-    sections = [
-        option for option in _alternatives(hint) if dataclasses.is_dataclass(option) and option is not Component
-    ]
+    sections = [option for option in alternatives(hint) if dataclasses.is_dataclass(option) and option is not Component]
     return sections[0] if sections else None
 
 
-def _refuse_unknown_keys(values: dict[str, Any], schema: Any, prefix: str, known: list[str]) -> None:
-    # A pass of its own: a misspelt key would otherwise be reported as the right one missing.
+def convert(values: dict[str, Any], schema: Any, prefix: str = "") -> Any:
     hints = _hints(schema)
-    for name, value in values.items():
-        if name not in hints:
-            raise ConfigError(f"{prefix}{name}: unknown key; {_advice(str(name), prefix, list(hints), known)}")
-        if (section := _section_type(hints[name])) and isinstance(value, dict):
-            _refuse_unknown_keys(value, section, f"{prefix}{name}.", known)
-        elif (section := _named_sections_type(hints[name])) and isinstance(value, dict):
-            for own_name, item in value.items():
-                if isinstance(item, dict):
-                    _refuse_unknown_keys(item, section, f"{prefix}{name}.{own_name}.", known)
+    # First, or a misspelt key would be reported as the right one missing.
+    for name in (name for name in values if name not in hints):
+        raise ConfigError(f"{prefix}{name}: unknown key; {_advice(str(name), prefix, list(hints))}")
+    converted = {}
+    for field in dataclasses.fields(schema):
+        key, hint = prefix + field.name, hints[field.name]
+        required = field.default is field.default_factory is dataclasses.MISSING
+        value = values.get(field.name)
+        # A heading with nothing under it reads as null.
+        is_blank_heading = value is None and NoneType not in alternatives(hint) and field.default is dataclasses.MISSING
+        if field.name in values and not is_blank_heading:
+            default = None if field.default_factory is dataclasses.MISSING else field.default_factory()
+            converted[field.name] = _component(value, default, key) if hint is Component else checked(value, hint, key)
+        elif required and _section_type(hint):
+            converted[field.name] = convert({}, hint, f"{key}.")
+        elif required:
+            raise ConfigError(f"{key}: missing; add it to the file, or pass {key}=... after the file's name.")
+    return schema(**converted)
 
 
-def _named_sections_type(hint: Any) -> Any:
-    """That of the values, for a dict of sections under names of the user's."""
-    dicts = (option for option in _alternatives(hint) if get_origin(option) is dict)
-    return next((_section_type(get_args(option)[1]) for option in dicts), None)
-
-
-def _advice(name: str, prefix: str, siblings: list[str], known: list[str]) -> str:
-    by_last_name = {key.rpartition(".")[2]: key for key in reversed(known)} | _OTHER_NAMES
+def _advice(name: str, prefix: str, siblings: list[str]) -> str:
+    by_last_name = {key.rpartition(".")[2]: key for key in reversed([*all_keys(Config)])} | _OTHER_NAMES
     if name not in by_last_name and (sibling := nearest(name, siblings)):
         return f"did you mean {prefix}{sibling}?"
     if elsewhere := nearest(name, by_last_name):
@@ -82,48 +76,30 @@ def _advice(name: str, prefix: str, siblings: list[str], known: list[str]) -> st
     return f"the keys here are {listed(siblings, 'and', limit=len(siblings))}."
 
 
-def _section(values: dict[str, Any], schema: Any, prefix: str) -> Any:
-    hints = _hints(schema)
-    converted = {}
-    for field in dataclasses.fields(schema):
-        key, hint = prefix + field.name, hints[field.name]
-        required = field.default is field.default_factory is dataclasses.MISSING
-        value = values.get(field.name)
-        # A heading with nothing under it reads as null.
-        is_blank_heading = (
-            value is None and NoneType not in _alternatives(hint) and field.default is dataclasses.MISSING
-        )
-        if field.name in values and not is_blank_heading:
-            default = None if field.default_factory is dataclasses.MISSING else field.default_factory()
-            converted[field.name] = _component(value, default, key) if hint is Component else _value(value, hint, key)
-        elif required and _section_type(hint):
-            converted[field.name] = _section({}, hint, f"{key}.")
-        elif required:
-            raise ConfigError(f"{key}: missing; add it to the file, or pass {key}=... after the file's name.")
-    return schema(**converted)
-
-
 def _component(value: Any, default: Any, key: str) -> Component:
     if not isinstance(value, dict):
         raise ConfigError(f"{key}: {_shown(value)} is not valid; write {key}: {{name: {default.name}, ...}}.")
     arguments = {argument: given for argument, given in value.items() if given is not None}
-    name = _value(arguments.pop("name", default.name), str, f"{key}.name")
+    name = checked(arguments.pop("name", default.name), str, f"{key}.name")
     if name == default.name:
         arguments = default.arguments | arguments
     return Component(name, arguments)
 
 
-def _value(value: Any, hint: Any, key: str) -> Any:
-    option = next((option for option in _alternatives(hint) if _fits(value, option)), None)
+def checked(value: Any, hint: Any, key: str) -> Any:
+    option = next((option for option in alternatives(hint) if _fits(value, option)), None)
     if option is None:
         raise ConfigError(_refusal(value, hint, key))
+    option = get_args(option)[0] if get_origin(option) is Annotated else option
     if dataclasses.is_dataclass(option):
-        return _section(value, option, f"{key}.")
+        return convert(value, option, f"{key}.")
     if get_origin(option) is list:
-        return [_value(item, get_args(option)[0], f"{key}[{index}]") for index, item in enumerate(value)]
+        return [checked(item, get_args(option)[0], f"{key}[{index}]") for index, item in enumerate(value)]
     if get_origin(option) is dict:
         name_hint, item_hint = get_args(option)
-        return {_value(name, name_hint, key): _value(item, item_hint, f"{key}.{name}") for name, item in value.items()}
+        return {
+            checked(name, name_hint, key): checked(item, item_hint, f"{key}.{name}") for name, item in value.items()
+        }
     return value
 
 
@@ -151,7 +127,7 @@ def _words(hint: Any) -> list[str]:
 
 
 def _refusal(value: Any, hint: Any, key: str) -> str:
-    choices = [word for option in _alternatives(hint) for word in _words(option)]
+    choices = [word for option in alternatives(hint) for word in _words(option)]
     message = f"{key}: {_shown(value)} is not valid; use {listed(choices)}."
     if "text" in choices and isinstance(value, int | float):
         return f"{message} Put it in quotes to keep it as written."

@@ -4,9 +4,10 @@ import dataclasses
 import json
 import re
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from types import NoneType
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
+from llmft.config.convert import alternatives
 from llmft.config.schema import Config
 from llmft.config.types import Component
 
@@ -57,7 +58,7 @@ def _section(schema: Any, prefix: str, meanings: dict[str, str]) -> Node:
 def _value(hint: Any, key: str, meanings: dict[str, str]) -> Node:
     if hint is Any:
         return {}
-    options = [_option(option, key, meanings) for option in _alternatives(hint)]
+    options = [_option(option, key, meanings) for option in alternatives(hint)]
     # As one list, so that an editor's complaint names all of the choices.
     choices = [choice for option in options for choice in option.get("enum", ())]
     options = [{"enum": choices}] * bool(choices) + [option for option in options if "enum" not in option]
@@ -88,12 +89,8 @@ def _closed(properties: dict[str, Node]) -> Node:
     return {"type": "object", "properties": properties, "additionalProperties": False}
 
 
-def _alternatives(hint: Any) -> tuple[Any, ...]:
-    return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
-
-
 def _description(hint: Any, meaning: str | None) -> str:
-    rules = [get_args(option)[1].description for option in _alternatives(hint) if get_origin(option) is Annotated]
+    rules = [get_args(option)[1].description for option in alternatives(hint) if get_origin(option) is Annotated]
     sentences = [meaning, *(f"Takes {rule}" for rule in rules if rule != "text")]
     return " ".join(f"{sentence.rstrip('.')}." for sentence in sentences if sentence)
 

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from llmft.config.duration import Duration
-from llmft.config.size import parse_size
+from llmft.config.units import Duration, parse_size
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import rich.progress
-from rich.console import Console
+import tqdm
 
 from llmft.data.read.files import kind_of, read_records
 from llmft.data.read.folders import find_files
@@ -33,6 +32,11 @@ _CHUNK_BYTES = 2**18
 _LIBRARIES = ("jinja2", "pyarrow", "tokenizers", "transformers")
 
 Records = Iterable[tuple[str, Any]]
+
+
+class _Bar(tqdm.tqdm):
+    # No thread, which a fork could catch holding a lock.
+    monitor_interval = 0
 
 
 def load_dataset(maker: SampleMaker, workers: int | None = None) -> Dataset:
@@ -147,18 +151,9 @@ def _tokenised(maker: SampleMaker, chunks: Iterator[list[bytes]], workers: int |
 
 
 def _with_progress(chunks: Iterator[list[bytes]], title: str) -> Iterator[list[bytes]]:
-    """A bar on a terminal, and else a line now and then. It has no thread, which a fork could catch holding a lock."""
-    console = Console(stderr=True, highlight=False)
-    columns = title, rich.progress.BarColumn(24), "{task.completed:,} rows", rich.progress.TimeElapsedColumn()
-    bar = rich.progress.Progress(
-        *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_interactive
-    )
-    with bar:
-        number, next_line = bar.add_task("", total=None), 10
-        [task] = bar.tasks
+    """Where there is no terminal, only a long wait shows."""
+    seconds = 0.1 if sys.stderr.isatty() else 30
+    with _Bar(desc=title, unit=" rows", leave=False, delay=seconds, mininterval=seconds) as bar:
         for chunk in chunks:
             yield chunk
-            bar.update(number, advance=len(chunk), refresh=True)
-            if bar.disable and (task.elapsed or 0) > next_line:
-                console.print(f"{title}: {task.completed:,} rows", markup=False)
-                next_line *= 2
+            bar.update(len(chunk))

@@ -1,6 +1,7 @@
 """A config's training and evaluation sets, each announced with its counts and warnings."""
 
 import itertools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,7 +22,6 @@ from llmft.data.steps.mixture import MixedSteps, Mixture, Source
 from llmft.data.store.dataset import Dataset
 from llmft.data.tokenize.loading import borrowed_token_ids
 from llmft.data.tokenize.other_kinds import MAKERS
-from llmft.data.tokenize.row_warnings import warn_about_overlap
 from llmft.kinds import Kind
 from llmft.kinds.masked import Masking
 from llmft.runtime.console import say
@@ -74,9 +74,9 @@ def build_datasets(config: Config, build: Callable[[LoaderConfig, str], Data]) -
         datasets["train_loader"], datasets["eval_loader"] = hold_out(whole, amount, config.seed)
     for key, dataset in datasets.items():
         say(summary_line(key, dataset))
-        dataset.summary.findings.warn(f"{key}.dataset")
+        dataset.summary.warn(f"{key}.dataset")
     if "eval_loader" in datasets:
-        warn_about_overlap(*(_known_digests(datasets[key]) for key in ("train_loader", "eval_loader")))
+        _warn_about_overlap(datasets["train_loader"], datasets["eval_loader"])
     return datasets
 
 
@@ -125,13 +125,18 @@ def used_tokens(data: Data) -> np.ndarray | None:
     """The distinct ids. None with shards, which are not read beforehand."""
     if isinstance(data, Mixture) and data.has_shards:
         return None
-    parts = [source.data for source in data.sources] if isinstance(data, Mixture) else [data]
-    pieces = (piece for part in parts if isinstance(part, Dataset) for piece in part.token_pieces())
+    pieces = (piece for part in _known(data) for piece in part.token_pieces())
     found = [np.flatnonzero(np.bincount(piece[piece >= 0])) for piece in pieces]
     return np.unique(np.concatenate([np.empty(0, np.int64), *found]))
 
 
-def _known_digests(data: Data) -> np.ndarray:
+def _known(data: Data) -> list[Dataset]:
     parts = [source.data for source in data.sources] if isinstance(data, Mixture) else [data]
-    known = [part.entries["digest"] for part in parts if isinstance(part, Dataset)]
-    return np.concatenate([np.empty(0, np.uint64), *known])
+    return [part for part in parts if isinstance(part, Dataset)]
+
+
+def _warn_about_overlap(training: Data, evaluation: Data) -> None:
+    trained = np.concatenate([np.empty(0, np.uint64), *(part.entries["digest"] for part in _known(training))])
+    if seen := sum(np.isin(part.entries["digest"], trained).sum() for part in _known(evaluation)):
+        problem = f"{seen:,} evaluation example(s) are in the training data too, so the eval loss flatters the model"
+        warnings.warn(f"{problem}; remove them from one of the two.", stacklevel=1)

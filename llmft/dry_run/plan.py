@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from llmft.config import Config
-from llmft.config.size import shown
+from llmft.config.units import shown
 from llmft.data.tokenize.loading import load_tokenizer
 from llmft.dry_run.step_time import Speeds, step_time
 from llmft.hardware.precision import PRECISIONS

@@ -3,9 +3,8 @@
 import torch
 
 from llmft.config import Config
-from llmft.config.duration import Duration
+from llmft.config.units import Duration
 from llmft.data.sets import build_datasets, steps_of
-from llmft.data.steps.mixture import Mixture
 from llmft.data.tokenize.loading import load_tokenizer
 from llmft.optim.optimizers import check_optimizer
 from llmft.optim.schedules import build_schedule, require_warmup_to_end
@@ -15,7 +14,7 @@ from llmft.runtime.console import quieten_libraries
 from llmft.sharding.blocks import blocks_of_classes
 from llmft.training import extensions
 from llmft.training.blueprint import Blueprint
-from llmft.training.callbacks.samples import build_samples
+from llmft.training.callbacks.samples import Samples
 
 
 class DryRun(Blueprint):
@@ -40,10 +39,10 @@ class DryRun(Blueprint):
         assert duration is not None
         build_schedule(config.scheduler, count(duration), count)
         require_warmup_to_end(config.scheduler, count(duration), count)
-        for dataset in self.datasets.values() if config.samples else ():
-            if isinstance(dataset, Mixture):
+        if config.samples is not None:
+            for dataset in self.datasets.values():
                 dataset.open()
-        build_samples(config, self.kind, self.tokenizer, steps, RunFolder(config.save_folder))
+            Samples(config, self.kind, self.tokenizer, steps, RunFolder(config.save_folder))
 
         if config.model.peft_config is not None or config.fsdp_config.wrap != "auto":
             model = self.empty_model(config.model, torch.float32, self.tokenizer)

@@ -30,7 +30,7 @@ def sampled(data: Data) -> Dataset:
     examples = list(itertools.islice(one_epoch(data), _EXAMPLES_OF_SHARDS))
     if len(examples) == _EXAMPLES_OF_SHARDS:
         say(f"The first {len(examples):,} examples of an epoch: {data.summary.describe()}")
-        data.summary.findings.warn(data.key)
+        data.summary.warn(data.key)
     return Dataset.of(examples, data.summary)
 
 
@@ -48,11 +48,7 @@ def as_json(dataset: Dataset, examples: list[Sample], kind: Kind, keys: Objectiv
         answers, number = list(map(of_answer, example.answers)), {keys.number: example.number} if keys.number else {}
         return (dict(zip(keys.answers, answers, strict=False)) or answers[0]) | number
 
-    summary = dataset.summary
-    counts = {name: getattr(summary, name) for name in ("read", "kept", "truncated", "split", "held_out")}
-    # With those of the summary's other figures that apply.
-    counts |= {name: value for name, value in summary.as_json().items() if name not in ("findings", "stops")}
-    return counts | {"examples": list(map(shown, examples))}
+    return dataset.summary.counts() | {"kept": dataset.summary.kept, "examples": list(map(shown, examples))}
 
 
 def show(dataset: Dataset, examples: list[Sample], kind: Kind, tokenizer: PreTrainedTokenizerBase | None) -> None:

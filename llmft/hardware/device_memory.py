@@ -8,7 +8,7 @@ import sys
 import torch
 from composer.utils import dist
 
-from llmft.config.size import GIB, parse_size, shown
+from llmft.config.units import GIB, parse_size, shown
 from llmft.hardware.host_memory import available_host_memory
 from llmft.runtime import compat
 from llmft.runtime.errors import ConfigError

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from llmft.config.size import shown
+from llmft.config.units import shown
 from llmft.runtime.errors import ConfigError, RunError
 from llmft.runtime.scratch import scratch_folder
 

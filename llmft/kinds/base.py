@@ -17,6 +17,7 @@ class Kind:
     """In a config, and in stored files."""
     words: str
     auto_name: str
+    known_classes: Any
     peft_task: str | None = None
     pipeline_tag: str | None = None
     label_offset = 0
@@ -30,11 +31,8 @@ class Kind:
     def auto_class(self) -> Any:
         return getattr(transformers, self.auto_name)
 
-    def known_class(self, architecture: PretrainedConfig) -> Any:
-        raise NotImplementedError
-
     def can_build(self, architecture: PretrainedConfig) -> bool:
-        return bool(self.known_class(architecture)) or self.auto_name in getattr(architecture, "auto_map", {})
+        return type(architecture) in self.known_classes or self.auto_name in getattr(architecture, "auto_map", {})
 
     def head(self, model: Any) -> Any:
         return model.get_output_embeddings()

@@ -22,9 +22,7 @@ _HIDDEN, _SWAPPED = 0.8, 0.1
 class _Masked(Kind):
     name, words, auto_name = "hf_masked_lm", "masked", "AutoModelForMaskedLM"
     pipeline_tag, hides_tokens = "fill-mask", True
-
-    def known_class(self, architecture: transformers.PretrainedConfig) -> Any:
-        return transformers.MODEL_FOR_MASKED_LM_MAPPING.get(type(architecture), None)
+    known_classes = transformers.MODEL_FOR_MASKED_LM_MAPPING
 
     def can_build(self, architecture: transformers.PretrainedConfig) -> bool:
         # BART is listed as a masked model too, and would copy its decoder's input.

@@ -14,9 +14,7 @@ from llmft.kinds.base import Kind
 class _Seq2Seq(Kind):
     name, words, auto_name = "hf_seq2seq_lm", "encoder-decoder", "AutoModelForSeq2SeqLM"
     peft_task, has_encoder = "SEQ_2_SEQ_LM", True
-
-    def known_class(self, architecture: transformers.PretrainedConfig) -> Any:
-        return transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING.get(type(architecture), None)
+    known_classes = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
 
     def can_build(self, architecture: transformers.PretrainedConfig) -> bool:
         return bool(architecture.is_encoder_decoder) and super().can_build(architecture)

@@ -5,7 +5,7 @@ import math
 from composer.utils import dist
 
 from llmft.config import Config
-from llmft.config.size import shown
+from llmft.config.units import shown
 from llmft.hardware.device_memory import host_memory_a_rank, tensor_limit
 from llmft.memory.budget import Budget, room_within
 from llmft.memory.footprint import Footprint

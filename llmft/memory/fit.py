@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from llmft.config import Config
-from llmft.config.size import parse_size, shown
+from llmft.config.units import parse_size, shown
 from llmft.hardware.device_memory import host_memory_a_rank, tensor_limit
 from llmft.memory.advice import single_example_problem
 from llmft.memory.budget import Budget, Choices, room_within, search

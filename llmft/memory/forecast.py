@@ -11,7 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from llmft.config import Config
-from llmft.config.size import GIB
+from llmft.config.units import GIB
 from llmft.hardware.precision import H100_FLOPS
 from llmft.memory.budget import HOST_SECONDS_A_BLOCK, MOST_TOKENS, Budget, Choices, room_within
 from llmft.memory.footprint import Footprint

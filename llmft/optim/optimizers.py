@@ -2,16 +2,18 @@
 
 import inspect
 from collections.abc import Iterable
+from typing import Annotated
 
 import torch
 from composer.optim import DecoupledAdamW
 
 from llmft.config.components import instantiate, resolve
-from llmft.config.types import Component
+from llmft.config.convert import checked
+from llmft.config.types import Component, Rule
 from llmft.optim.adamw_8bit import AdamW8bit
 from llmft.optim.lion import DecoupledLionW
-from llmft.runtime.errors import ConfigError
 
+_Betas = Annotated[list[float], Rule("two numbers, such as [0.9, 0.999]", lambda numbers: len(numbers) == 2)]
 _OPTIMIZERS = {
     "adamw": torch.optim.AdamW,
     "adamw_8bit": AdamW8bit,
@@ -23,13 +25,10 @@ _OPTIMIZERS = {
 
 def build_optimizer(config: Component, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
     for name in ("lr", "weight_decay", "eps"):
-        if type(config.arguments.get(name, 0)) not in (int, float):
-            raise ConfigError(
-                f"optimizer.{name}: {config.arguments[name]!r} is not valid; use a number such as 2.0e-5."
-            )
+        checked(config.arguments.get(name, 0), float, f"optimizer.{name}")
     arguments = dict(config.arguments)
     if config.name in _OPTIMIZERS and "betas" in arguments:
-        arguments["betas"] = _betas(arguments["betas"])
+        arguments["betas"] = tuple(map(float, checked(arguments["betas"], _Betas, "optimizer.betas")))
     if config.name == "adamw" and not arguments.get("foreach"):
         arguments.setdefault("fused", True)
     return instantiate(resolve(config.name, "optimizer.name", _OPTIMIZERS), "optimizer", arguments, list(parameters))
@@ -54,9 +53,3 @@ def state_bytes(optimizer: torch.optim.Optimizer) -> float:
     except Exception:
         return 8
     return sum(value.nbytes for value in trial.state[weight].values() if torch.is_tensor(value)) / weight.numel()
-
-
-def _betas(value: object) -> tuple[float, ...]:
-    if not isinstance(value, list) or len(value) != 2 or not all(type(item) in (int, float) for item in value):
-        raise ConfigError(f"optimizer.betas: {value!r} is not valid; use two numbers, such as [0.9, 0.999].")
-    return tuple(map(float, value))

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from composer import optim
 
 from llmft.config.components import instantiate, resolve
-from llmft.config.duration import Duration
+from llmft.config.convert import checked
 from llmft.config.types import Component
+from llmft.config.units import Duration
 from llmft.runtime.errors import ConfigError
 
 _SCHEDULERS = {
@@ -47,10 +48,7 @@ def build_schedule(
             )
         arguments[name] = f"{steps}ba"
     for name in sorted(arguments.keys() & {"alpha", "alpha_i", "alpha_f"}):
-        if type(arguments[name]) not in (int, float):
-            raise ConfigError(
-                f"scheduler.{name}: {arguments[name]!r} is not valid; use a number, as a fraction of optimizer.lr."
-            )
+        checked(arguments[name], float, f"scheduler.{name}")
     return instantiate(resolve(config.name, "scheduler.name", _SCHEDULERS), "scheduler", arguments)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llmft.report.records import Series
+from llmft.run.records import Series
 
 MOST_BUCKETS = 300
 

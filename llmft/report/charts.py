@@ -8,8 +8,8 @@ import numpy as np
 from llmft.report.axes import Axis, step_axis, value_axis
 from llmft.report.buckets import bucketed
 from llmft.report.metrics import Metric, written
-from llmft.report.records import Series
 from llmft.report.run import Run
+from llmft.run.records import Series
 
 _MOST_DOTS = 40
 # Leaves an axis room to round upwards.

@@ -12,7 +12,7 @@ import yaml
 from llmft.config.dump import flattened
 from llmft.config.run_files import CONFIG, FORMAT_VERSION, METRICS, SAMPLES, STARTS, STATUS
 from llmft.report.metrics import RECORDED
-from llmft.report.records import Record, Series, read_records, read_series
+from llmft.run.records import Record, Series, read_records, read_series
 from llmft.runtime.errors import ConfigError
 from llmft.runtime.redaction import redacted
 from llmft.storage.folders import Storage, storage_errors

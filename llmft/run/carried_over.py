@@ -11,8 +11,8 @@ from llmft.parallel import ranks
 from llmft.run.folder import RunFolder
 from llmft.run.identity import COMMITS, Identity
 from llmft.runtime.hub import commit_of
+from llmft.storage import open_storage
 from llmft.storage.folders import Storage
-from llmft.storage.locations import open_storage
 
 
 def earlier_identity(folder: RunFolder, config: Config) -> Identity:

@@ -24,11 +24,12 @@ from llmft.config.run_files import (
 )
 from llmft.export.folder import ExportFolder
 from llmft.run.identity import Identity
+from llmft.run.records import read_records
 from llmft.runtime.errors import ConfigError, RunError
 from llmft.runtime.redaction import redacted
 from llmft.runtime.scratch import scratch_folder
+from llmft.storage import open_storage
 from llmft.storage.folders import LocalStorage, SharedFolder, storage_errors
-from llmft.storage.locations import open_storage
 from llmft.storage.lock import lock_folder
 
 
@@ -150,13 +151,9 @@ class RunFolder:
             self._write_status(identity, finished=True, stopped_early=stopped_early, best_step=best_step)
 
     def _read_lines(self, name: str) -> list[dict[str, Any]]:
-        lines = []
+        """These files only inform, so a damaged line must not hold up a run."""
         with self._writing():
-            for line in self.storage.fetch(name).read_bytes().splitlines() if name in self.storage.names() else []:
-                # These files only inform, so a damaged line must not hold up a run.
-                with contextlib.suppress(ValueError):
-                    lines.append(json.loads(line))
-        return [line for line in lines if isinstance(line, dict) and isinstance(line.get("step"), int)]
+            return read_records(self.storage.fetch(name).read_bytes())[0] if name in self.storage.names() else []
 
     def _write_lines(self, name: str, lines: Iterable[dict[str, Any]]) -> None:
         with self._writing():

@@ -10,8 +10,8 @@ from llmft.export.from_checkpoint import export_checkpoint
 from llmft.run.folder import RunFolder
 from llmft.runtime.errors import ConfigError
 from llmft.runtime.scratch import scratch_folder
+from llmft.storage import open_storage
 from llmft.storage.folders import LocalStorage, Storage, storage_errors
-from llmft.storage.locations import open_storage
 
 _FIX = "name a run's save_folder, a checkpoint, or an exported model"
 

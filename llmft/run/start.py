@@ -17,7 +17,7 @@ from llmft.run.folder import RunFolder, Status
 from llmft.run.identity import Change, Identity, changes
 from llmft.runtime.console import say
 from llmft.runtime.errors import ConfigError, listed
-from llmft.storage.locations import open_storage
+from llmft.storage import open_storage
 from llmft.storage.lock import require_shared
 
 _TRAINING_DATA = "train_loader.dataset"

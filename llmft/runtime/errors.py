@@ -19,6 +19,10 @@ class RunError(_Explained, RuntimeError):
     """The run cannot go on, as with a full disk. Commands print the message alone and exit with status 1."""
 
 
+class Retry(Exception):
+    """Raised on every rank before the update. llmft's Trainer then starts the step, or the evaluation, anew."""
+
+
 def nearest(word: str, choices: Iterable[str]) -> str | None:
     """The choice that `word` most likely misspells, if any is close."""
     by_lowercase = {choice.lower(): choice for choice in choices}

@@ -14,6 +14,8 @@ from composer.loggers import LoggerDestination, MLFlowLogger, TensorboardLogger,
 
 from llmft.config import Config
 from llmft.config.components import check_arguments, instantiate, resolve
+from llmft.config.convert import checked
+from llmft.config.types import Count, Natural
 from llmft.runtime.console import say
 from llmft.runtime.errors import ConfigError, listed
 from llmft.training.algorithms import GradientClipping
@@ -58,7 +60,8 @@ _REASONS = {
     "ThresholdStopper": "would leave a run that a restart trains on; use early_stopping",
 }
 # Composer would take any value, and fail in the middle of the run.
-_LEAST = {"flush_interval": 1, "log_duplicated_metric_every_n_steps": 0, "skip_batches": 0, "window_size": 1}
+_TYPES = dict.fromkeys(["flush_interval", "window_size"], Count)
+_TYPES |= dict.fromkeys(["log_duplicated_metric_every_n_steps", "skip_batches"], Natural)
 
 
 def check_extensions(config: Config, own_too: bool = False) -> None:
@@ -149,8 +152,7 @@ def _check_built_in(found: type, key: str, arguments: Mapping[str, Any]) -> None
     for name, value in arguments.items():
         if name in refused and value != parameters[name].default:
             raise ConfigError(f"{key}.{name}: {refused[name]}; remove the key.")
-        if name in _LEAST and (type(value) is not int or value < _LEAST[name]):
-            raise ConfigError(f"{key}.{name}: the value is not valid; use a whole number from {_LEAST[name]}.")
+        checked(value, _TYPES.get(name, Any), f"{key}.{name}")
     if found is composer.callbacks.SystemMetricsMonitor and _lacks_nvml():
         raise ConfigError(f"{key}: it reads a GPU through NVML; run pip install nvidia-ml-py.")
 

@@ -15,11 +15,10 @@ from transformers import PreTrainedTokenizerBase
 
 from llmft.checkpoint.training_state import load_weights
 from llmft.config import Config
-from llmft.config.duration import Duration
 from llmft.config.schema import SUPERVISED, LoaderConfig
+from llmft.config.units import Duration
 from llmft.data.sets import Data, build_datasets, masking_of, steps_of
 from llmft.data.steps.dealing import BaseSteps, StepLoader
-from llmft.data.steps.mixture import Mixture
 from llmft.data.tokenize.loading import (
     borrowed_token_ids,
     load_tokenizer,
@@ -60,7 +59,7 @@ from llmft.training.blueprint import Blueprint
 from llmft.training.callbacks.intervals import EvaluationSchedule, Interval
 from llmft.training.callbacks.metrics import MetricsRecorder
 from llmft.training.callbacks.progress import Progress
-from llmft.training.callbacks.samples import build_samples
+from llmft.training.callbacks.samples import Samples
 from llmft.training.data_spec import build_data_spec
 from llmft.training.loggers import Place, Relay, saved_run_ids
 from llmft.training.order import in_order
@@ -160,11 +159,11 @@ class Recipe:
         extensions.announce_unheard(callbacks, loggers)
         self._relay = Relay(loggers, self.config, self.folder, start.metrics)
         for steps in self.steps.values():
-            if isinstance(steps.dataset, Mixture):
-                steps.dataset.open()
+            steps.dataset.open()
         require_same_examples(start, self.config, self.train_steps)
         with ranks.together():
-            samples = build_samples(self.config, self.kind, self.tokenizer, self.steps, self.folder)
+            inputs = self.config, self.kind, self.tokenizer, self.steps, self.folder
+            samples = Samples(*inputs) if self.config.samples else None
 
         model = self.build_model()
         if self.config.objective.name != SUPERVISED:

@@ -16,9 +16,8 @@ from llmft.batches.microbatch import Microbatch
 from llmft.hardware.readback import Readback
 from llmft.parallel import ranks
 from llmft.parallel.dims import ParallelDims
-from llmft.runtime.errors import RunError
+from llmft.runtime.errors import Retry, RunError
 from llmft.training.algorithms import AutoMicrobatching
-from llmft.training.algorithms.retry import Retry
 
 Result = TypeVar("Result")
 

@@ -12,7 +12,7 @@ from llmft.batches.balance import attention_parity, deal
 from llmft.batches.grouping import extend_to, split_share
 from llmft.batches.microbatch import Layout
 from llmft.batches.sample import Sample, TokenSequence
-from llmft.config.duration import Duration
+from llmft.config.units import Duration
 from llmft.data.steps.dealing import StepLoader, Steps
 from llmft.data.store.dataset import Dataset
 from llmft.kinds import CAUSAL

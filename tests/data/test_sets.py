@@ -26,7 +26,7 @@ SPECIAL_TOKENS = ["<|head|>", "<|/head|>", "<|eot_id|>", "<|unused|>"]
 
 @pytest.fixture
 def inspect(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("llmft.cli.inspect.quieten_libraries", lambda: None)
+    monkeypatch.setattr("llmft.dry_run.preflight.quieten_libraries", lambda: None)
     model = save_with_tokenizer("llama", tmp_path / "model")
     (model / "model.safetensors").unlink()
 

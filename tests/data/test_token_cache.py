@@ -59,7 +59,7 @@ def encoded(tmp_path, monkeypatch):
 
 def content(dataset):
     examples = [(example.input_ids.tolist(), example.labels.tolist()) for example in dataset]
-    return examples, dataset.summary.as_json(), dataset.fingerprint()
+    return examples, dataset.summary, dataset.fingerprint()
 
 
 def test_a_second_start_tokenises_nothing_and_says_the_same(read, encoded):

@@ -11,7 +11,7 @@ import transformers
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
-from llmft.model.checks.float8 import check_float8_casts
+from llmft.model.checks.kernels import check_float8_casts
 from llmft.model.checks.probe import CheckFailed
 from llmft.runtime.errors import ConfigError
 from tests.model.lora.test_lora import with_lora

@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 from llmft import cli
-from llmft.config.size import GIB
+from llmft.config.units import GIB
 from llmft.memory import fit
 from llmft.memory.budget import Budget, Choices, search
 from llmft.memory.trials import TRAINING

@@ -7,7 +7,7 @@ import composer
 import pytest
 import torch
 
-from llmft.config.size import GIB
+from llmft.config.units import GIB
 from llmft.hardware.device_memory import outside_the_allocator
 from llmft.memory.budget import Budget
 from llmft.memory.trials import TRAINING

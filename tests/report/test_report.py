@@ -10,7 +10,7 @@ import pytest
 from llmft import cli
 from llmft.report.buckets import MOST_BUCKETS, bucketed
 from llmft.report.metrics import written
-from llmft.report.records import Series, read_series
+from llmft.run.records import Series, read_series
 from tests.support import ROOT
 from tests.support.browser import chromium
 from tests.support.resuming import train_until

@@ -58,7 +58,7 @@ def test_a_model_without_blocks_is_refused_until_wrap_names_them():
     assert build_fsdp_plan(model, FSDPConfig(wrap=["Mixer"])).blocks == ("layers.0", "layers.1")
 
 
-@pytest.mark.filterwarnings("ignore::llmft.parallel.plan.UntestedModelWarning")
+@pytest.mark.filterwarnings("ignore::llmft.sharding.plan.UntestedModelWarning")
 def test_blocks_that_share_weights_are_left_to_the_root():
     layers = nn.ModuleList(Mixer() for _ in range(3))
     layers[2].mix.weight = layers[0].mix.weight

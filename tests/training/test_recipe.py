@@ -189,7 +189,7 @@ class NeverLoads(llmft.Recipe):
     [
         ("optimizer.name=adam_w", "Did you mean adamw"),
         ("optimizer.momentun=0.9", r"optimizer.momentun: unknown key; did you mean optimizer.momentum\?"),
-        ("optimizer.lr=fast", "optimizer.lr: 'fast' is not valid"),
+        ("optimizer.lr=fast", 'optimizer.lr: "fast" is not valid'),
         ("optimizer.lr=-1", "optimizer: Invalid learning rate"),
         ("optimizer={name: adamw, betas: [0.9]}", "use two numbers"),
         ("optimizer.nesterov=nope", "use true or false"),

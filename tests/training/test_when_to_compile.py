@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from llmft import load_config
-from llmft.config.size import GIB
+from llmft.config.units import GIB
 from llmft.memory import advice
 from llmft.memory.forecast import expected_footprint
 from llmft.sharding.plan import build_fsdp_plan

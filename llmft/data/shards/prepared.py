@@ -52,7 +52,7 @@ def write_shards(
             writer.write({name: np.asarray(ids, np.int32) for name, ids in row.items()})
             count, longest = count + 1, max(longest, example.longest)
             version = FORMAT_VERSION if len(example.sequences) > 1 else version
-    counts = summary().as_json()
+    counts = summary().counts() | {"stops": {"last": sorted(summary().stop_token_ids)}}
     notes = {
         "format_version": version,
         "vocabulary": vocabulary_fingerprint(tokenizer),
@@ -60,8 +60,7 @@ def write_shards(
         "template": _template_fingerprint(tokenizer),
         "target_responses": target_responses,
         "longest": longest,
-        # The findings name the writer's files.
-        "account": counts | {"findings": Summary().findings.as_json()},
+        "account": counts | {"findings": {"rows": {}, "tokens": 0, "unknown_tokens": 0}},
     }
     index = folder / "index.json"
     index.write_text(json.dumps(json.loads(index.read_bytes()) | {_NOTES: notes}))
@@ -100,7 +99,10 @@ def read_notes(index: dict[str, Any], key: str, maker: SampleMaker) -> Notes | N
     if differences:
         problem = f"these shards were prepared with {listed(differences, 'and')}"
         warnings.warn(f"{key}: {problem}; prepare them again, or undo the change.", stacklevel=1)
-    return Notes(Summary.from_json(notes["account"]), notes["longest"])
+    # Stored shards may also list what ends a call, and what ends only `earlier` replies.
+    stops = notes["account"]["stops"]
+    ends = [*stops.get("call", ()), *(stops.get("last") or stops.get("earlier", ()))]
+    return Notes(Summary.from_json(notes["account"] | {"findings": {}, "stop_token_ids": ends}), notes["longest"])
 
 
 def _template_fingerprint(tokenizer: PreTrainedTokenizerBase | None) -> str:

@@ -15,7 +15,7 @@ from typing import Any
 from composer.utils import dist
 
 from llmft.batches.sample import Sample
-from llmft.config.size import parse_size, shown
+from llmft.config.units import parse_size, shown
 from llmft.data.shards import prepared
 from llmft.data.shards.local_folder import INDEX, claim_cache, shard_files
 from llmft.data.shards.order import SHARDS_A_WINDOW

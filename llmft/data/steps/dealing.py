@@ -10,7 +10,7 @@ import numpy as np
 
 from llmft.batches.balance import deal
 from llmft.batches.sample import Sample
-from llmft.config.duration import Duration
+from llmft.config.units import Duration
 from llmft.data.store.dataset import Dataset, flattened
 from llmft.kinds.masked import Masking
 from llmft.parallel.dims import ParallelDims

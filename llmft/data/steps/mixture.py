@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from llmft.batches.balance import deal
 from llmft.batches.sample import Sample
-from llmft.config.duration import Duration
+from llmft.config.units import Duration
 from llmft.data.shards.order import ShardOrder, taken_before
 from llmft.data.shards.source import Shards
 from llmft.data.steps.dealing import BaseSteps
@@ -53,8 +53,7 @@ class Mixture:
     def open(self) -> None:
         """Every rank must call this, before it reads an example."""
         for source in self.sources:
-            if isinstance(source.data, Shards):
-                source.data.open()
+            source.data.open()
 
     def require_targets(self) -> None:
         """Once an epoch has been read."""
@@ -149,7 +148,7 @@ class MixedSteps(BaseSteps):
         for source in self.dataset.sources:
             if isinstance(source.data, Shards) and source.data.summary.read and not self._has_reported:
                 say(f"{source.data.key}, so far: {source.data.summary.describe()}")
-                source.data.summary.findings.warn(source.data.key)
+                source.data.summary.warn(source.data.key)
         self._has_reported = True
 
     def count_for_tokens(self, duration: Duration) -> int:

@@ -80,18 +80,16 @@ def _write(folder: Path, make: Callable[[], Iterable[Piece]]) -> None:
                 tokens.write(more_tokens)
                 entries.write(more_entries)
                 summary.add(more_summary)
-            for file in (tokens, entries):
-                file.flush()
-                os.fsync(file.fileno())
             tokens.seek(0)
+            entries.flush()
             pieces = iter(functools.partial(tokens.read, 2**22), b"")
             notes = {
                 "fingerprint": fingerprint_of(np.fromfile(draft / ENTRIES, ENTRY), pieces),
-                "account": summary.as_json(),
+                "account": vars(summary),
                 # So that a run which tokenises nothing is told too.
                 "warnings": [str(warning.message) for warning in caught if warning.category is UserWarning],
             }
-        (draft / _NOTES).write_text(json.dumps(notes))
+        (draft / _NOTES).write_text(json.dumps(notes, default=list))
         (draft / _CHECKSUM).write_bytes(_checksum(draft))
         try:
             draft.rename(folder)

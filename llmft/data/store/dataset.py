@@ -59,6 +59,9 @@ class Dataset:
         """Changes with any token or label, whether a file, the tokenizer or the template changed it."""
         return self.known_fingerprint or fingerprint_of(self.entries, map(self._both, range(len(self))))
 
+    def open(self) -> None:
+        """Nothing is left to fetch."""
+
     def describe(self) -> str:
         return self.summary.describe()
 

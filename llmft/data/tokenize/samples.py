@@ -106,10 +106,12 @@ class SampleMaker:
                 self._check_vocabulary(sequence)
         except RowError as error:
             return self._skip(place, self.bad_row(place, error), summary)
-        summary.findings.add({finding for _, found in encoded for finding in found}, place)
+        for finding in {finding for _, found in encoded for finding in found}:
+            summary.findings[finding] += 1
+            summary.first_places.setdefault(finding, place)
         for sequence in sequences:
-            summary.findings.tokens += len(sequence)
-            summary.findings.unknown_tokens += int(np.count_nonzero(sequence.input_ids == self._unknown_id))
+            summary.tokens += len(sequence)
+            summary.unknown_tokens += int(np.count_nonzero(sequence.input_ids == self._unknown_id))
         for each in rows:
             summary.unused_keys.update(each.unused, self._unused_in_messages(each))
         is_long = any(len(sequence) > self.max_seq_len and sequence.num_targets for sequence in sequences)
@@ -122,8 +124,8 @@ class SampleMaker:
         if not summary.kept:
             is_short = any("max_seq_len" in reason for reason in summary.dropped)
             fix = "raise max_seq_len" if is_short else "add rows with answers"
-            if summary.findings.bad_rows:
-                fix = "mend its rows. In {}, {}".format(*next(iter(summary.findings.bad_rows.items()))).rstrip(".")
+            if summary.bad_rows:
+                fix = "mend its rows. In {}, {}".format(*next(iter(summary.bad_rows.items()))).rstrip(".")
             raise ConfigError(f"{self.key}: {source} has no target tokens: {summary.describe()}; {fix}.")
 
     def _parsed(self, record: Mapping[str, Any]) -> Row:
@@ -137,7 +139,7 @@ class SampleMaker:
 
     def _skip(self, place: str, row: BadRow, summary: Summary) -> list[Sample]:
         summary.dropped["bad"] += 1
-        summary.findings.bad_rows[place] = row.problem
+        summary.bad_rows[place] = row.problem
         return []
 
     def _encode(self, row: Row, summary: Summary) -> Encoded:

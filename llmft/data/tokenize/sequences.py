@@ -12,7 +12,7 @@ from llmft.data.shape.rows import ChatRow, PromptRow, Row, TextRow, TokenRow
 from llmft.data.tokenize.chat.special_tokens import SpecialTokens
 from llmft.data.tokenize.chat.splitting import ChatEncoder
 from llmft.data.tokenize.chat.template import USE_OURS
-from llmft.data.tokenize.row_warnings import Finding
+from llmft.data.tokenize.summary import Finding
 from llmft.data.tokenize.text.positions import TextTokenizer
 
 Encoded = tuple[list[TokenSequence], set[Finding]]

@@ -1,14 +1,23 @@
-"""What became of every row of a dataset."""
+"""What became of every row of a dataset, and warnings about rows that train, but probably not as they are meant to."""
 
+import enum
+import warnings
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from llmft.data.tokenize.row_warnings import Findings
 from llmft.runtime.errors import listed
 
-_COUNTS = ("read", "truncated", "split", "held_out", "pieces_held_out", "split_chats", "added_tokens")
-_MOST_KEYS_SHOWN = 100
+_MOST_KEYS_SHOWN, _MOST_BAD_ROWS_SHOWN = 100, 20
+_MANY_UNKNOWN_TOKENS = 0.01
+
+
+class Finding(enum.StrEnum):
+    SPECIAL_TOKEN = (
+        "hold a special token in their text, which the model takes as that token; if it is not meant so, "
+        "set special_tokens: text"
+    )
+    EMPTY_REPLY = "have an empty answer, which teaches the model to say nothing; fill them in or remove them"
 
 
 @dataclass
@@ -24,9 +33,15 @@ class Summary:
     """By those chats' sequences, beside each one's longest."""
     dropped: Counter[str] = field(default_factory=Counter)
     unused_keys: set[str] = field(default_factory=set)
-    findings: Findings = field(default_factory=Findings)
     stop_token_ids: set[int] = field(default_factory=set)
     """The tokens that have ended an answer."""
+    tokens: int = 0
+    unknown_tokens: int = 0
+    findings: Counter[str] = field(default_factory=Counter)
+    first_places: dict[str, str] = field(default_factory=dict)
+    """Of each finding."""
+    bad_rows: dict[str, str] = field(default_factory=dict)
+    """What is wrong, by the place of each row that `bad_rows: skip` has left out."""
 
     @property
     def kept(self) -> int:
@@ -34,12 +49,13 @@ class Summary:
         return self.read - self.dropped.total() - self.held_out
 
     def add(self, later: "Summary") -> None:
-        for name in _COUNTS:
-            setattr(self, name, getattr(self, name) + getattr(later, name))
-        self.dropped += later.dropped
-        self.unused_keys |= later.unused_keys
-        self.findings.extend(later.findings)
-        self.stop_token_ids |= later.stop_token_ids
+        self.first_places = later.first_places | self.first_places
+        for name in vars(self).keys() - {"first_places"}:
+            own, more = getattr(self, name), getattr(later, name)
+            if isinstance(own, int):
+                setattr(self, name, own + more)
+            else:
+                own.update(more)
 
     def describe(self) -> str:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.dropped.items())
@@ -58,21 +74,29 @@ class Summary:
         ]
         return "; ".join(filter(None, remarks))
 
-    def as_json(self) -> dict[str, Any]:
-        """Prepared shards hold this, so a new key stands in it only where it is needed."""
-        values = {name: getattr(self, name) for name in _COUNTS[:4]} | {"dropped": self.dropped}
-        values |= {"findings": self.findings.as_json(), "stops": {"last": sorted(self.stop_token_ids)}}
-        more = {name: getattr(self, name) for name in _COUNTS[4:]} | {"unused_keys": sorted(self.unused_keys)}
-        return values | {name: value for name, value in more.items() if value}
+    def warn(self, key: str) -> None:
+        messages = [
+            f"{key}: {count:,} row(s), from {self.first_places[finding]} on, {finding}."
+            for finding, count in self.findings.items()
+        ]
+        for place, problem in list(self.bad_rows.items())[:1]:
+            places = listed(self.bad_rows, "and", _MOST_BAD_ROWS_SHOWN)
+            messages.append(f"{key}.bad_rows: left out {places}. In {place}, {problem}")
+        if self.unknown_tokens > _MANY_UNKNOWN_TOKENS * self.tokens:
+            messages.append(
+                f"{key}: {self.unknown_tokens / self.tokens:.0%} of the tokens are unknown to the tokenizer, so that "
+                "text is lost; use a model whose vocabulary covers it."
+            )
+        for message in messages:
+            warnings.warn(message, stacklevel=1)
+
+    def counts(self) -> dict[str, Any]:
+        """Without what names the user's files. Prepared shards hold this, so a newer key stands only if it applies."""
+        usual = {name: getattr(self, name) for name in ("read", "truncated", "split", "held_out", "dropped")}
+        newer = {name: getattr(self, name) for name in ("pieces_held_out", "split_chats", "added_tokens")}
+        newer["unused_keys"] = sorted(self.unused_keys)
+        return usual | {name: value for name, value in newer.items() if value}
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:
-        stops = values["stops"]
-        return cls(
-            **{name: values.get(name, 0) for name in _COUNTS},
-            dropped=Counter(values["dropped"]),
-            unused_keys=set(values.get("unused_keys", ())),
-            findings=Findings.from_json(values["findings"]),
-            # Stored shards may also list what ends a call, and what ends only `earlier` replies.
-            stop_token_ids={*stops.get("call", ()), *(stops.get("last") or stops.get("earlier", ()))},
-        )
+        return cls(**{name: type(empty)(values[name]) for name, empty in vars(cls()).items() if name in values})

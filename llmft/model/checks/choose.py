@@ -16,12 +16,11 @@ from llmft.model.checks.attention_audit import AttentionAudit
 from llmft.model.checks.compile_cache import compile_cache
 from llmft.model.checks.compiler import check_compiler
 from llmft.model.checks.fused_loss import check_fused_loss
+from llmft.model.checks.kernels import check_tiled_attention
 from llmft.model.checks.last_mlp import check_last_mlp, largest_part
 from llmft.model.checks.layout import SHORT, check_layout, check_positions, check_same_as_eager, is_causal, probe_length
-from llmft.model.checks.precision import explaining_dtype_errors
+from llmft.model.checks.precision import check_narrow_stream, explaining_dtype_errors
 from llmft.model.checks.probe import Probe, problem_of
-from llmft.model.checks.stream import check_narrow_stream
-from llmft.model.checks.tiles import check_tiled_attention
 from llmft.model.forward.compiling import fast_loss_kernel
 from llmft.model.forward.fast_paths import FastPaths
 from llmft.model.forward.last_mlp import LastMlp

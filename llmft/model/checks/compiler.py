@@ -10,7 +10,7 @@ from torch import nn
 
 from llmft.batches.microbatch import Microbatch
 from llmft.kernels import cross_entropy
-from llmft.model.checks.float8 import check_float8_casts
+from llmft.model.checks.kernels import check_float8_casts
 from llmft.model.checks.probe import Probe, difference, require
 from llmft.model.forward.compiling import Forward, compiled, fast_loss_kernel, outer_norms
 from llmft.model.lora.adapter import adapter_of

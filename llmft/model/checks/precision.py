@@ -1,12 +1,14 @@
-"""Names the way out for a model whose own code fails under autocast."""
+"""Checks how a model takes to 16 bits: whether it runs at all, and whether the states between blocks may be bf16."""
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
+from torch import nn
 
-from llmft.model.checks.probe import Probe
+from llmft.model.checks.probe import Probe, require
 from llmft.runtime.errors import ConfigError, first_line
 
 # How torch's errors spell the 16-bit types.
@@ -24,3 +26,17 @@ def explaining_dtype_errors(probe: Probe) -> Iterator[None]:
         raise ConfigError(
             f"precision: {type(probe.model.model).__name__} fails in {dtype} ({first_line(error)}); use precision=fp32."
         ) from error
+
+
+def check_narrow_stream(probe: Probe, blocks: Sequence[nn.Module], length: int) -> None:
+    example, dtypes = probe.example(length), set()
+    expected = probe.logits([example])
+
+    def record(block: nn.Module, args: Any, output: Any) -> None:
+        dtypes.add((output if torch.is_tensor(output) else output[0]).dtype)
+
+    with contextlib.ExitStack() as stack:
+        for block in blocks:
+            stack.enter_context(block.register_forward_hook(record))
+        require(probe.agree(probe.on(narrows_stream=True).logits([example]), expected), "its logits change")
+    require(dtypes == {torch.bfloat16}, "its blocks give fp32")

@@ -85,7 +85,7 @@ def _commit_of_own_code(kind: Kind, architecture: PretrainedConfig) -> str | Non
     """The config's, where transformers will fetch a model's code from the same repository. It would take the newest."""
     if "--" in getattr(architecture, "auto_map", {}).get(kind.auto_name, "--"):
         return None
-    known = kind.known_class(architecture)
+    known = kind.known_classes.get(type(architecture), None)
     # transformers 5 fetches it only once, and then refuses the argument.
     is_fetched = known and known.__module__.startswith("transformers_modules.") and transformers.__version__ >= "5"
     return None if is_fetched else compat.commit_of(architecture)

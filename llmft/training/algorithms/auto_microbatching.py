@@ -17,12 +17,11 @@ from llmft.memory.trials import EVALUATION, TRAINING, Trials
 from llmft.objectives.language_model import LanguageModel
 from llmft.parallel import ranks
 from llmft.runtime.console import say
-from llmft.runtime.errors import RunError
+from llmft.runtime.errors import Retry, RunError
 from llmft.sharding.activation_checkpointing import recompute_first
 from llmft.sharding.apply import reshard
 from llmft.sharding.exchange import Exchange
 from llmft.sharding.journal import Journal
-from llmft.training.algorithms.retry import Retry
 
 Result = TypeVar("Result")
 

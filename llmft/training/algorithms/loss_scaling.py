@@ -7,9 +7,9 @@ import torch
 from composer import Algorithm, Event, Logger, State
 from composer.utils import map_collection
 
+from llmft.runtime.errors import Retry
 from llmft.sharding.gradients import gradient_norm, gradients_of
 from llmft.sharding.tensors import local_part
-from llmft.training.algorithms.retry import Retry
 
 _STEPS_BEFORE_GROWING = 500
 

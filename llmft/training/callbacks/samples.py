@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from composer import Callback, Logger, State
 from composer.utils import model_eval_mode
-from transformers import PreTrainedTokenizerBase
 
 from llmft.config import Config
 from llmft.data.read.values import RowError
@@ -28,33 +27,14 @@ class _Question:
     """The `prompt`, and the data's own answer as `reference` if there is one."""
 
 
-def build_samples(
-    config: Config,
-    kind: Kind,
-    tokenizer: PreTrainedTokenizerBase | None,
-    steps: Mapping[str, BaseSteps],
-    folder: RunFolder,
-) -> "Samples | None":
-    if config.samples is None:
-        return None
-    if kind.hides_tokens:
-        raise ConfigError("samples: a masked model writes no answers; set samples=null.")
-    if tokenizer is None:
-        raise ConfigError("samples: the model comes without a tokenizer; set tokenizer.name, or samples=null.")
-    return Samples(config, kind, tokenizer, steps, folder)
-
-
 class Samples(Callback):
-    def __init__(
-        self,
-        config: Config,
-        kind: Kind,
-        tokenizer: PreTrainedTokenizerBase,
-        steps: Mapping[str, BaseSteps],
-        folder: RunFolder,
-    ):
+    def __init__(self, config: Config, kind: Kind, tokenizer: Any, steps: Mapping[str, BaseSteps], folder: RunFolder):
         assert config.samples is not None
         assert config.max_seq_len is not None
+        if kind.hides_tokens:
+            raise ConfigError("samples: a masked model writes no answers; set samples=null.")
+        if tokenizer is None:
+            raise ConfigError("samples: the model comes without a tokenizer; set tokenizer.name, or samples=null.")
         self._kind, self._tokenizer, self._folder = kind, tokenizer, folder
         self._stop_token_ids = steps["train_loader"].dataset.summary.stop_token_ids
         self._max_seq_len, self._max_new_tokens = config.max_seq_len, config.samples.max_new_tokens

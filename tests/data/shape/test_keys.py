@@ -123,6 +123,6 @@ def test_lines_that_cannot_be_read_can_be_skipped_and_are_listed(name, content, 
     dataset = load(name, bad_rows="skip")
 
     assert dataset.fingerprint() == load("clean.jsonl").fingerprint()
-    assert list(dataset.summary.findings.bad_rows) == [f"{tmp_path / name} line {line}" for line in lines]
+    assert list(dataset.summary.bad_rows) == [f"{tmp_path / name} line {line}" for line in lines]
     with pytest.raises(ConfigError, match=f"line {lines[0]}: "):
         load(name)

@@ -1,5 +1,6 @@
-"""Compares our attention kernels with torch's, on random values in each shape that the model's layers use."""
+"""Compares our Triton kernels with torch's. In a whole block's results, rounding would hide a fault."""
 
+import itertools
 from collections.abc import Iterable
 
 import torch
@@ -32,3 +33,15 @@ def check_tiled_attention(probe: Probe, shapes: Iterable[tuple[int, int, int]]) 
         )
         actual, expected = ([output, *torch.autograd.grad(output, states, direction)] for output in outputs)
         require(max(map(difference, actual, expected)) <= _ROUNDING, "they differ from torch's")
+
+
+def check_float8_casts(device: torch.device) -> None:
+    from llmft.kernels.float8_product import GRADIENTS, VALUES, cast
+
+    values, scale = torch.randn(272, 144) * torch.randn(272, 144).exp(), torch.tensor(100.0)
+    kinds = (torch.float32, VALUES), (torch.bfloat16, VALUES), (torch.bfloat16, GRADIENTS)
+    for (source, dtype), outputs in itertools.product(kinds, [(True, True), (True, False), (False, True)]):
+        actual = cast(values.to(device, source), scale.to(device), dtype, *outputs)
+        expected = cast(values.to(source), scale, dtype, *outputs)
+        for ours, torchs in zip(actual, expected, strict=True):
+            require(torch.equal(ours.cpu().float(), torchs.float()), "our fp8 casts differ from torch's")

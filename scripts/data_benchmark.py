@@ -45,7 +45,7 @@ def write_chats(path: Path, count: int, tokenizer: Any) -> None:
 
 
 def with_llmft(path: Path, tokenizer: Any, cores: int) -> Callable[[], int]:
-    from llmft.config.schema import DatasetConfig
+    from llmft.config import DatasetConfig
     from llmft.data.pipeline import load_dataset
     from llmft.data.tokenize.samples import SampleMaker
 

@@ -16,7 +16,7 @@ from llmft.checkpoint.manifest import MANIFEST, STATE, DamagedCheckpoint, entry_
 from llmft.checkpoint.read_shards import INDEX, read_index, read_into
 from llmft.checkpoint.tree import Tensors
 from llmft.parallel import ranks
-from llmft.runtime.errors import ConfigError, first_line
+from llmft.runtime import ConfigError, first_line
 from llmft.storage import open_storage
 from llmft.storage.folders import Storage, storage_errors
 

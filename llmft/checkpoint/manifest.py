@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from llmft.config.run_files import METRICS
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 from llmft.storage.folders import Storage
 
 FORMAT_VERSION = 1

@@ -16,8 +16,7 @@ from llmft.checkpoint.tree import Tensors
 from llmft.config.run_files import METRICS
 from llmft.hardware.device_memory import host_memory_a_rank
 from llmft.parallel import ranks
-from llmft.runtime.console import say
-from llmft.runtime.errors import RunError
+from llmft.runtime import RunError, say
 from llmft.storage.folders import Storage, files_in, storage_errors
 
 _FILES_AT_ONCE = 4

@@ -15,8 +15,8 @@ from llmft.model.loading.ties import tied_names
 from llmft.model.lora.adapter import adapter_of
 from llmft.model.lora.token_rows import ROWS
 from llmft.parallel import ranks
+from llmft.runtime import ConfigError, listed
 from llmft.runtime.compat import VERSIONS
-from llmft.runtime.errors import ConfigError, listed
 from llmft.sharding.apply import reshard
 from llmft.sharding.tensors import zeros_beside
 

@@ -12,7 +12,7 @@ import torch
 from composer import Time
 from torch.distributed.tensor import DTensor
 
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 
 Tensors = dict[str, torch.Tensor]
 Reference = dict[str, Any]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from llmft import __version__
 from llmft.cli import export, generate, init, inspect, launch, plan, prepare, report, schema, train
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 from llmft.runtime.lifetime import exit_for
 
 

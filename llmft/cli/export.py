@@ -6,8 +6,8 @@ from pathlib import Path
 
 from llmft.config.schema import ExportDtype
 from llmft.config.validate import check_location
+from llmft.runtime import ConfigError
 from llmft.runtime.console import quieten_libraries
-from llmft.runtime.errors import ConfigError
 
 _SOURCE = "RUN_OR_CHECKPOINT"
 

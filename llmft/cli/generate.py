@@ -4,11 +4,11 @@ import argparse
 import contextlib
 import sys
 
-from llmft.config.convert import checked
+from llmft.config import checked
 from llmft.config.types import Count, Margin
 from llmft.config.validate import check_location
+from llmft.runtime import ConfigError
 from llmft.runtime.console import quieten_libraries
-from llmft.runtime.errors import ConfigError
 
 _SOURCE = "RUN_OR_FOLDER"
 

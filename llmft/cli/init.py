@@ -4,8 +4,8 @@ import argparse
 import shlex
 from pathlib import Path
 
-from llmft.config.json_schema import json_schema_text
-from llmft.runtime.errors import ConfigError
+from llmft.config.schema import JSON_SCHEMA
+from llmft.runtime import ConfigError
 
 _STARTER = Path(__file__).parents[1] / "starter"
 _FILES = ("train.yaml", "data/train.jsonl", "data/eval.jsonl")
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     folder: Path = arguments.folder
-    files = {name: (_STARTER / name).read_bytes() for name in _FILES} | {_SCHEMA: json_schema_text().encode()}
+    files = {name: (_STARTER / name).read_bytes() for name in _FILES} | {_SCHEMA: JSON_SCHEMA.read_bytes()}
     files["train.yaml"] = f"# yaml-language-server: $schema={_SCHEMA}\n".encode() + files["train.yaml"]
     for name in files:
         if (folder / name).exists():

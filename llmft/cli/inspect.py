@@ -7,8 +7,7 @@ import json
 import sys
 
 from llmft.cli.train import add_config_arguments
-from llmft.config import load_config
-from llmft.config.convert import checked
+from llmft.config import checked, load_config
 from llmft.config.types import Natural
 
 

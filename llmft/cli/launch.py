@@ -15,7 +15,7 @@ from llmft.config.load import read_yaml
 from llmft.launch import hosts, mcli, slurm
 from llmft.launch.connection import ssh_command
 from llmft.launch.job_files import job_name, refuse_secrets, write_job_file
-from llmft.runtime.errors import ConfigError, listed
+from llmft.runtime import ConfigError, listed
 
 _RESTARTS, _USUAL_GPUS_A_NODE = 2, 8
 # Option: the ways of launching that use it.

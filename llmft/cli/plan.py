@@ -7,12 +7,11 @@ import math
 import sys
 
 from llmft.cli.train import add_config_arguments
-from llmft.config import load_config
-from llmft.config.convert import checked
+from llmft.config import checked, load_config
 from llmft.config.types import Count, Size, Weight
 from llmft.config.units import parse_size
+from llmft.runtime import ConfigError
 from llmft.runtime.console import quieten_libraries
-from llmft.runtime.errors import ConfigError
 
 _USUAL_GPUS_A_NODE = 8
 _SPEEDS = {

@@ -7,7 +7,7 @@ from llmft.cli.train import add_config_arguments
 from llmft.config import load_config
 from llmft.config.units import parse_size
 from llmft.config.validate import check_location
-from llmft.runtime.errors import ConfigError, RunError
+from llmft.runtime import ConfigError, RunError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

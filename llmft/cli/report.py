@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from llmft.config.validate import check_location
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 from llmft.storage import open_storage
 from llmft.storage.folders import storage_errors
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from llmft.config.json_schema import json_schema_text
+from llmft.config.schema import JSON_SCHEMA
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,5 +10,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    print(json_schema_text(), end="")
+    print(JSON_SCHEMA.read_text(encoding="utf-8"), end="")
     return 0

@@ -5,8 +5,7 @@ import json
 
 from llmft.config import load_config
 from llmft.launch.local import launch
-from llmft.runtime import signals
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError, signals
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

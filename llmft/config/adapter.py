@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from llmft.config.convert import checked
 from llmft.config.schema import Config
 from llmft.config.types import Count, Rule, Text, Weight
-from llmft.runtime.errors import ConfigError, listed, nearest
+from llmft.runtime import ConfigError, listed, nearest
 
 KEY = "model.peft_config"
 

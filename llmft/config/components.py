@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from llmft.runtime.errors import ConfigError, first_line, listed, nearest
+from llmft.runtime import ConfigError, first_line, listed, nearest
 
 
 def resolve(name: str, key: str, built_ins: Mapping[str, Any] | None = None, base: type | None = None) -> Any:

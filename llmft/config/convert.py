@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 
 from llmft.config.schema import Config
 from llmft.config.types import Component
-from llmft.runtime.errors import ConfigError, listed, nearest
+from llmft.runtime import ConfigError, listed, nearest
 
 _TYPE_WORDS = {bool: ["true", "false"], int: ["a whole number"], float: ["a number"], str: ["text"], NoneType: ["null"]}
 # What other trainers call our keys; no measure of spelling would find these.

@@ -9,7 +9,8 @@ from typing import Any
 from llmft.config.interpolation import Place, Reference
 from llmft.config.schema import Config
 from llmft.config.types import Component
-from llmft.runtime.redaction import REDACTED, hide, redacted, secrets_in
+from llmft.runtime import redacted
+from llmft.runtime.redaction import REDACTED, hide, secrets_in
 
 # Their values go to other people's code, so any of them may be a secret.
 _COMPONENTS = ("objective", "optimizer", "scheduler")
@@ -51,14 +52,14 @@ def hide_secrets_of(values: dict[str, Any], references: Mapping[Place, Reference
     hide(text for text in texts if not any(text in setting for setting in own))
 
 
-def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(values: Mapping[str, Any], prefix: str = "", splits_arguments: bool = False) -> Iterator[tuple[str, Any]]:
     """The values that are set, by dotted key."""
     for key, value in values.items():
         # An algorithm or a callback counts even without arguments.
-        if prefix in ("algorithms.", "callbacks."):
+        if prefix in ("algorithms.", "callbacks.") and not (splits_arguments and value):
             yield f"{prefix}{key}", value or {}
         elif isinstance(value, dict):
-            yield from flattened(value, f"{prefix}{key}.")
+            yield from flattened(value, f"{prefix}{key}.", splits_arguments)
         elif value is not None:
             yield f"{prefix}{key}", value
 

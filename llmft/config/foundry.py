@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any
 
-from llmft.runtime.errors import ConfigError, listed
+from llmft.runtime import ConfigError, listed
 
 Values = dict[str, Any]
 

@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import Container, DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationKeyError, OmegaConfBaseException
 
-from llmft.runtime.errors import ConfigError, first_line
+from llmft.runtime import ConfigError, first_line
 
 MOST_LEVELS, MOST_VALUES, MOST_CHARACTERS = 32, 10_000, 1_000_000
 TOO_DEEP = f"it is nested more than {MOST_LEVELS} levels deep, or holds itself; flatten it."

@@ -17,7 +17,7 @@ from llmft.config.dump import hide_secrets_of
 from llmft.config.interpolation import MOST_CHARACTERS, TOO_DEEP, TOO_LARGE, explained, resolve
 from llmft.config.schema import Config
 from llmft.config.validate import validate
-from llmft.runtime.errors import ConfigError, first_line
+from llmft.runtime import ConfigError, first_line
 
 
 def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:

@@ -25,6 +25,8 @@ from llmft.config.types import (
 )
 
 OWN_TEMPLATE, SUPERVISED = "chatml", "sft"
+JSON_SCHEMA = Path(__file__).with_suffix(".json")
+"""For editors. scripts/write_schema.py makes it from this file."""
 
 Auto = Literal["auto"]
 ShardingStrategy = Literal["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "NO_SHARD"]

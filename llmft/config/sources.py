@@ -1,7 +1,7 @@
 """Which keys of a dataset's section go together."""
 
 from llmft.config.schema import DatasetConfig, SourceConfig
-from llmft.runtime.errors import ConfigError, listed
+from llmft.runtime import ConfigError, listed
 
 _KINDS = {"path": ["path"], "hf_name": ["hf_name"], "shards": ["local", "remote"]}
 _ONLY_FOR = {

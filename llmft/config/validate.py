@@ -6,7 +6,7 @@ import re
 from llmft.config.adapter import check_adapter
 from llmft.config.schema import Config, FSDPConfig
 from llmft.config.sources import check_sources
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 from llmft.runtime.redaction import is_secret
 
 

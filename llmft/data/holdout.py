@@ -6,7 +6,7 @@ import numpy as np
 
 from llmft.data.store.dataset import Dataset
 from llmft.data.tokenize.summary import Summary
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 
 
 def hold_out(dataset: Dataset, amount: float, seed: int) -> tuple[Dataset, Dataset]:

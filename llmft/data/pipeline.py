@@ -25,8 +25,8 @@ from llmft.data.tokenize.loading import whole_tokenizer
 from llmft.data.tokenize.samples import SampleMaker
 from llmft.data.tokenize.summary import Summary
 from llmft.data.workers import map_in_order
+from llmft.runtime import ConfigError
 from llmft.runtime.cache import cache_folder
-from llmft.runtime.errors import ConfigError
 
 _CHUNK_BYTES = 2**18
 _LIBRARIES = ("jinja2", "pyarrow", "tokenizers", "transformers")

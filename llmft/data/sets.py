@@ -10,8 +10,7 @@ from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from llmft.batches.balance import attention_parity
 from llmft.batches.sample import Sample
-from llmft.config import Config
-from llmft.config.schema import DatasetConfig, LoaderConfig
+from llmft.config import Config, DatasetConfig, LoaderConfig
 from llmft.data.holdout import hold_out
 from llmft.data.pipeline import load_dataset
 from llmft.data.shape.answers import ObjectiveKeys
@@ -24,8 +23,7 @@ from llmft.data.tokenize.loading import borrowed_token_ids
 from llmft.data.tokenize.other_kinds import MAKERS
 from llmft.kinds import Kind
 from llmft.kinds.masked import Masking
-from llmft.runtime.console import say
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError, say
 
 Data = Dataset | Mixture
 _USUAL_MLM_PROBABILITY = 0.15
@@ -93,10 +91,8 @@ def steps_of(config: Config, dataset: Data, key: str, architecture: PretrainedCo
         )
     # Every evaluation must see the same examples.
     seed = config.seed if key == "train_loader" and config.train_loader.dataset.shuffle else None
-    parity = attention_parity(architecture)
-    if isinstance(dataset, Mixture):
-        return MixedSteps(dataset, batch_size, shuffle_seed=seed, drop_last=drop_last, parity=parity)
-    return Steps(dataset, batch_size, shuffle_seed=seed, drop_last=drop_last, parity=parity)
+    steps: Any = MixedSteps if isinstance(dataset, Mixture) else Steps
+    return steps(dataset, batch_size, seed, drop_last, attention_parity(architecture))
 
 
 def masking_of(config: Config, key: str, tokenizer: PreTrainedTokenizerBase | None, kind: Kind) -> Masking | None:

@@ -12,7 +12,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
-from llmft.runtime.errors import ConfigError, RunError
+from llmft.runtime import ConfigError, RunError
 from llmft.runtime.signals import STOP_SIGNALS
 
 Item = TypeVar("Item")

@@ -17,7 +17,7 @@ from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import Forecast, Machine, expected_footprint, forecast, remedies
 from llmft.optim.optimizers import check_optimizer, state_bytes
 from llmft.optim.streamed import require_row_by_row
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 from llmft.sharding.plan import build_fsdp_plan
 from llmft.training.blueprint import Blueprint
 

@@ -15,7 +15,7 @@ from llmft.data.shape.answers import ObjectiveKeys
 from llmft.data.store.dataset import Dataset
 from llmft.kinds import Kind
 from llmft.kinds.masked import MaskedSequence, Masking
-from llmft.runtime.console import say
+from llmft.runtime import say
 
 _EXAMPLES_OF_SHARDS = 10_000
 _PERCENTILES = {"shortest": 0, "median": 50, "90%": 90, "99%": 99, "longest": 100}

@@ -8,14 +8,13 @@ import torch
 from transformers import PreTrainedModel
 
 from llmft.checkpoint.load import Checkpoint
-from llmft.config import Config
-from llmft.config.schema import ModelConfig
+from llmft.config import Config, ModelConfig
 from llmft.kinds import CAUSAL, KINDS, Kind
 from llmft.model.build import build_model
 from llmft.model.loading.architecture import load_architecture
 from llmft.model.loading.fingerprint import model_fingerprint
 from llmft.model.lora.adapter import Adapter, train_token_rows
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 
 
 def describe_base(config: Config, adapter: Adapter) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 from llmft.checkpoint.manifest import Entry, entry_of
-from llmft.runtime.console import say
+from llmft.runtime import say
 from llmft.storage.folders import Storage, files_in
 
 MODEL_MARK, ADAPTER_MARK = "config.json", "adapter_config.json"

@@ -25,10 +25,8 @@ from llmft.model.loading.ties import tie
 from llmft.model.loading.weights import empty_model
 from llmft.model.lora.adapter import adapter_of
 from llmft.model.lora.merging import merged_weight
-from llmft.runtime.console import muted, say
-from llmft.runtime.errors import ConfigError, first_line
+from llmft.runtime import ConfigError, first_line, muted, say, scratch_folder
 from llmft.runtime.hub import loading_errors
-from llmft.runtime.scratch import scratch_folder
 from llmft.storage.folders import copy_files
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import yaml
 
-from llmft.config import Config
+from llmft.config import Config, DatasetConfig
 from llmft.config.dump import dump_config
-from llmft.config.schema import DatasetConfig, SourceConfig
+from llmft.config.schema import SourceConfig
 from llmft.kinds import Kind
-from llmft.runtime.redaction import redacted
+from llmft.runtime import redacted
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 # As an hf_name, these read the user's own files.

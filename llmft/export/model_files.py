@@ -13,7 +13,7 @@ import torch
 from transformers import GenerationConfig, PretrainedConfig
 from transformers.dynamic_module_utils import custom_object_save, get_relative_import_files
 
-from llmft.config.schema import ModelConfig
+from llmft.config import ModelConfig
 from llmft.export.folder import ADAPTER_MARK, MODEL_MARK
 from llmft.export.settings_files import Values, carry_changes, editing
 from llmft.export.source_weights import SourceWeights
@@ -23,9 +23,8 @@ from llmft.model.loading.architecture import SOURCE_KEY, load_architecture, with
 from llmft.model.loading.source_files import files_like, mapped_tensors, usual_dtype, weight_files
 from llmft.model.loading.towers import names_in_the_whole_model
 from llmft.model.lora.adapter import adapter_of
-from llmft.runtime.console import muted
+from llmft.runtime import muted, scratch_folder
 from llmft.runtime.hub import loading_errors
-from llmft.runtime.scratch import scratch_folder
 from llmft.storage.folders import copy_files, files_in
 
 GENERATION = "generation_config.json"

@@ -13,7 +13,7 @@ from llmft.checkpoint.tree import Tensors
 from llmft.export.stored_names import StoredNames
 from llmft.model.loading.source_files import named_dtype
 from llmft.model.loading.weights import STORED_CONSTANT
-from llmft.runtime.errors import RunError
+from llmft.runtime import RunError
 
 _DTYPES, _UNTOUCHED = "dtypes.json", "untouched.safetensors"
 

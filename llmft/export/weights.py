@@ -23,7 +23,7 @@ from llmft.export.source_weights import SourceWeights
 from llmft.export.stored_names import StoredNames
 from llmft.model.loading.ties import tied_names
 from llmft.parallel import ranks
-from llmft.runtime.errors import RunError
+from llmft.runtime import RunError
 from llmft.sharding.tensors import are_finite
 from llmft.storage.folders import storage_errors
 

@@ -10,8 +10,7 @@ from composer.utils import dist
 
 from llmft.config.units import GIB, parse_size, shown
 from llmft.hardware.host_memory import available_host_memory
-from llmft.runtime import compat
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError, compat
 
 _CUDA_CONTEXT = _NCCL_BUFFERS = 3 * GIB // 4
 _LOADED_LATER = GIB // 4

@@ -12,8 +12,7 @@ from pathlib import Path
 import torch
 
 from llmft.config.units import shown
-from llmft.runtime.errors import ConfigError, RunError
-from llmft.runtime.scratch import scratch_folder
+from llmft.runtime import ConfigError, RunError, scratch_folder
 
 Zeros = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 

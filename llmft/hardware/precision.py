@@ -8,8 +8,7 @@ import torch
 
 from llmft.config import Config
 from llmft.parallel import ranks
-from llmft.runtime import compat
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError, compat
 
 PRECISIONS = {"fp32": torch.float32, "amp_bf16": torch.bfloat16, "amp_fp16": torch.float16, "amp_fp8": torch.bfloat16}
 # Whole tiles for the GPU's matrix products.

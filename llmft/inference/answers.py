@@ -7,7 +7,7 @@ import torch
 from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedTokenizerBase
 
 from llmft.parallel import ranks
-from llmft.runtime.console import muted
+from llmft.runtime import muted
 
 
 def answer(

@@ -14,8 +14,7 @@ from llmft.export.folder import ADAPTER_MARK, ADAPTER_WEIGHTS, MODEL_MARK
 from llmft.inference.answers import answer, text_of
 from llmft.kinds import KINDS, Kind, usual_kind
 from llmft.model.loading.architecture import length_limit
-from llmft.runtime.console import muted
-from llmft.runtime.errors import ConfigError, first_line
+from llmft.runtime import ConfigError, first_line, muted
 
 
 class ExportedModel:

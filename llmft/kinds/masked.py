@@ -12,7 +12,7 @@ import transformers
 from llmft.batches.microbatch import Microbatch
 from llmft.batches.sample import IGNORED, Sample, TokenSequence
 from llmft.kinds.base import Kind
-from llmft.runtime.console import muted
+from llmft.runtime import muted
 
 MASKABLE = -1
 """The label of a token that a step may hide."""

@@ -13,8 +13,7 @@ from types import FrameType
 from typing import Any
 
 from llmft.launch.connection import LOST, Connection, show
-from llmft.runtime import signals
-from llmft.runtime.errors import ConfigError, RunError, listed
+from llmft.runtime import ConfigError, RunError, listed, signals
 from llmft.runtime.lifetime import FAILED, WRONG_INPUT
 
 _PASSED_ON = re.compile(r"(HF|AWS|NCCL|GLOO|TORCH|PYTORCH|LLMFT|WANDB|MLFLOW)_\w+|S3_ENDPOINT_URL|OMP_NUM_THREADS")

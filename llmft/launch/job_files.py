@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from llmft.config import Config
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 from llmft.runtime.redaction import SHORTEST_SECRET, is_secret, looks_secret
 
 MARK = "# Written by `llmft launch`, which replaces this file while this line is in it."

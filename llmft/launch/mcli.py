@@ -10,7 +10,7 @@ import yaml
 
 from llmft.config import Config
 from llmft.launch.job_files import MARK, job_name
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 
 # Where the platform puts a run's parameters. It sets the variables that Composer's launcher reads, too.
 PARAMETERS = "/mnt/config/parameters.yaml"

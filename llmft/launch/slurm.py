@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from llmft.launch.job_files import MARK, write_job_file
-from llmft.runtime.errors import ConfigError, RunError
+from llmft.runtime import ConfigError, RunError
 
 SECONDS_TO_SAVE = 300
 # Slurm may send its signal this much early.

@@ -11,7 +11,7 @@ from llmft.memory.budget import Budget, room_within
 from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import Machine, budget_choices, remedies
 from llmft.parallel import ranks
-from llmft.runtime.errors import ConfigError, listed
+from llmft.runtime import ConfigError, listed
 
 _ENOUGH_TO_TUNE_KERNELS = 16384
 

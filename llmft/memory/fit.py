@@ -15,8 +15,7 @@ from llmft.memory.budget import Budget, Choices, room_within, search
 from llmft.memory.footprint import Footprint
 from llmft.memory.trials import EVALUATION, TRAINING, Trials
 from llmft.parallel import ranks
-from llmft.runtime.console import say
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError, say
 from llmft.sharding.tensors import local_part
 
 _REHEARSAL_TOKENS = 16

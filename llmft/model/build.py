@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
-from llmft.config.schema import ModelConfig
+from llmft.config import ModelConfig
 from llmft.kinds import Kind
 from llmft.model.loading.weights import load_model
 from llmft.model.lora.adapter import add_adapter

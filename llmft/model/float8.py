@@ -8,8 +8,7 @@ from torchao.float8 import Float8LinearConfig
 from torchao.float8.float8_linear import Float8Linear
 
 from llmft.kernels.float8_product import Float8Product
-from llmft.runtime.console import say
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError, say
 
 # The card multiplies only such sizes in fp8.
 _MULTIPLE = 16

@@ -18,7 +18,7 @@ from llmft.model.forward.predictions import Predictions
 from llmft.objectives.base import Objective
 from llmft.objectives.supervised import Supervised, cross_entropy
 from llmft.objectives.totals import Loss
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 
 _FILLER = TokenSequence(np.zeros(2, np.int32), np.array([IGNORED, 3], np.int32))
 

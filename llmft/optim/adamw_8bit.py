@@ -10,7 +10,7 @@ import torch
 from torch.optim.adamw import adamw
 
 from llmft.kernels.moments_8bit import BLOCK, Coefficients, Moments, step_in_torch
-from llmft.runtime.errors import first_line
+from llmft.runtime import first_line
 from llmft.sharding.tensors import local_part, zeros_beside
 
 # In a shorter row, the scales would take much of what the codes save.

@@ -7,8 +7,8 @@ from typing import Annotated
 import torch
 from composer.optim import DecoupledAdamW
 
+from llmft.config import checked
 from llmft.config.components import instantiate, resolve
-from llmft.config.convert import checked
 from llmft.config.types import Component, Rule
 from llmft.optim.adamw_8bit import AdamW8bit
 from llmft.optim.lion import DecoupledLionW

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from composer import optim
 
+from llmft.config import checked
 from llmft.config.components import instantiate, resolve
-from llmft.config.convert import checked
 from llmft.config.types import Component
 from llmft.config.units import Duration
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 
 _SCHEDULERS = {
     "constant": optim.ConstantScheduler,

@@ -12,8 +12,7 @@ from composer.optim import DecoupledAdamW, DecoupledSGDW
 
 from llmft.optim.adamw_8bit import AdamW8bit
 from llmft.optim.lion import DecoupledLionW
-from llmft.runtime.console import say
-from llmft.runtime.errors import ConfigError, listed
+from llmft.runtime import ConfigError, listed, say
 from llmft.sharding.tensors import local_part, zeros_beside
 
 # A row's update must depend on no other row. A subclass's may.

@@ -21,7 +21,7 @@ from llmft.config import Config
 from llmft.config.dump import dump_config, flattened
 from llmft.parallel import ranks
 from llmft.parallel.interfaces import address_towards, use_for_gloo
-from llmft.runtime.errors import ConfigError, RunError, first_line, listed
+from llmft.runtime import ConfigError, RunError, first_line, listed
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "mosaicml", "mosaicml-streaming", "peft", "numpy")
 # A node may keep its files where it likes. The data is compared later, by its content.

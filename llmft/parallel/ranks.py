@@ -12,8 +12,7 @@ import torch.distributed as dist
 from composer.devices import Device, DeviceCPU, DeviceGPU
 from composer.utils import dist as composer_dist
 
-from llmft.runtime import compat
-from llmft.runtime.errors import ConfigError, RunError
+from llmft.runtime import ConfigError, RunError, compat
 
 Value = TypeVar("Value")
 

@@ -13,8 +13,7 @@ from llmft.config.dump import flattened
 from llmft.config.run_files import CONFIG, FORMAT_VERSION, METRICS, SAMPLES, STARTS, STATUS
 from llmft.report.metrics import RECORDED
 from llmft.run.records import Record, Series, read_records, read_series
-from llmft.runtime.errors import ConfigError
-from llmft.runtime.redaction import redacted
+from llmft.runtime import ConfigError, redacted
 from llmft.storage.folders import Storage, storage_errors
 
 
@@ -94,13 +93,13 @@ def _read_run(folder: Storage) -> Run:
     samples, damaged[SAMPLES] = read_records(files[SAMPLES])
     warnings += [f"Damaged lines of {name} left out: {count:,}." for name, count in damaged.items() if count]
     try:
-        settings = {key: _text(value) for key, value in flattened(redacted(yaml.safe_load(files[CONFIG]) or {}))}
+        values = redacted(yaml.safe_load(files[CONFIG]) or {})
+        settings = {key: _text(value) for key, value in flattened(values, splits_arguments=True)}
     except (yaml.YAMLError, AttributeError):
         settings = {}
         warnings.append(f"{CONFIG} is damaged, and left out.")
-    plain = [key for key, value in identity.items() if not isinstance(value, dict)]
     # The config has only the references of what came from the environment.
-    settings |= {key: _text(redacted(identity[key])) for key in plain if "${" in settings.get(key, "")}
+    settings |= {key: _text(redacted(identity[key])) for key in identity if "${" in settings.get(key, "")}
     name = settings.get("run_name", "")
     name = name if name and "${" not in name else str(folder).rpartition("/")[2]
     return Run(name, str(folder), is_finished, best_step, settings, series, redacted(starts), samples, warnings)

@@ -10,7 +10,8 @@ from llmft.config import Config
 from llmft.config.dump import dump_config, flattened
 from llmft.config.schema import SUPERVISED
 from llmft.kinds import KINDS
-from llmft.runtime.redaction import REDACTED, redacted
+from llmft.runtime import redacted
+from llmft.runtime.redaction import REDACTED
 
 # What a later start of the run takes over, and so never differs in.
 TEMPLATE_DATE, COMMITS = "tokenizer.template_date", "commits"

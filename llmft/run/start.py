@@ -9,14 +9,13 @@ from composer import Timestamp
 from llmft.checkpoint import tree
 from llmft.checkpoint.load import Checkpoint, find_checkpoint, newest_whole
 from llmft.checkpoint.manifest import MANIFEST, saved_steps
+from llmft.config import SavingConfig
 from llmft.config.run_files import METRICS
-from llmft.config.schema import SavingConfig
 from llmft.data.steps.dealing import BaseSteps
 from llmft.parallel import ranks
 from llmft.run.folder import RunFolder, Status
 from llmft.run.identity import Change, Identity, changes
-from llmft.runtime.console import say
-from llmft.runtime.errors import ConfigError, listed
+from llmft.runtime import ConfigError, listed, say
 from llmft.storage import open_storage
 from llmft.storage.lock import require_shared
 

@@ -142,6 +142,11 @@ def commit_of(config: Any) -> str | None:
     return getattr(config, "_commit_hash", None)
 
 
+def note_commit(config: Any, revision: str | None) -> None:
+    """Newer releases of transformers no longer do."""
+    config._commit_hash = commit_of(config) or revision
+
+
 def set_job_timeout(timeout: datetime.timedelta) -> None:
     """A script may have started the process group with another."""
     dist.distributed_c10d._set_pg_timeout(timeout)

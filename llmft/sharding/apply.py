@@ -13,8 +13,7 @@ from torch.distributed.tensor import DTensor
 from llmft.hardware.host_memory import give_freed_memory_back
 from llmft.hardware.host_tensors import pinned_zeros, zeros_in_files
 from llmft.parallel import ranks
-from llmft.runtime import compat
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError, compat
 from llmft.sharding.activation_checkpointing import allow_recomputing, recompute_first
 from llmft.sharding.experts import give_idle_experts_gradients
 from llmft.sharding.journal import Journal

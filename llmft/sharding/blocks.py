@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
-from llmft.runtime.errors import ConfigError, listed, nearest
+from llmft.runtime import ConfigError, listed, nearest
 
 Blocks = dict[str, nn.Module]
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from llmft.config.schema import FSDPConfig, ShardingStrategy
 from llmft.parallel.dims import ParallelDims
-from llmft.runtime.errors import ConfigError, listed
+from llmft.runtime import ConfigError, listed
 from llmft.sharding.blocks import Blocks, blocks_of_classes, find_blocks, owning_their_weights
 
 # The families that scripts/census.py has found to equal a plain transformers loop.

@@ -10,7 +10,8 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from llmft.runtime.errors import ConfigError, RunError, disk_problem
+from llmft.runtime import ConfigError, RunError
+from llmft.runtime.errors import disk_problem
 
 # A stored run may hold some without llmft's name.
 _LEFTOVER = re.compile(r"\.(.+\.llmft|hf|ba\d+)\.(partial|removed)")

@@ -13,8 +13,7 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
-from llmft.runtime.console import say
-from llmft.runtime.errors import ConfigError, RunError
+from llmft.runtime import ConfigError, RunError, say
 from llmft.storage.lock import LOCK
 from llmft.storage.s3 import S3Storage, status_of
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from llmft.parallel import ranks
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 
 # A network file system may show another node's new file late.
 SECONDS_TO_SHOW = 15

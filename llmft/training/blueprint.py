@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from llmft.config import Config
+from llmft.config import Config, LoaderConfig, ModelConfig
 from llmft.config.components import instantiate, resolve
-from llmft.config.schema import SUPERVISED, LoaderConfig, ModelConfig
+from llmft.config.schema import SUPERVISED
 from llmft.data.sets import Data, read_dataset
 from llmft.data.shape.answers import ObjectiveKeys
 from llmft.data.tokenize.loading import borrowed_token_ids
@@ -19,8 +19,7 @@ from llmft.model.lora.adapter import add_adapter
 from llmft.objectives.base import Objective
 from llmft.objectives.language_model import CausalLM, LanguageModel, MaskedLM, Seq2SeqLM
 from llmft.objectives.supervised import Supervised
-from llmft.runtime.console import muted
-from llmft.runtime.errors import ConfigError, listed
+from llmft.runtime import ConfigError, listed, muted
 
 OBJECTIVES = {SUPERVISED: Supervised}
 _CLASSES = {model.kind: model for model in (CausalLM, Seq2SeqLM, MaskedLM)}

@@ -12,12 +12,10 @@ import composer.callbacks
 import torch
 from composer.loggers import LoggerDestination, MLFlowLogger, TensorboardLogger, WandBLogger
 
-from llmft.config import Config
+from llmft.config import Config, checked
 from llmft.config.components import check_arguments, instantiate, resolve
-from llmft.config.convert import checked
 from llmft.config.types import Count, Natural
-from llmft.runtime.console import say
-from llmft.runtime.errors import ConfigError, listed
+from llmft.runtime import ConfigError, listed, say
 from llmft.training.algorithms import GradientClipping
 from llmft.training.loggers import MLflow, TensorBoard, WandB
 from llmft.training.loggers.tracker import Place, Tracker

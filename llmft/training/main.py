@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from llmft.config import Config, load_config
-from llmft.runtime import lifetime, signals
+from llmft.runtime import RunError, first_line, lifetime, signals
 from llmft.runtime.console import quieten_libraries
-from llmft.runtime.errors import RunError, first_line
 
 if TYPE_CHECKING:
     from llmft.training.recipe import Recipe

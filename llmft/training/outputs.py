@@ -23,7 +23,7 @@ from llmft.objectives.language_model import LanguageModel
 from llmft.parallel import ranks
 from llmft.run.folder import RunFolder
 from llmft.run.start import Start
-from llmft.runtime.console import say
+from llmft.runtime import say
 from llmft.storage.folders import writing_scratch
 from llmft.training.callbacks.best import Best
 from llmft.training.callbacks.checkpoints import Checkpoints

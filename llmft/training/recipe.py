@@ -14,8 +14,8 @@ from composer.utils import ParallelismConfig, dist
 from transformers import PreTrainedTokenizerBase
 
 from llmft.checkpoint.training_state import load_weights
-from llmft.config import Config
-from llmft.config.schema import SUPERVISED, LoaderConfig
+from llmft.config import Config, LoaderConfig
+from llmft.config.schema import SUPERVISED
 from llmft.config.units import Duration
 from llmft.data.sets import Data, build_datasets, masking_of, steps_of
 from llmft.data.steps.dealing import BaseSteps, StepLoader
@@ -47,8 +47,7 @@ from llmft.run.carried_over import earlier_identity, pin_commits
 from llmft.run.folder import RunFolder
 from llmft.run.identity import COMMITS, TEMPLATE_DATE, run_identity
 from llmft.run.start import Start, find_start, require_same_examples
-from llmft.runtime import compat, signals
-from llmft.runtime.console import say
+from llmft.runtime import compat, say, signals
 from llmft.sharding.apply import apply_fsdp_plan
 from llmft.sharding.journal import Journal
 from llmft.sharding.plan import FSDPPlan, build_fsdp_plan
@@ -226,7 +225,7 @@ class Recipe:
         return trainer
 
     def build_tokenizer(self) -> PreTrainedTokenizerBase | None:
-        return load_tokenizer(self.config)
+        return load_tokenizer(self.config, self._earlier.get("tokenizer"))
 
     def build_dataset(self, loader: LoaderConfig, key: str) -> Data:
         """`key` is `train_loader` or `eval_loader`. Every rank must return the same examples."""

@@ -16,7 +16,8 @@ from llmft.batches.microbatch import Microbatch
 from llmft.hardware.readback import Readback
 from llmft.parallel import ranks
 from llmft.parallel.dims import ParallelDims
-from llmft.runtime.errors import Retry, RunError
+from llmft.runtime import RunError
+from llmft.runtime.errors import Retry
 from llmft.training.algorithms import AutoMicrobatching
 
 Result = TypeVar("Result")

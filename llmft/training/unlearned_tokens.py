@@ -10,8 +10,7 @@ from llmft.model.lora.adapter import adapter_of, train_token_rows
 from llmft.model.lora.token_rows import ROWS, frozen_token_layers, untrained_tokens
 from llmft.parallel import ranks
 from llmft.run.start import Start
-from llmft.runtime.console import say
-from llmft.runtime.errors import listed
+from llmft.runtime import listed, say
 
 
 def train_unlearned_tokens(model: Any, data: Data, tokenizer: Any, start: Start) -> None:

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from llmft import ConfigError
-from llmft.runtime.errors import RunError
+from llmft.runtime import RunError
 from tests.support import jobs
 from tests.support.jobs import job_config, token_rows, train
 from tests.support.ranks import run_ranks

@@ -26,7 +26,7 @@ from llmft.checkpoint.manifest import FORMAT_VERSION, DamagedCheckpoint, entry_o
 from llmft.checkpoint.read_shards import read_index
 from llmft.hardware.host_memory import available_host_memory
 from llmft.parallel import ranks
-from llmft.runtime.errors import RunError
+from llmft.runtime import RunError
 from llmft.storage import lock
 from llmft.storage.folders import LocalStorage
 from tests.support.jobs import job_config, train

@@ -11,9 +11,10 @@ from llmft import ConfigError, cli
 from llmft.config import Config, load_config
 from llmft.config.convert import all_keys, convert
 from llmft.config.dump import dump_config
-from llmft.config.json_schema import json_schema
 from llmft.config.load import read_yaml
+from llmft.config.schema import JSON_SCHEMA
 from llmft.config.types import Count, Rule, Text
+from scripts.write_schema import json_schema
 from tests.support import ROOT
 
 SCHEMA = json_schema()
@@ -62,6 +63,10 @@ def node_of(key):
 def test_every_example_is_accepted_as_written_and_with_all_defaults(path, accepts):
     assert accepts(OmegaConf.to_container(read_yaml(path)))
     assert accepts(dump_config(load_config(path)))
+
+
+def test_the_shipped_schema_is_up_to_date():
+    assert json.loads(JSON_SCHEMA.read_text()) == SCHEMA, "run scripts/write_schema.py"
 
 
 def test_every_key_takes_an_interpolation(accepts):

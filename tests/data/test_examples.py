@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 from llmft import ConfigError
-from llmft.config.schema import DatasetConfig
+from llmft.config import DatasetConfig
 from llmft.data.pipeline import load_dataset
 from llmft.data.tokenize.samples import SampleMaker
 from tests.support.jobs import write_rows

@@ -9,12 +9,12 @@ import types
 
 import pytest
 
-from llmft.config.schema import DatasetConfig
+from llmft.config import DatasetConfig
 from llmft.data import pipeline
 from llmft.data.store.dataset import Dataset
 from llmft.data.tokenize.samples import SampleMaker
 from llmft.data.tokenize.sequences import Encoder
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 from tests.support.jobs import write_rows
 from tests.support.models import CHATML, tiny_tokenizer
 

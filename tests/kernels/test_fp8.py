@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from llmft.model.checks.kernels import check_float8_casts
 from llmft.model.checks.probe import CheckFailed
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 from tests.model.lora.test_lora import with_lora
 from tests.support.jobs import LR, RecordingRecipe, batches_of, job_config, token_rows, train, write_rows
 from tests.support.models import tiny_config

@@ -11,11 +11,11 @@ import transformers
 import yaml
 
 from llmft.batches.sample import TokenSequence
-from llmft.config.schema import ModelConfig
+from llmft.config import ModelConfig
 from llmft.kinds import CAUSAL, MASKED, SEQ2SEQ
 from llmft.kinds.masked import MASKABLE, Masking
 from llmft.model.loading.architecture import resolve_max_seq_len
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 from llmft.training.blueprint import model_class
 from tests.model.lora.test_lora import LORA
 from tests.support import ROOT, census

@@ -13,7 +13,7 @@ from llmft.memory.budget import Budget
 from llmft.memory.trials import TRAINING
 from llmft.model.lora import nf4
 from llmft.parallel import ranks
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 from tests.model.lora.test_lora import Observed, assert_gives_the_live_logits, with_lora
 from tests.sharding.test_offload import InSmallPieces, offloaded
 from tests.support.jobs import RecordingRecipe, assert_equals_plain_loop, job_config, token_rows, train

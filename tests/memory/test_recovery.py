@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from llmft.memory.budget import Choices
-from llmft.runtime.errors import RunError
+from llmft.runtime import RunError
 from tests.support import faults
 from tests.support.jobs import BATCH_SIZE, assert_equals_plain_loop, job_config, token_rows, train, write_rows
 from tests.support.reference import load_plain, plain_loss

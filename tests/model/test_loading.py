@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import llmft
 from llmft import ConfigError
-from llmft.config.schema import ModelConfig
+from llmft.config import ModelConfig
 from llmft.model.loading.architecture import load_architecture, resolve_max_seq_len
 from llmft.training.blueprint import model_class
 from tests.support.jobs import assert_equals_plain_loop, job_config, train, whole

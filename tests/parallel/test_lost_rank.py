@@ -12,7 +12,7 @@ import pytest
 
 import llmft
 from llmft.parallel import ranks
-from llmft.runtime.errors import RunError
+from llmft.runtime import RunError
 from llmft.runtime.lifetime import is_lost_contact
 from tests.support import faults
 from tests.support.jobs import job_config, token_rows, train, write_rows

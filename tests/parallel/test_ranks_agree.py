@@ -20,7 +20,7 @@ from llmft.hardware.precision import Hardware
 from llmft.model.checks import compile_cache, probe
 from llmft.parallel import ranks
 from llmft.parallel.nodes import roll_call
-from llmft.runtime.errors import ConfigError, RunError
+from llmft.runtime import ConfigError, RunError
 from llmft.sharding.apply import reshard
 from llmft.training import main
 from tests.parallel.test_roll_call import CONFIG

@@ -8,7 +8,7 @@ import pytest
 from llmft import load_config
 from llmft.parallel import ranks
 from llmft.parallel.nodes import roll_call
-from llmft.runtime.errors import ConfigError, RunError
+from llmft.runtime import ConfigError, RunError
 from tests.support.ranks import run_ranks
 
 CONFIG = {

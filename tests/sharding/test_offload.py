@@ -13,7 +13,7 @@ import torch
 import llmft
 from llmft.hardware.host_tensors import zeros_in_files
 from llmft.optim import streamed
-from llmft.runtime.errors import ConfigError, RunError
+from llmft.runtime import ConfigError, RunError
 from llmft.sharding.apply import reshard
 from llmft.sharding.tensors import local_part
 from tests.support.jobs import RecordingRecipe, assert_equals_plain_loop, job_config, token_rows, train

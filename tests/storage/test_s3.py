@@ -15,7 +15,7 @@ import pytest
 
 from llmft import ConfigError
 from llmft.checkpoint.load import Checkpoint
-from llmft.runtime.errors import RunError
+from llmft.runtime import RunError
 from llmft.storage import lease, s3
 from tests.support.jobs import command, export, job_config, train
 from tests.support.network import wait_for

@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 from tests.support.jobs import LR, batches_of, job_config, token_rows
 from tests.support.ranks import run_ranks
 from tests.support.reference import load_plain, plain_loss, plain_steps, relative_distance, unshifted_loss

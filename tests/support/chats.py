@@ -4,7 +4,7 @@ import copy
 import itertools
 import re
 
-from llmft.config.schema import DatasetConfig
+from llmft.config import DatasetConfig
 from llmft.data.tokenize.samples import SampleMaker
 from llmft.data.tokenize.summary import Summary
 

@@ -8,7 +8,7 @@ import traceback
 
 import torch
 
-from llmft.runtime.errors import ConfigError, RunError
+from llmft.runtime import ConfigError, RunError
 from tests.support.ports import reserved_port
 
 multiprocessing.set_forkserver_preload(["tests.support.warm"])

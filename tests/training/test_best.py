@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from llmft import ConfigError, load_config
-from llmft.runtime.errors import RunError
+from llmft.runtime import RunError
 from tests.support.jobs import export, job_config, token_rows, train, write_rows
 from tests.support.reference import load_plain, plain_loss
 from tests.support.resuming import assert_bit_equal, assert_same_records, train_until

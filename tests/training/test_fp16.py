@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 from tests.support.jobs import LR, RecordingRecipe, batches_of, job_config, token_rows, train
 from tests.support.models import tiny_model
 from tests.support.reference import load_plain, plain_steps, relative_distance

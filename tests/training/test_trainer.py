@@ -7,7 +7,7 @@ from composer.algorithms.sam.sam import SAMOptimizer
 
 import llmft
 from llmft.parallel import ranks
-from llmft.runtime.errors import RunError
+from llmft.runtime import RunError
 from tests.support.jobs import LR, RecordingRecipe, batches_of, job_config, token_rows, train, write_rows
 from tests.support.ranks import run_ranks
 from tests.support.reference import load_plain, plain_loss, plain_steps

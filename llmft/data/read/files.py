@@ -11,7 +11,7 @@ from llmft.data.read.parquet import read_parquet
 from llmft.data.read.plain_text import read_plain_text
 from llmft.data.read.tables import read_table
 from llmft.data.read.workbooks import read_workbook
-from llmft.runtime.errors import ConfigError, first_line
+from llmft.runtime import ConfigError, first_line
 
 READERS = {
     ".jsonl": read_json,

@@ -9,8 +9,7 @@ from pathlib import Path
 from llmft.config.run_files import is_from_a_run
 from llmft.data.read.files import READERS, kind_of
 from llmft.data.read.plain_text import read_plain_text
-from llmft.runtime.console import say
-from llmft.runtime.errors import ConfigError, listed, nearest
+from llmft.runtime import ConfigError, listed, nearest, say
 
 # Data that we cannot read.
 _UNREADABLE = (".xls", ".ods", ".zip", ".tar", ".arrow")

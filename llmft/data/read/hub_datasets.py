@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from llmft.config.schema import DatasetConfig
+from llmft.config import DatasetConfig
 from llmft.data.read.parquet import as_written
-from llmft.runtime.errors import ConfigError, first_line, listed
+from llmft.runtime import ConfigError, first_line, listed
 
 _SAVED_TO_DISK = ("dataset_dict.json", "state.json")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from llmft.data.read.lines import MAX_ROW_CHARACTERS, Reading, Records, read_pieces, too_long
 from llmft.data.read.values import RowError, json_decoder, plain_key, require_shallow
-from llmft.runtime.errors import ConfigError, listed
+from llmft.runtime import ConfigError, listed
 
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
 _OPENS_A_LIST = re.compile(r"\[\s*([{\]]|$)")

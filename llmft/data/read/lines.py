@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from llmft.data.read.values import RowError
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 
 MAX_ROW_CHARACTERS = 2**24
 CHUNK = 2**20

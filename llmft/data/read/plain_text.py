@@ -6,7 +6,7 @@ from pathlib import Path
 
 from llmft.data.read.lines import CHUNK, Reading, Records, read_pieces
 from llmft.data.read.values import plain_key
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 
 _JSON_ROWS = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from llmft.data.read.lines import MAX_ROW_CHARACTERS, Reading, Records, read_pieces, too_long
 from llmft.data.read.values import RowError, plain_key
-from llmft.runtime.errors import ConfigError, listed
+from llmft.runtime import ConfigError, listed
 
 _DELIMITERS = ",;\t|"
 LINES_TO_SEARCH = 20

@@ -11,8 +11,7 @@ from llmft.data.read.cell_formats import as_shown
 from llmft.data.read.lines import Reading, Records
 from llmft.data.read.tables import LINES_TO_SEARCH, announce_title, records_of
 from llmft.data.read.values import RowError, plain_key
-from llmft.runtime.console import say
-from llmft.runtime.errors import ConfigError, listed
+from llmft.runtime import ConfigError, listed, say
 
 
 def read_workbook(path: Path, reading: Reading) -> Records:

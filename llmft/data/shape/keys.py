@@ -6,7 +6,7 @@ from typing import Any
 
 from llmft.data.read.values import RowError, plain_key, with_plain_keys
 from llmft.data.shape.rows import ANSWERS, KEYS, SHAPES, ChatRow, Fields, PromptRow, Row, Shape, TextRow, TokenRow
-from llmft.runtime.errors import listed
+from llmft.runtime import listed
 
 _WAY_OUT = "in dataset.ignore_columns"
 _OF_A_SHAPE = {name for shape in SHAPES for name in shape.required} - {"text"}

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from llmft.data.read.values import RowError, as_structure, as_text, plain_key, shown, with_plain_keys
-from llmft.runtime.errors import listed
+from llmft.runtime import listed
 
 Message = dict[str, Any]
 

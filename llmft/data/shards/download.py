@@ -13,8 +13,8 @@ from streaming.base.hashing import get_hash
 from streaming.base.storage import CloudDownloader
 
 from llmft.data.shards.local_folder import UNCHECKED
+from llmft.runtime import scratch_folder
 from llmft.runtime.cache import locked
-from llmft.runtime.scratch import scratch_folder
 
 _DOWNLOAD_TRIES = 6
 
@@ -72,7 +72,9 @@ class ShardFiles:
             raise ValueError(f"{stored['basename']} has another size or checksum than the index says")
         self._make_room(entry["raw_data"]["bytes"])
         path.parent.mkdir(parents=True, exist_ok=True)
-        (draft := Path(f"{path}{UNCHECKED}{os.getpid()}")).write_bytes(decompress(entry["compression"], content))
+        (draft := self._folder / f"{shard}{UNCHECKED}{os.getpid()}").write_bytes(
+            decompress(entry["compression"], content)
+        )
         draft.replace(path)
 
     def _make_room(self, size: int) -> None:

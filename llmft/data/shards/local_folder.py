@@ -9,8 +9,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from llmft.runtime import ConfigError
 from llmft.runtime.cache import cache_folder
-from llmft.runtime.errors import ConfigError
 
 INDEX = "index.json"
 UNCHECKED = ".unchecked"
@@ -29,7 +29,11 @@ def claim_cache(key: str, index: bytes, source: str, cache: str | None) -> Path:
                 break
         known = (folder / INDEX).read_bytes() if (folder / INDEX).exists() else index
         then, now = (folder / _CLAIM).read_text(), _time_of_index(source)
-        _remove_leftovers(folder, known, is_outdated=known != index or then != now)
+        # The dataset may have been written anew, or a download killed.
+        outdated = json.loads(known)["shards"] if known != index or then != now else []
+        names = [file["basename"] for shard in outdated for file in shard_files(shard)]
+        for path in [*map(folder.joinpath, names), *folder.glob(f"[!.]*{UNCHECKED}*")]:
+            path.unlink(missing_ok=True)
         (folder / _CLAIM).write_text(now)
         (folder / f"{INDEX}.tmp").write_bytes(index)
         (folder / f"{INDEX}.tmp").replace(folder / INDEX)
@@ -67,13 +71,3 @@ def _time_of_index(source: str) -> str:
             client = boto3.Session().client("s3", endpoint_url=os.environ.get("S3_ENDPOINT_URL"))
             return str(client.head_object(Bucket=bucket, Key=name)["LastModified"])
     return ""
-
-
-def _remove_leftovers(folder: Path, index: bytes, is_outdated: bool) -> None:
-    """Of a killed download, or of the dataset as it was before it was written anew."""
-    files = {file["basename"] for shard in json.loads(index)["shards"] for file in shard_files(shard)}
-    for parent in {(folder / name).parent for name in files}:
-        for path in parent.iterdir() if parent.is_dir() else ():
-            name = path.relative_to(folder).as_posix()
-            if UNCHECKED in name or (name in files and is_outdated):
-                path.unlink()

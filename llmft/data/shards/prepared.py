@@ -18,7 +18,7 @@ from llmft.data.tokenize.loading import template_arguments, vocabulary_fingerpri
 from llmft.data.tokenize.samples import SampleMaker
 from llmft.data.tokenize.summary import Summary
 from llmft.kinds import KINDS, Kind
-from llmft.runtime.errors import ConfigError, listed
+from llmft.runtime import ConfigError, listed
 
 # 2 has examples of several sequences. Shards without any are written as 1.
 FORMAT_VERSION = 2

@@ -23,7 +23,7 @@ from llmft.data.shards.other_writers import row_of_sample
 from llmft.data.tokenize.samples import BadRowError, SampleMaker
 from llmft.data.tokenize.summary import Summary
 from llmft.parallel import ranks
-from llmft.runtime.errors import ConfigError, RunError, first_line
+from llmft.runtime import ConfigError, RunError, first_line
 
 _ROWS_CHECKED_AT_THE_START = 32
 _DOWNLOADS_AT_ONCE = 2
@@ -99,7 +99,8 @@ class Shards:
             if source is not None and dist.get_local_rank() == 0:
                 folder = claim_cache(self.key, self._index, source, self._cache)
         folder = ranks.gather(folder)[ranks.rank() - dist.get_local_rank()]
-        self._files = ShardFiles(json.loads(self._index)["shards"], folder, source, self._limit)
+        room = self._limit and self._limit - len(self._index)
+        self._files = ShardFiles(json.loads(self._index)["shards"], folder, source, room)
         for _ in range(0 if self._reads_in_place else _DOWNLOADS_AT_ONCE):
             threading.Thread(target=self._download, name="shards", daemon=True).start()
         trial = Summary(stop_token_ids=self.summary.stop_token_ids)

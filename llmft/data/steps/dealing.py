@@ -4,6 +4,7 @@ import abc
 import hashlib
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,15 +17,20 @@ from llmft.kinds.masked import Masking
 from llmft.parallel.dims import ParallelDims
 
 
+@dataclass(eq=False)
 class BaseSteps(abc.ABC):
-    """The order of a dataset over any number of epochs. Steps count from 0.
+    """The order of a dataset over any number of epochs. Steps count from 0."""
 
-    `parity` is the model's `attention_parity`, which decides only which rank gets an example.
-    """
+    dataset: Any
+    batch_size: int
+    shuffle_seed: int | None = None
+    drop_last: bool = False
+    parity: float = math.inf
+    """The model's `attention_parity`, which decides only which rank gets an example."""
 
-    def __init__(self, dataset: Any, batch_size: int, drop_last: bool, parity: float):
-        self.dataset, self.batch_size, self._parity = dataset, batch_size, parity
-        self.per_epoch = len(dataset) // batch_size if drop_last else math.ceil(len(dataset) / batch_size)
+    @property
+    def per_epoch(self) -> int:
+        return (math.floor if self.drop_last else math.ceil)(len(self.dataset) / self.batch_size)
 
     @property
     @abc.abstractmethod
@@ -78,19 +84,10 @@ class BaseSteps(abc.ABC):
 class Steps(BaseSteps):
     dataset: Dataset
 
-    def __init__(
-        self,
-        dataset: Dataset,
-        batch_size: int,
-        *,
-        shuffle_seed: int | None = None,
-        drop_last: bool = False,
-        parity: float = math.inf,
-    ):
-        super().__init__(dataset, batch_size, drop_last, parity)
-        self.lengths = dataset.lengths()
-        self._shuffle_seed = shuffle_seed
-        self._order, self._order_epoch = np.arange(len(dataset)), -1
+    def __init__(self, *arguments: Any, **options: Any):
+        super().__init__(*arguments, **options)
+        self.lengths = self.dataset.lengths()
+        self._order, self._order_epoch = np.arange(len(self.dataset)), -1
 
     @property
     def longest(self) -> int:
@@ -98,9 +95,9 @@ class Steps(BaseSteps):
 
     def indices(self, step: int) -> np.ndarray:
         epoch, step_in_epoch = divmod(step, self.per_epoch)
-        if self._shuffle_seed is not None and epoch != self._order_epoch:
+        if self.shuffle_seed is not None and epoch != self._order_epoch:
             # Only the legacy generator is promised to give the same numbers in every NumPy release.
-            self._order = np.random.RandomState([self._shuffle_seed, epoch]).permutation(len(self.dataset))
+            self._order = np.random.RandomState([self.shuffle_seed, epoch]).permutation(len(self.dataset))
             self._order_epoch = epoch
         return self._order[step_in_epoch * self.batch_size :][: self.batch_size]
 
@@ -109,7 +106,7 @@ class Steps(BaseSteps):
 
     def share(self, step: int, rank: int, data_ranks: int) -> list[Sample]:
         indices = self.indices(step)
-        own = deal(self.lengths[indices].tolist(), data_ranks, self._parity)[rank]
+        own = deal(self.lengths[indices].tolist(), data_ranks, self.parity)[rank]
         return [self.dataset[index] for index in indices[own]]
 
     def first(self, count: int) -> list[Sample]:

@@ -3,9 +3,9 @@
 import hashlib
 import itertools
 import json
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from llmft.batches.balance import deal
 from llmft.batches.sample import Sample
@@ -15,8 +15,7 @@ from llmft.data.shards.source import Shards
 from llmft.data.steps.dealing import BaseSteps
 from llmft.data.store.dataset import Dataset
 from llmft.data.tokenize.summary import Summary
-from llmft.runtime.console import say
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError, say
 
 # Far enough for a download to end in time, and near enough to stay within the next window of shards.
 _STEPS_AHEAD = 8
@@ -78,21 +77,13 @@ class MixedSteps(BaseSteps):
 
     dataset: Mixture
 
-    def __init__(
-        self,
-        dataset: Mixture,
-        batch_size: int,
-        *,
-        shuffle_seed: int | None = None,
-        drop_last: bool = False,
-        parity: float = math.inf,
-    ):
-        super().__init__(dataset, batch_size, drop_last, parity)
+    def __init__(self, dataset: Mixture, *arguments: Any, **options: Any):
+        super().__init__(dataset, *arguments, **options)
         self._counts = [source.count for source in dataset.sources]
         self._orders = [
             ShardOrder(
                 source.data.sizes if isinstance(source.data, Shards) else [len(source.data)],
-                None if shuffle_seed is None else [shuffle_seed, number],
+                None if self.shuffle_seed is None else [self.shuffle_seed, number],
             )
             for number, source in enumerate(dataset.sources)
         ]
@@ -132,7 +123,7 @@ class MixedSteps(BaseSteps):
                 self.dataset.require_targets()
         if self._trains and not examples:
             examples = self._next_usable(step)
-        return [examples[at] for at in deal(list(map(len, examples)), data_ranks, self._parity)[rank]]
+        return [examples[at] for at in deal(list(map(len, examples)), data_ranks, self.parity)[rank]]
 
     def first(self, count: int) -> list[Sample]:
         """From each source in turn."""

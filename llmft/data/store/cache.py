@@ -16,9 +16,8 @@ import xxhash
 
 from llmft.data.store.dataset import ENTRY, TOKEN, Dataset, fingerprint_of
 from llmft.data.tokenize.summary import Summary
+from llmft.runtime import RunError, scratch_folder
 from llmft.runtime.cache import cache_folder, has_expired, locked
-from llmft.runtime.errors import RunError
-from llmft.runtime.scratch import scratch_folder
 
 _NOTES, _CHECKSUM = "summary.json", "checksum"
 TOKENS, ENTRIES = "tokens.bin", "entries.bin"

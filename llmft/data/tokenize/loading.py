@@ -1,5 +1,6 @@
 """Loads the tokenizer and gives it the chat template that the config asks for."""
 
+import contextlib
 import datetime
 import hashlib
 import json
@@ -8,12 +9,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from llmft.config.schema import OWN_TEMPLATE, Config
 from llmft.data.tokenize.chat.template import ARGUMENTS, unread_argument
-from llmft.runtime.console import muted
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError, muted
 from llmft.runtime.hub import loading_errors
 
 _OWN_TEMPLATES_TOKENS = ("<|im_start|>", "<|im_end|>")
@@ -29,8 +29,18 @@ _FINDING_ARGUMENTS = (
 )
 
 
-def load_tokenizer(config: Config) -> PreTrainedTokenizerBase | None:
-    """None where the model is a local folder without one, which is enough for rows of `input_ids`."""
+def load_tokenizer(config: Config, earlier: str | None = None) -> PreTrainedTokenizerBase | None:
+    """None where the model is a local folder without one. `earlier` is the fingerprint that a stored run has."""
+    tokenizer = _loaded(config, AutoTokenizer)
+    if earlier not in (None, tokenizer_fingerprint(tokenizer)):
+        # A newer transformers may pick another class, and the run goes on with the files as they are.
+        with contextlib.suppress(ConfigError):
+            if tokenizer_fingerprint(plain := _loaded(config, PreTrainedTokenizerFast)) == earlier:
+                return plain
+    return tokenizer
+
+
+def _loaded(config: Config, loader: Any) -> PreTrainedTokenizerBase | None:
     settings = config.tokenizer
     key = "tokenizer.name" if settings.name else "model.pretrained_model_name_or_path"
     name = settings.name or config.model.pretrained_model_name_or_path
@@ -49,7 +59,7 @@ def load_tokenizer(config: Config) -> PreTrainedTokenizerBase | None:
     if name != config.model.pretrained_model_name_or_path and name in config.commits:
         arguments["revision"] = config.commits[name]
     with loading_errors(key, name), muted("transformers"):
-        tokenizer = AutoTokenizer.from_pretrained(name, **arguments)
+        tokenizer = loader.from_pretrained(name, **arguments)
     tokenizer.loaded_with = {key: value for key, value in arguments.items() if key in _FINDING_ARGUMENTS}
     if settings.chat_template == "none":
         tokenizer.chat_template = None

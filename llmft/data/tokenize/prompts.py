@@ -4,7 +4,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from llmft.batches.sample import IGNORED, TokenSequence
-from llmft.config.schema import DatasetConfig
+from llmft.config import DatasetConfig
 from llmft.data.shape.rows import PromptRow
 from llmft.data.tokenize.chat.template import Template
 from llmft.data.tokenize.sequences import Encoder

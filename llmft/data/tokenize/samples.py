@@ -9,8 +9,8 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from llmft.batches.sample import IGNORED, Sample, TokenSequence
+from llmft.config import DatasetConfig
 from llmft.config.components import resolve
-from llmft.config.schema import DatasetConfig
 from llmft.data.read.values import RowError
 from llmft.data.shape.answers import Answered, ObjectiveKeys
 from llmft.data.shape.keys import parse_row
@@ -20,7 +20,7 @@ from llmft.data.tokenize.chat.template import source_of
 from llmft.data.tokenize.sequences import Encoded, Encoder
 from llmft.data.tokenize.summary import Summary
 from llmft.kinds import CAUSAL
-from llmft.runtime.errors import ConfigError, first_line
+from llmft.runtime import ConfigError, first_line
 
 _OF_A_MESSAGE = {"role", "content", "weight", "tool_calls", *REASONING_KEYS}
 

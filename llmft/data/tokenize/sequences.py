@@ -6,7 +6,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from llmft.batches.sample import TokenSequence, trained_on
-from llmft.config.schema import DatasetConfig
+from llmft.config import DatasetConfig
 from llmft.data.read.values import RowError
 from llmft.data.shape.rows import ChatRow, PromptRow, Row, TextRow, TokenRow
 from llmft.data.tokenize.chat.special_tokens import SpecialTokens

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from llmft.runtime.errors import listed
+from llmft.runtime import listed
 
 _MOST_KEYS_SHOWN, _MOST_BAD_ROWS_SHOWN = 100, 20
 _MANY_UNKNOWN_TOKENS = 0.01

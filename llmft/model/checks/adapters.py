@@ -7,7 +7,7 @@ from torch import nn
 
 from llmft.config.adapter import KEY
 from llmft.model.checks.probe import Probe
-from llmft.runtime.errors import ConfigError, listed
+from llmft.runtime import ConfigError, listed
 
 
 def require_adapters_to_run(probe: Probe, length: int) -> None:

@@ -26,9 +26,7 @@ from llmft.model.forward.fast_paths import FastPaths
 from llmft.model.forward.last_mlp import LastMlp
 from llmft.model.loading.architecture import caps_attention_scores
 from llmft.parallel import ranks
-from llmft.runtime import compat
-from llmft.runtime.console import muted, say
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError, compat, muted, say
 from llmft.sharding.apply import reshard
 
 Switch = Literal["auto"] | bool

@@ -15,8 +15,7 @@ from llmft.model.checks.probe import Probe, difference, require
 from llmft.model.forward.compiling import Forward, compiled, fast_loss_kernel, outer_norms
 from llmft.model.lora.adapter import adapter_of
 from llmft.model.lora.fused_layer import finding_siblings, fuse_adapters, unfuse_adapters
-from llmft.runtime import compat
-from llmft.runtime.errors import first_line
+from llmft.runtime import compat, first_line
 from llmft.sharding.activation_checkpointing import forward_owner
 
 # A last bit in bf16 can move a gradient in fp8 by a quarter, so two right versions of a block differ by about a tenth.

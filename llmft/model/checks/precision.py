@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from llmft.model.checks.probe import Probe, require
-from llmft.runtime.errors import ConfigError, first_line
+from llmft.runtime import ConfigError, first_line
 
 # How torch's errors spell the 16-bit types.
 _NAMES_16_BITS = re.compile(r"\b(BFloat16|Half|b?float16)\b")

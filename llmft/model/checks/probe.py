@@ -13,7 +13,7 @@ from llmft.hardware.device_memory import is_out_of_driver_memory
 from llmft.model.forward.fast_paths import FastPaths
 from llmft.model.forward.network import Network
 from llmft.parallel import ranks
-from llmft.runtime.errors import RunError, first_line
+from llmft.runtime import RunError, first_line
 
 # Relative RMS differences. In bf16 two right kernels differ by a few percent after many layers, so comparisons
 # can only catch gross faults there. The checks that need no tolerance catch the subtle ones.

@@ -19,9 +19,7 @@ from llmft.model.forward.inner_calls import InnerCalls
 from llmft.model.forward.packed_attention import packing_arguments
 from llmft.model.forward.predictions import Predictions
 from llmft.model.lora.adapter import adapter_of
-from llmft.runtime import compat
-from llmft.runtime.console import muted
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError, compat, muted
 
 Result = TypeVar("Result")
 

@@ -12,7 +12,7 @@ from llmft.batches.microbatch import Microbatch
 from llmft.kernels.cross_entropy import FusedCrossEntropy, chunk_size
 from llmft.model.forward.fast_paths import FastPaths
 from llmft.model.lora.token_rows import has_trained_rows, with_trained_rows
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,9 @@ from typing import Any
 
 from transformers import AutoConfig, PretrainedConfig
 
-from llmft.config.schema import ModelConfig
+from llmft.config import ModelConfig
 from llmft.kinds import CAUSAL, Kind
-from llmft.runtime.console import muted
-from llmft.runtime.errors import ConfigError, first_line, nearest
+from llmft.runtime import ConfigError, compat, first_line, muted, nearest
 from llmft.runtime.hub import loading_errors
 
 SOURCE_KEY = "model.pretrained_model_name_or_path"
@@ -28,6 +27,7 @@ def load_architecture(config: ModelConfig) -> PretrainedConfig:
         if config.config_overrides:
             architecture = _overridden(architecture, config)
     _refuse_unsupported(architecture, config)
+    compat.note_commit(architecture, config.revision)
     return architecture
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from transformers import PretrainedConfig
 
-from llmft.config.schema import ModelConfig
+from llmft.config import ModelConfig
 from llmft.model.loading.architecture import SOURCE_KEY
 from llmft.model.loading.source_files import weight_files
 from llmft.runtime.hub import loading_errors

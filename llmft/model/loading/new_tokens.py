@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from transformers import PreTrainedModel
 
-from llmft.runtime.console import muted
+from llmft.runtime import muted
 
 
 @torch.no_grad()

@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file
 from transformers.utils import cached_file
 
-from llmft.config.schema import ModelConfig
+from llmft.config import ModelConfig
 
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _ANCHORS = ("config.json", "tokenizer_config.json", "tokenizer.json")

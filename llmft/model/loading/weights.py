@@ -12,15 +12,13 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PretrainedConfig, PreTrainedModel
 
-from llmft.config.schema import ModelConfig
+from llmft.config import ModelConfig
 from llmft.kinds import Kind
 from llmft.model.loading.architecture import SOURCE_KEY
 from llmft.model.loading.new_tokens import add_token_rows
 from llmft.model.loading.ties import note_untied_head, tie, tied_names
 from llmft.parallel import ranks
-from llmft.runtime import compat
-from llmft.runtime.console import muted, say
-from llmft.runtime.errors import ConfigError, listed
+from llmft.runtime import ConfigError, compat, listed, muted, say
 from llmft.runtime.hub import loading_errors
 
 # Older checkpoints store constants that models now compute.

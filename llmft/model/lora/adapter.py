@@ -15,8 +15,8 @@ from peft.utils import ModulesToSaveWrapper
 from torch import nn
 from transformers import PreTrainedModel
 
+from llmft.config import ModelConfig
 from llmft.config.adapter import KEY, lora_settings
-from llmft.config.schema import ModelConfig
 from llmft.kinds import Kind
 from llmft.model.loading.ties import note_untied_head, tie, tied_names
 from llmft.model.loading.towers import tower_modules
@@ -30,8 +30,7 @@ from llmft.model.lora.targets import (
     require_named_modules,
 )
 from llmft.model.lora.token_rows import frozen_token_layers, train_rows
-from llmft.runtime.console import say
-from llmft.runtime.errors import ConfigError, first_line, listed
+from llmft.runtime import ConfigError, first_line, listed, say
 from llmft.sharding.blocks import find_blocks
 
 NAME = "default"

@@ -8,7 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from llmft.config.adapter import KEY
-from llmft.runtime.errors import ConfigError, listed, nearest
+from llmft.runtime import ConfigError, listed, nearest
 
 
 def linear_names(model: Any, short: bool = False) -> list[str]:

@@ -16,8 +16,8 @@ from llmft.memory.recovery import PassFailed, Recovery
 from llmft.memory.trials import EVALUATION, TRAINING, Trials
 from llmft.objectives.language_model import LanguageModel
 from llmft.parallel import ranks
-from llmft.runtime.console import say
-from llmft.runtime.errors import Retry, RunError
+from llmft.runtime import RunError, say
+from llmft.runtime.errors import Retry
 from llmft.sharding.activation_checkpointing import recompute_first
 from llmft.sharding.apply import reshard
 from llmft.sharding.exchange import Exchange

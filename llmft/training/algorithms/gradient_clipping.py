@@ -7,8 +7,7 @@ from composer import Algorithm, Event, Logger, State
 from composer.utils import map_collection
 
 from llmft.parallel import ranks
-from llmft.runtime import compat
-from llmft.runtime.errors import RunError
+from llmft.runtime import RunError, compat
 from llmft.sharding.gradients import gradient_norm, gradients_of
 from llmft.sharding.tensors import local_part
 

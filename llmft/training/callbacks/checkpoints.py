@@ -10,7 +10,8 @@ from composer import Callback, Logger, State
 
 from llmft.checkpoint import training_state, tree
 from llmft.checkpoint.save import Contents, Saver
-from llmft.config.schema import Config, SavingConfig
+from llmft.config import SavingConfig
+from llmft.config.schema import Config
 from llmft.data.steps.dealing import BaseSteps
 from llmft.export.base_model import describe_base
 from llmft.export.model_card import describe_origin
@@ -20,9 +21,7 @@ from llmft.objectives.language_model import LanguageModel
 from llmft.parallel import ranks
 from llmft.run.folder import RunFolder
 from llmft.run.start import Start
-from llmft.runtime import compat, signals
-from llmft.runtime.console import say
-from llmft.runtime.errors import RunError
+from llmft.runtime import RunError, compat, say, signals
 from llmft.sharding.tensors import are_finite
 from llmft.storage.folders import writing_scratch
 from llmft.training.callbacks.best import Best

@@ -7,7 +7,7 @@ from composer import Callback, Logger, State
 from llmft.checkpoint.load import Checkpoint
 from llmft.checkpoint.manifest import DamagedCheckpoint
 from llmft.checkpoint.training_state import load_weights
-from llmft.runtime.errors import RunError
+from llmft.runtime import RunError
 from llmft.storage.folders import Storage
 from llmft.training.callbacks.best import Best
 from llmft.training.callbacks.intervals import is_last_step

@@ -8,16 +8,15 @@ import torch
 from composer import Logger, State
 
 from llmft.checkpoint.training_state import load_weights
+from llmft.config import ModelConfig, SavingConfig
 from llmft.config.convert import convert
-from llmft.config.schema import ModelConfig, SavingConfig
 from llmft.config.validate import check_location
 from llmft.export.model_files import ModelFiles
 from llmft.model.loading.architecture import load_architecture
 from llmft.parallel import ranks
 from llmft.run.folder import RunFolder
 from llmft.run.start import find_start
-from llmft.runtime import compat
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError, compat
 from llmft.training.callbacks.checkpoints import Checkpoints
 
 

@@ -16,7 +16,7 @@ from llmft.inference.answers import answer, text_of
 from llmft.kinds import Kind
 from llmft.parallel import ranks
 from llmft.run.folder import RunFolder
-from llmft.runtime.errors import ConfigError, first_line
+from llmft.runtime import ConfigError, first_line
 from llmft.sharding.apply import reshard
 
 

@@ -13,8 +13,7 @@ from composer.loggers import MLFlowLogger
 
 from llmft.config.dump import flattened
 from llmft.parallel import ranks
-from llmft.runtime.console import say
-from llmft.runtime.redaction import redacted
+from llmft.runtime import redacted, say
 from llmft.training.loggers.tracker import Place, Tracker, numbers_of
 
 _ENVIRONMENT = {

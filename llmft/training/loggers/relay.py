@@ -18,8 +18,7 @@ from llmft.config.dump import dump_config
 from llmft.config.run_files import LOGGER_IDS
 from llmft.parallel import ranks
 from llmft.run.folder import RunFolder
-from llmft.runtime.errors import ConfigError
-from llmft.runtime.redaction import redacted
+from llmft.runtime import ConfigError, redacted
 from llmft.runtime.signals import Stopped
 from llmft.storage.folders import storage_errors
 from llmft.training.callbacks.metrics import Record

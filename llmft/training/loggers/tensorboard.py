@@ -9,7 +9,7 @@ from composer import Logger, State
 from composer.loggers import TensorboardLogger
 
 from llmft.parallel import ranks
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 from llmft.training.loggers.tracker import Place, Tracker, numbers_of
 
 
@@ -59,10 +59,12 @@ class TensorBoard(Tracker, TensorboardLogger):
 
     def batch_end(self, state: State, logger: Logger) -> None:
         if state.timestamp.batch.value % self.flush_interval == 0:
-            self._write_out()
+            self.epoch_end(state, logger)
 
     def epoch_end(self, state: State, logger: Logger) -> None:
-        self._write_out()
+        # Composer's own way to flush starts a new file each time.
+        if self.writer is not None:
+            self.writer.flush()
 
     eval_end = fit_end = epoch_end
 
@@ -70,8 +72,3 @@ class TensorBoard(Tracker, TensorboardLogger):
         if self.writer is not None:
             self.writer.close()
             self.writer = None
-
-    def _write_out(self) -> None:
-        # Composer's own way starts a new file each time.
-        if self.writer is not None:
-            self.writer.flush()

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from composer.loggers import LoggerDestination
 
 from llmft.config import Config
-from llmft.runtime.errors import ConfigError, first_line
+from llmft.runtime import ConfigError, first_line
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ from composer import Logger, State
 from composer.loggers import WandBLogger
 
 from llmft.parallel import ranks
-from llmft.runtime.console import say
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError, say
 from llmft.training.loggers.tracker import Place, Tracker
 
 # W&B would record the command line and the console, where an override or a traceback may hold a secret.

@@ -3,10 +3,10 @@
 import datasets
 import pytest
 
-from llmft.config.schema import DatasetConfig
+from llmft.config import DatasetConfig
 from llmft.data.pipeline import load_dataset
 from llmft.data.tokenize.samples import SampleMaker
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 from tests.support.jobs import write_rows
 from tests.support.models import CHATML, tiny_tokenizer
 

@@ -3,7 +3,7 @@
 import pytest
 
 from llmft import ConfigError
-from llmft.config.schema import DatasetConfig
+from llmft.config import DatasetConfig
 from llmft.data.pipeline import load_dataset
 from llmft.data.read.values import RowError
 from llmft.data.shape.keys import parse_row

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from llmft.parallel import ranks
-from llmft.runtime.errors import RunError
+from llmft.runtime import RunError
 from tests.support.jobs import job_config, token_rows, train
 from tests.support.reference import load_plain, plain_loss
 from tests.support.resuming import ProbedRecipe, assert_same_records, resumable_config, train_until

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from llmft.runtime.errors import ConfigError, RunError
+from llmft.runtime import ConfigError, RunError
 from tests.support.jobs import assert_equals_plain_loop, job_config, token_rows, train, write_rows
 from tests.support.models import CHATML, save_with_tokenizer, tiny_tokenizer
 from tests.support.resuming import ProbedRecipe, assert_same_records, train_until

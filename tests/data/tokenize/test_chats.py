@@ -5,7 +5,7 @@ import json
 import pytest
 
 from llmft import ConfigError
-from llmft.config.schema import DatasetConfig
+from llmft.config import DatasetConfig
 from llmft.data.pipeline import load_dataset
 from llmft.data.tokenize.samples import SampleMaker
 from tests.support.chats import reply, targets_of, user

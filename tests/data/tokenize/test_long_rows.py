@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from llmft.config.schema import DatasetConfig
+from llmft.config import DatasetConfig
 from llmft.data.tokenize.other_kinds import MAKERS
 from llmft.data.tokenize.summary import Summary
 from llmft.data.tokenize.text import positions

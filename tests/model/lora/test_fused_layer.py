@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from llmft.model.lora.fused_layer import FusedLoraLinear, finding_siblings, fuse_adapters
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 from tests.model.lora.test_lora import Observed, assert_gives_the_live_logits, plain_peft_steps, with_lora
 from tests.support.jobs import job_config, train
 from tests.support.reference import load_plain, relative_distance

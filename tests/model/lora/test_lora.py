@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 from llmft.checkpoint.read_shards import read_index
-from llmft.runtime.errors import ConfigError
+from llmft.runtime import ConfigError
 from llmft.sharding.apply import reshard
 from llmft.sharding.experts import give_idle_experts_gradients
 from tests.support.jobs import LR, RecordingRecipe, batches_of, export, job_config, token_rows, train, whole

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from llmft.batches.sample import TokenSequence, trained_on
-from llmft.config.schema import DatasetConfig
+from llmft.config import DatasetConfig
 from llmft.data.read.values import RowError
 from llmft.data.shape.rows import ChatRow
 from llmft.data.tokenize.chat.history import Span, is_as_written, spans_in_history

@@ -11,11 +11,12 @@ from typing import Any
 import jinja2
 import jinja2.meta
 from transformers import PreTrainedTokenizerBase
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from llmft.config.schema import OWN_TEMPLATE
 from llmft.data.read.values import RowError
 from llmft.data.shape.messages import REASONING_KEYS, Message, reasoning_field
-from llmft.runtime.errors import first_line, nearest
+from llmft.runtime import first_line, nearest
 
 ARGUMENTS = "chat_template_kwargs"
 """Also the key in the tokenizer's own settings, through which an export keeps them."""
@@ -36,6 +37,7 @@ _NOT_ARGUMENTS = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_c
 }
 # transformers' own, which says nothing here.
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 # Some templates want a call's arguments as JSON text, and some its empty content as null.
 _SPELLINGS = ((False, ""), (True, ""), (True, None))
 
@@ -46,9 +48,10 @@ class Template:
     def __init__(self, tokenizer: Any, arguments: Mapping[str, Any] | None = None, has_tools: bool = False):
         self.tokenizer, self.has_tools = tokenizer, has_tools
         self.arguments = {**tokenizer.init_kwargs.get(ARGUMENTS, {}), **(arguments or {})}
-        day = getattr(tokenizer, "template_date", None)
-        # Or a run that resumes on the next day would have other examples.
-        self._given = ({"strftime_now": day.strftime} if day else {}) | self.arguments
+        self._source = tokenizer.get_chat_template(tools=[_TOOL] if has_tools else None)
+        if day := getattr(tokenizer, "template_date", None):
+            # Or a run that resumes on the next day would have other examples.
+            self._source = _TODAY.sub(lambda call: json.dumps(day.strftime(call[2])), self._source)
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] = (), prompts: bool = False) -> str:
         """With `prompts`, it ends in the generation prompt."""
@@ -62,10 +65,13 @@ class Template:
         return ""
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Any], prompts: bool) -> str:
+        given = {"chat_template": self._source, "tools": tools or None, "add_generation_prompt": prompts}
         try:
-            return self.tokenizer.apply_chat_template(
-                messages, tools=tools or None, add_generation_prompt=prompts, tokenize=False, **self._given
-            )
+            if any(message["content"] is None for message in messages):
+                # The tokenizer's method would drop the key, which the template needs to be null.
+                given |= self.tokenizer.special_tokens_map | self.arguments
+                return render_jinja_template([list(messages)], **given)[0][0]
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, **given, **self.arguments)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise RowError(
                 f"the chat template refuses this row ({first_line(error)}); mend the row, or {USE_OURS}."

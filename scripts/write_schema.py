@@ -1,4 +1,4 @@
-"""The config's JSON Schema for editors, made from the typed schema and the manual's tables of keys."""
+"""Writes the JSON Schema that `llmft schema` prints, from the typed schema and the manual's tables of keys."""
 
 import dataclasses
 import json
@@ -8,7 +8,7 @@ from types import NoneType
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 from llmft.config.convert import alternatives
-from llmft.config.schema import Config
+from llmft.config.schema import JSON_SCHEMA, Config
 from llmft.config.types import Component
 
 Node = dict[str, Any]
@@ -16,8 +16,7 @@ Node = dict[str, Any]
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", NoneType: "null"}
 # `???` is omegaconf's mark for a value that an override must give.
 _RESOLVED_LATER = {"type": "string", "pattern": r"\$\{.+\}|^\?\?\?$"}
-# In a wheel, and in a clone.
-_MANUALS = (Path(__file__).parents[1] / "config.md", Path(__file__).parents[2] / "docs" / "config.md")
+_MANUAL = Path(__file__).parents[1] / "docs" / "config.md"
 
 
 def json_schema(root: type = Config) -> Node:
@@ -28,10 +27,6 @@ def json_schema(root: type = Config) -> Node:
         **_section(root, "", _meanings()),
         "definitions": {"resolved_later": _RESOLVED_LATER},
     }
-
-
-def json_schema_text() -> str:
-    return json.dumps(json_schema(), indent=2) + "\n"
 
 
 def _section(schema: Any, prefix: str, meanings: dict[str, str]) -> Node:
@@ -97,9 +92,13 @@ def _description(hint: Any, meaning: str | None) -> str:
 
 def _meanings() -> dict[str, str]:
     """By key, from the manual's rows of key, default and meaning."""
-    manual = next((path.read_text(encoding="utf-8") for path in _MANUALS if path.exists()), "")
+    manual = _MANUAL.read_text(encoding="utf-8")
     return {
         key: re.sub(r"\[([^]]+)\]\([^)]+\)", r"\1", meaning)
         for keys, meaning in re.findall(r"^\| (`[^|\n]+) \|[^|\n]*\| (.+) \|$", manual, re.MULTILINE)
         for key in re.findall(r"`([\w.]+)`", keys)
     }
+
+
+if __name__ == "__main__":
+    JSON_SCHEMA.write_text(json.dumps(json_schema()) + "\n", encoding="utf-8")

@@ -79,7 +79,7 @@ STAND_INS = {
     "(?=--mcli)": "save_folder=s3://bucket/run ",
     "(?=--(hosts|slurm|mcli))": "--dry-run ",
 }
-COMMANDS = [line for _, text in blocks("sh") for line in text.splitlines() if line.startswith(("llmft", "composer"))]
+COMMANDS = [line for _, text in blocks("sh") for line in text.splitlines() if line.startswith(("llmft ", "composer"))]
 
 
 @pytest.mark.sweep

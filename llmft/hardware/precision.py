@@ -62,6 +62,6 @@ def _require_fp8(device: torch.device, capability: tuple[int, int]) -> None:
     if device.type == "cuda" and capability < _FP8_FROM:
         raise ConfigError(f"precision: {torch.cuda.get_device_name(device)} has no fp8; use auto.")
     if not compat.RUNS_TORCHAO:
-        raise ConfigError(f"precision: amp_fp8 does not run on this torch; {compat.way_to_current_stack()}.")
+        raise ConfigError(f"precision: amp_fp8 does not run on this torch; {compat.GET_CURRENT_STACK}.")
     if importlib.util.find_spec("torchao") is None:
         raise ConfigError("precision: amp_fp8 needs torchao; run `pip install --no-deps 'torchao>=0.18'`, or use auto.")

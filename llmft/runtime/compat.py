@@ -4,11 +4,9 @@ import contextlib
 import datetime
 import operator
 import os
-import shlex
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,6 +26,7 @@ except ImportError:
     varlen_attn = None  # type: ignore[assignment]
 
 VERSIONS = {"torch": str(torch.__version__), "transformers": transformers.__version__}
+GET_CURRENT_STACK = "`llmft-install` installs the current stack"
 
 # All that the pickle in a distributed checkpoint needs, beside dtypes. None of these runs other code.
 CHECKPOINT_INDEX_GLOBALS = frozenset(
@@ -54,13 +53,6 @@ RUNS_TORCHAO = torch.__version__ >= "2.11"
 
 # On torch 2.7, backward may end while a copy that FSDP's reduce hook has started is still under way.
 BACKWARD_AWAITS_REDUCE_HOOKS = torch.__version__ >= "2.11"
-
-
-def way_to_current_stack() -> str:
-    package = Path(__file__).parents[1]
-    in_wheel = package / "requirements.lock"
-    lock = in_wheel if in_wheel.exists() else package.parent / "requirements.lock"
-    return f"`pip install --no-deps -r {shlex.quote(str(lock))}` installs the current stack"
 
 
 def varlen_flash_attention(
@@ -183,6 +175,11 @@ def with_local_part(layout: DTensor, part: torch.Tensor) -> DTensor:
     return DTensor(part, layout._spec, requires_grad=False)
 
 
+def require_known_fsdp() -> None:
+    if torch.__version__ >= "2.12":
+        raise ConfigError(f"torch {torch.__version__}: llmft shards only on 2.7 to 2.11; {GET_CURRENT_STACK}.")
+
+
 def watch_process_groups(unit: Any, watch: Callable[[Any], Any]) -> None:
     """Have an FSDP unit use `watch(group)` in place of each of its process groups."""
     if (weights := unit._get_fsdp_state()._fsdp_param_group) is not None:
@@ -265,6 +262,6 @@ def _assign(owner: Any, **fields: Any) -> None:
         if not hasattr(owner, name):
             raise ConfigError(
                 f"torch {torch.__version__}: its FSDP has no {type(owner).__name__}.{name}, which llmft's sharding "
-                f"needs; {way_to_current_stack()}."
+                f"needs; {GET_CURRENT_STACK}."
             )
         setattr(owner, name, value)

@@ -50,11 +50,12 @@ def reshard(model: nn.Module) -> None:
 
 
 def _shard(model: nn.Module, blocks: list[nn.Module], plan: FSDPPlan, device: torch.device, journal: Journal) -> None:
+    compat.require_known_fsdp()
     backend_averages = compat.reduce_scatter_averages(device)
     if plan.strategy == "HYBRID_SHARD" and not backend_averages:
         raise ConfigError(
             f"fsdp_config.sharding_strategy: HYBRID_SHARD does not work on a CPU with torch {torch.__version__}; "
-            f"use FULL_SHARD, or upgrade: {compat.way_to_current_stack()}."
+            f"use FULL_SHARD, or upgrade: {compat.GET_CURRENT_STACK}."
         )
     mesh = plan.dims.mesh(device.type) if backend_averages else plan.dims.mesh(device.type)["shard"]
     # Inputs are left as they are: autocast converts what needs it.

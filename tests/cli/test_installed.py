@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import transformers
@@ -19,7 +21,8 @@ UV = [sys.executable, "-m", "uv", "--no-config", "--quiet"]
 
 def run(*command, cwd):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    subprocess.run(command, cwd=cwd, env=environment | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
+    environment |= {"CUDA_VISIBLE_DEVICES": "", "PATH": f"{os.environ['PATH']}:{Path(sys.executable).parent}"}
+    subprocess.run(command, cwd=cwd, env=environment, check=True)
 
 
 def eval_losses(folder):
@@ -34,22 +37,40 @@ def venv(tmp_path):
     shutil.rmtree(tmp_path / "venv")
 
 
-def install_wheel(venv):
+def wheel(venv):
     run(sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", venv.parent, cwd=ROOT)
-    run(*UV, "pip", "install", "--python", venv, *venv.parent.glob("*.whl"), cwd=venv.parent)
+    return next(venv.parent.glob("*.whl"))
 
 
-def install_from_git(venv):
+def git_url(venv):
     if not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
-    # uv links the gigabytes of dependencies from its cache; pip then only has to agree with them.
-    run(*UV, "pip", "install", "--python", venv, "--requirement", ROOT / "pyproject.toml", cwd=venv.parent)
-    run(venv / "bin/pip", "install", "--quiet", "--no-compile", f"git+{ROOT.as_uri()}", cwd=venv.parent)
+    return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("install", [install_wheel, install_from_git])
-def test_an_installed_package_runs_init_and_train_on_two_ranks(install, venv, tmp_path):
-    install(venv)
+def install_current_stack(venv, source):
+    """As the README says. uv, on the path, links the gigabytes of dependencies from its cache."""
+    run(venv / "bin/pip", "install", "--quiet", "--no-deps", source, cwd=venv.parent)
+    run(venv / "bin/llmft-install", cwd=venv.parent)
+    assert [path.name for path in venv.glob("lib/*/site-packages/transformers-*")] == [
+        f"transformers-{locked('transformers')}.dist-info"
+    ]
+
+
+def install_stock_stack(venv, source):
+    run(*UV, "pip", "install", "--python", venv, source, cwd=venv.parent)
+
+
+def locked(package):
+    return re.search(rf"^{package}==(\S+)", (ROOT / "requirements.lock").read_text(), re.MULTILINE)[1]
+
+
+@pytest.mark.parametrize(
+    ("source", "install"),
+    [(wheel, install_current_stack), (git_url, install_current_stack), (wheel, install_stock_stack)],
+)
+def test_an_installed_package_runs_init_and_train_on_two_ranks(source, install, venv, tmp_path):
+    install(venv, source(venv))
     model = save_with_tokenizer("opt", tmp_path / "model")
     # transformers 4 does not know the class name that transformers 5 saves.
     settings = json.loads((model / "tokenizer_config.json").read_text()) | {
@@ -70,6 +91,7 @@ def test_an_installed_package_runs_init_and_train_on_two_ranks(install, venv, tm
 
     before, after = eval_losses(tmp_path / "project/runs/first")
     assert after < before
+    assert list(venv.glob("lib/*/site-packages/llmft/data/tokenize/chat/chatml.jinja"))
     assert [lock.read_text() for lock in venv.glob("lib/*/site-packages/llmft/requirements.lock")] == [
         (ROOT / "requirements.lock").read_text()
     ]

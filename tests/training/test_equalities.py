@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from transformers.models.codegen import modeling_codegen
 
 from llmft import ConfigError
 from llmft.batches.microbatch import Layout
@@ -18,7 +19,8 @@ from tests.support.reference import load_plain, relative_distance
 SMALL_BUDGET = "device_train_microbatch_tokens=48"
 ON_STOCK_TORCH = torch.__version__ < "2.8"
 # transformers 4's GPT-2 passes no arguments on to its attention.
-PADDED_FAMILIES = {"bloom", "codegen"} | ({"gpt2"} if transformers.__version__ < "5" else set())
+PADDED_FAMILIES = {"bloom"} | ({"gpt2"} if transformers.__version__ < "5" else set())
+PADDED_FAMILIES |= set() if hasattr(modeling_codegen, "ALL_ATTENTION_FUNCTIONS") else {"codegen"}
 
 
 @pytest.mark.parametrize("budget", [48, 2048])
@@ -62,7 +64,7 @@ def test_hybrid_sharding_over_two_nodes_equals_the_plain_loop(saved_model, tmp_p
 
 @pytest.mark.skipif(not ON_STOCK_TORCH, reason="works on this stack")
 def test_hybrid_sharding_is_refused_where_gloo_cannot_average(saved_model, tmp_path):
-    with pytest.raises(ConfigError, match=r"HYBRID_SHARD does not work .*`pip install --no-deps -r"):
+    with pytest.raises(ConfigError, match=r"HYBRID_SHARD does not work .*`llmft-install`"):
         train(job_config(tmp_path, saved_model("llama")), "fsdp_config.sharding_strategy=HYBRID_SHARD", ranks=2)
 
 

@@ -14,11 +14,13 @@ import torch
 import llmft
 from tests.support import ROOT
 from tests.support.jobs import LR, batches_of, export, job_config, token_rows, train
+from tests.support.models import CHATML, save_with_tokenizer
 from tests.support.ranks import run_ranks
 from tests.support.reference import load_plain, plain_steps, relative_distance
 from tests.support.resuming import ProbedRecipe
 from tests.training.test_recipe import focal
 
+PAIRS = [{"prompt": "say", "chosen": "hello please", "rejected": "ab"}]
 PAGE = (ROOT / "docs/extending.md").read_text()
 
 
@@ -46,6 +48,14 @@ def test_an_objective_an_optimizer_and_a_callback_with_state(saved_model, tmp_pa
     assert relative_distance(load_plain(job.folder / "hf").state_dict(), model.state_dict()) < 1e-5
     assert longest > last
     assert f"The longest example had {longest} tokens." in job.output
+
+
+def test_the_pairwise_objective_learns_to_rank(tmp_path):
+    config = job_config(tmp_path, save_with_tokenizer("llama", tmp_path / "model", CHATML), PAIRS)
+
+    job = train(config, "objective={name: my_objective.Hinge, margin: 2}", "max_duration=6ba", "optimizer.lr=0.01")
+
+    assert (job.steps[-1]["reward_accuracy"], job.steps[-1]["loss"] < job.steps[0]["loss"]) == (1, True)
 
 
 def _by_hand(model, steps):

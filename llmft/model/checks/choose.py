@@ -163,5 +163,5 @@ def _refuse_if_required(key: str, switch: Switch, problem: str) -> None:
 def _packed_words(flash_obstacle: str | None) -> str:
     if flash_obstacle is None:
         return "packed, with flash attention"
-    upgrade = f": {compat.way_to_current_stack()}" if flash_obstacle == "on this torch" else ""
+    upgrade = f": {compat.GET_CURRENT_STACK}" if flash_obstacle == "on this torch" else ""
     return f"packed (no variable-length flash attention {flash_obstacle}{upgrade})"

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from llmft.config.schema import JSON_SCHEMA
-from llmft.runtime import ConfigError
+from llmft.runtime import ConfigError, explained
 
 _STARTER = Path(__file__).parents[1] / "starter"
 _FILES = ("train.yaml", "data/train.jsonl", "data/eval.jsonl")
@@ -23,11 +23,9 @@ def run(arguments: argparse.Namespace) -> int:
     for name in files:
         if (folder / name).exists():
             raise ConfigError(f"{folder / name} exists already and would be overwritten; name another folder.")
-    try:
+    with explained(f"cannot write to {folder}", "name another folder", OSError):
         (folder / "data").mkdir(parents=True, exist_ok=True)
         for name, content in files.items():
             (folder / name).write_bytes(content)
-    except OSError as error:
-        raise ConfigError(f"cannot write to {folder} ({error.strerror}); name another folder.") from None
     print(f"Wrote train.yaml and sample data. To train:\n  cd {shlex.quote(str(folder))}\n  llmft train train.yaml")
     return 0

@@ -15,7 +15,7 @@ from llmft.config.load import read_yaml
 from llmft.launch import hosts, mcli, slurm
 from llmft.launch.connection import ssh_command
 from llmft.launch.job_files import job_name, refuse_secrets, write_job_file
-from llmft.runtime import ConfigError, listed
+from llmft.runtime import ConfigError, explained, listed
 
 _RESTARTS, _USUAL_GPUS_A_NODE = 2, 8
 # Option: the ways of launching that use it.
@@ -80,10 +80,8 @@ def _on_hosts(arguments: argparse.Namespace, config: Config) -> int:
         raise ConfigError("--hosts: write names as ssh takes them, with commas between, such as a,b or me@10.0.0.2.")
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ConfigError(f"--hosts: {repeated[0]} stands twice; name each host once, and give its ranks with -n.")
-    try:
+    with explained("--ssh: cannot be read", "write a command, such as 'ssh -p 2222'"):
         ssh = shlex.split(arguments.ssh or "ssh")
-    except ValueError as error:
-        raise ConfigError(f"--ssh: {str(error).lower()}; write a command, such as 'ssh -p 2222'.") from None
     # The config must read the same values on the hosts as here.
     read = re.findall(r"oc\.env:\W*(\w+)", f"{_as_written(arguments.config)} {arguments.overrides}")
     variables = hosts.variables_to_pass([*read, *(arguments.env or [])])

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from llmft.runtime import ConfigError, first_line, listed, nearest
+from llmft.runtime import ConfigError, explained, first_line, listed, nearest
 
 
 def resolve(name: str, key: str, built_ins: Mapping[str, Any] | None = None, base: type | None = None) -> Any:
@@ -23,12 +23,9 @@ def resolve(name: str, key: str, built_ins: Mapping[str, Any] | None = None, bas
         )
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    try:
+    fix = "install its module or put it in the working directory"
+    with explained(f"{key}: cannot import {name}", fix, (ImportError, AttributeError, ValueError)):
         found = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ConfigError(
-            f"{key}: cannot import {name} ({first_line(error)}); install its module or put it in the working directory."
-        ) from None
     if base is not None and not (isinstance(found, type) and issubclass(found, base)):
         raise ConfigError(f"{key}: {name} is not a subclass of {base.__name__}; name one that is.")
     if not callable(found):

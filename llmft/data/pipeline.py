@@ -25,7 +25,7 @@ from llmft.data.tokenize.loading import whole_tokenizer
 from llmft.data.tokenize.samples import SampleMaker
 from llmft.data.tokenize.summary import Summary
 from llmft.data.workers import map_in_order
-from llmft.runtime import ConfigError
+from llmft.runtime import ConfigError, explained
 from llmft.runtime.cache import cache_folder
 
 _CHUNK_BYTES = 2**18
@@ -98,11 +98,8 @@ def _contents(files: list[Path]) -> list[tuple[str, str]]:
     """Not their times, which a copy keeps and a quick edit may too. Messages in the cache name the paths."""
     contents = []
     for path in files:
-        try:
-            with path.open("rb") as file:
-                contents.append((str(path), hashlib.file_digest(file, "sha256").hexdigest()))
-        except OSError as error:
-            raise ConfigError(f"{path}: cannot be read ({error.strerror}); check its permissions.") from None
+        with explained(f"{path}: cannot be read", "check its permissions", OSError), path.open("rb") as file:
+            contents.append((str(path), hashlib.file_digest(file, "sha256").hexdigest()))
     return contents
 
 

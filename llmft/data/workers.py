@@ -4,8 +4,6 @@ import itertools
 import multiprocessing
 import os
 import signal
-import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -13,6 +11,7 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
 from llmft.runtime import ConfigError, RunError
+from llmft.runtime.lifetime import end_with_parent
 from llmft.runtime.signals import STOP_SIGNALS
 
 Item = TypeVar("Item")
@@ -59,14 +58,8 @@ def _start(function: Callable[[Any], Any], parent: int) -> None:
     vars(multiprocessing.current_process())["task"] = function
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
-
-    def end_with_parent() -> None:
-        # An orphan would hold the cache's lock.
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os._exit(1)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    # An orphan would hold the cache's lock.
+    end_with_parent(parent)
 
 
 def _call(item: Any) -> Any:

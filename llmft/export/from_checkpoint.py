@@ -25,8 +25,9 @@ from llmft.model.loading.ties import tie
 from llmft.model.loading.weights import empty_model
 from llmft.model.lora.adapter import adapter_of
 from llmft.model.lora.merging import merged_weight
-from llmft.runtime import ConfigError, first_line, muted, say, scratch_folder
+from llmft.runtime import ConfigError, explained, muted, say
 from llmft.runtime.hub import loading_errors
+from llmft.runtime.scratch import scratch_folder
 from llmft.storage.folders import copy_files
 
 
@@ -148,13 +149,11 @@ def _structure(checkpoint: Checkpoint, files: Path, trust_remote_code: bool) -> 
         raise ConfigError(
             f"{checkpoint} brings the model's own code in {MODEL_FILES}/; read it, then add --trust-remote-code."
         )
-    try:
-        with muted("transformers"):
-            architecture = AutoConfig.from_pretrained(files, trust_remote_code=trust_remote_code)
-            # A config can name kernels on the hub, which are code too.
-            return empty_model(architecture, stored_kind(checkpoint), trust_remote_code, attn_implementation="eager")
-    except (ValueError, KeyError, TypeError) as error:
-        raise ConfigError(
-            f"cannot build the model of {checkpoint} ({first_line(error)}); "
-            f"use transformers {checkpoint.state['versions']['transformers']}, which saved it."
-        ) from error
+    fix = f"use transformers {checkpoint.state['versions']['transformers']}, which saved it"
+    with (
+        explained(f"cannot build the model of {checkpoint}", fix, (ValueError, KeyError, TypeError)),
+        muted("transformers"),
+    ):
+        architecture = AutoConfig.from_pretrained(files, trust_remote_code=trust_remote_code)
+        # A config can name kernels on the hub, which are code too.
+        return empty_model(architecture, stored_kind(checkpoint), trust_remote_code, attn_implementation="eager")

@@ -23,8 +23,9 @@ from llmft.model.loading.architecture import SOURCE_KEY, load_architecture, with
 from llmft.model.loading.source_files import files_like, mapped_tensors, usual_dtype, weight_files
 from llmft.model.loading.towers import names_in_the_whole_model
 from llmft.model.lora.adapter import adapter_of
-from llmft.runtime import muted, scratch_folder
+from llmft.runtime import muted
 from llmft.runtime.hub import loading_errors
+from llmft.runtime.scratch import scratch_folder
 from llmft.storage.folders import copy_files, files_in
 
 GENERATION = "generation_config.json"

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from llmft.export.settings_files import carry_changes, editing
 from llmft.model.loading.source_files import files_like
-from llmft.runtime import scratch_folder
+from llmft.runtime.scratch import scratch_folder
 from llmft.storage.folders import copy_files, files_in
 
 _SETTINGS, _SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"

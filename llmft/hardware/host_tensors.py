@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 
 from llmft.config.units import shown
-from llmft.runtime import ConfigError, RunError, scratch_folder
+from llmft.runtime import RunError, explained
+from llmft.runtime.scratch import scratch_folder
 
 Zeros = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 
@@ -49,28 +50,22 @@ def pinned_zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 
 def zeros_in_files(path: str) -> Zeros:
     """The files are this process's own, and go when it ends."""
-    try:
+    with explained(f"fsdp_config.offload_path: cannot write to {path}", "name a folder on a local disk", OSError):
         Path(path).mkdir(parents=True, exist_ok=True)
         return zeros_in_folder(scratch_folder(Path(path).resolve()))
-    except OSError as error:
-        raise ConfigError(
-            f"fsdp_config.offload_path: cannot write to {path} ({error.strerror}); name a folder on a local disk."
-        ) from None
 
 
 def zeros_in_folder(folder: Path) -> Zeros:
     def zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         if not (count := math.prod(shape)):
             return torch.zeros(tuple(shape), dtype=dtype, device="cpu")
-        try:
-            with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-                # Now, since a write to a mapped page that a full disk has no room for kills the process.
-                os.posix_fallocate(file.fileno(), 0, count * dtype.itemsize)
-        except OSError as error:
-            raise RunError(
-                f"fsdp_config.offload_path: cannot add {shown(count * dtype.itemsize)} to {folder.parent} "
-                f"({error.strerror}); make room there, or name another folder."
-            ) from None
+        failure = f"fsdp_config.offload_path: cannot add {shown(count * dtype.itemsize)} to {folder.parent}"
+        with (
+            explained(failure, "make room there, or name another folder", OSError, RunError),
+            tempfile.NamedTemporaryFile(dir=folder, delete=False) as file,
+        ):
+            # Now, since a write to a mapped page that a full disk has no room for kills the process.
+            os.posix_fallocate(file.fileno(), 0, count * dtype.itemsize)
         return torch.from_file(file.name, shared=True, size=count, dtype=dtype, device="cpu").view(tuple(shape))
 
     return zeros

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from llmft.config import Config
-from llmft.runtime import ConfigError
+from llmft.runtime import ConfigError, explained
 from llmft.runtime.redaction import SHORTEST_SECRET, is_secret, looks_secret
 
 MARK = "# Written by `llmft launch`, which replaces this file while this line is in it."
@@ -19,14 +19,10 @@ def job_name(config: Config) -> str:
 
 
 def write_job_file(path: Path, text: str) -> None:
-    try:
+    with explained(f"cannot write {path}", "launch from a folder that you can write to", OSError):
         if path.exists() and MARK.encode() not in path.read_bytes():
             raise ConfigError(f"{path} is not llmft's own and would be overwritten; move it, or set another run_name.")
         path.write_text(text, encoding="utf-8", errors="surrogateescape")
-    except OSError as error:
-        raise ConfigError(
-            f"cannot write {path} ({error.strerror}); launch from a folder that you can write to."
-        ) from None
 
 
 def refuse_secrets(values: Mapping[str, Any], config: Config) -> None:

@@ -21,7 +21,7 @@ from llmft.config import Config
 from llmft.config.dump import dump_config, flattened
 from llmft.parallel import ranks
 from llmft.parallel.interfaces import address_towards, use_for_gloo
-from llmft.runtime import ConfigError, RunError, first_line, listed
+from llmft.runtime import ConfigError, RunError, explained, listed
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "mosaicml", "mosaicml-streaming", "peft", "numpy")
 # A node may keep its files where it likes. The data is compared later, by its content.
@@ -101,12 +101,9 @@ def _open_store(rank: int, seconds: int) -> Any:
             f"{_name(0)} has not answered at {address} port {port} within {seconds} s; "
             "check that it has started and that the port is open, or raise dist_timeout."
         )
-    try:
+    failure = f"MASTER_PORT: the nodes cannot meet at {address} port {port}"
+    with explained(failure, "use another port", RuntimeError, RunError):
         store = _store_at(address, port, serves, datetime.timedelta(seconds=seconds))
-    except RuntimeError as error:
-        raise RunError(
-            f"MASTER_PORT: the nodes cannot meet at {address} port {port} ({first_line(error)}); use another port."
-        ) from None
     return dist.PrefixStore(f"llmft{store.add(f'llmft-calls{rank}', 1)}", store)
 
 

@@ -25,7 +25,8 @@ from llmft.config.run_files import (
 from llmft.export.folder import ExportFolder
 from llmft.run.identity import Identity
 from llmft.run.records import read_records
-from llmft.runtime import ConfigError, RunError, redacted, scratch_folder
+from llmft.runtime import ConfigError, RunError, redacted
+from llmft.runtime.scratch import scratch_folder
 from llmft.storage import open_storage
 from llmft.storage.folders import LocalStorage, SharedFolder, storage_errors
 from llmft.storage.lock import lock_folder

@@ -8,7 +8,8 @@ from llmft.checkpoint.manifest import saved_steps
 from llmft.export.folder import ADAPTER_MARK, ADAPTER_WEIGHTS, MODEL_MARK, ExportFolder
 from llmft.export.from_checkpoint import export_checkpoint
 from llmft.run.folder import RunFolder
-from llmft.runtime import ConfigError, scratch_folder
+from llmft.runtime import ConfigError
+from llmft.runtime.scratch import scratch_folder
 from llmft.storage import open_storage
 from llmft.storage.folders import LocalStorage, Storage, storage_errors
 

@@ -1,7 +1,9 @@
 """The errors that need no traceback, and helpers that word them."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from llmft.runtime.redaction import redacted
 
@@ -42,6 +44,18 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to stand inside one of our messages."""
     lines = redacted(str(error)).strip().splitlines()
     return lines[0].strip()[:300].rstrip(".") if lines else type(error).__name__
+
+
+@contextlib.contextmanager
+def explained(failure: str, fix: str, causes: Any = Exception, kind: type[Exception] = ConfigError) -> Iterator[None]:
+    """Words a library's error as `failure (cause); fix.` Most libraries' errors share no narrower base class."""
+    try:
+        yield
+    except (_Explained, MemoryError):
+        raise
+    except causes as error:
+        cause = getattr(error, "strerror", None) or first_line(error.__cause__ or error)
+        raise kind(f"{failure} ({cause}); {fix}.") from error
 
 
 def disk_problem(error: BaseException | None) -> str | None:

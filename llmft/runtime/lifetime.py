@@ -37,13 +37,16 @@ def end_with_launcher() -> None:
     launcher = os.getppid()
     if launcher == 1 and not re.search("composer|llmft", " ".join(psutil.Process(1).cmdline())):
         os._exit(STOPPED)
+    end_with_parent(launcher)
 
+
+def end_with_parent(parent: int) -> None:
     def watch() -> None:
-        while os.getppid() == launcher:
+        while os.getppid() == parent:
             time.sleep(0.2)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    threading.Thread(target=watch, name="launcher watch", daemon=True).start()
+    threading.Thread(target=watch, name="parent watch", daemon=True).start()
 
 
 def is_lost_contact(error: BaseException) -> bool:

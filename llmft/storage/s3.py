@@ -14,7 +14,8 @@ import botocore.exceptions
 import tenacity
 from composer.utils import S3ObjectStore
 
-from llmft.runtime import first_line, scratch_folder
+from llmft.runtime import first_line
+from llmft.runtime.scratch import scratch_folder
 from llmft.storage.folders import Storage, files_in
 
 Result = TypeVar("Result")

@@ -16,9 +16,11 @@ from llmft.config import Config, checked
 from llmft.config.components import check_arguments, instantiate, resolve
 from llmft.config.types import Count, Natural
 from llmft.runtime import ConfigError, listed, say
-from llmft.training.algorithms import GradientClipping
-from llmft.training.loggers import MLflow, TensorBoard, WandB
+from llmft.training.algorithms.gradient_clipping import GradientClipping
+from llmft.training.loggers.mlflow import MLflow
+from llmft.training.loggers.tensorboard import TensorBoard
 from llmft.training.loggers.tracker import Place, Tracker
+from llmft.training.loggers.wandb import WandB
 
 _ALGORITHMS: dict[str, type] = {"gradient_clipping": GradientClipping}
 _MONITORS: dict[str, type] = {

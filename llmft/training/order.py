@@ -2,14 +2,17 @@
 
 from composer import Algorithm, Callback
 
-from llmft.training.algorithms import AutoMicrobatching, LearningRate, LossScaling, StepSeed
+from llmft.training.algorithms.auto_microbatching import AutoMicrobatching
+from llmft.training.algorithms.learning_rate import LearningRate
+from llmft.training.algorithms.loss_scaling import LossScaling
+from llmft.training.algorithms.step_seed import StepSeed
 from llmft.training.callbacks.best import Best
 from llmft.training.callbacks.checkpoints import Checkpoints
 from llmft.training.callbacks.export import Export, ExportBest
 from llmft.training.callbacks.metrics import MetricsRecorder
 from llmft.training.callbacks.progress import Progress
 from llmft.training.callbacks.samples import Samples
-from llmft.training.loggers import Relay
+from llmft.training.loggers.relay import Relay
 
 _ORDER = [
     StepSeed,

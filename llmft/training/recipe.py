@@ -53,14 +53,18 @@ from llmft.sharding.journal import Journal
 from llmft.sharding.plan import FSDPPlan, build_fsdp_plan
 from llmft.sharding.prefetch import prefetch_in_running_order
 from llmft.training import extensions
-from llmft.training.algorithms import AutoMicrobatching, LearningRate, LossScaling, StepSeed
+from llmft.training.algorithms.auto_microbatching import AutoMicrobatching
+from llmft.training.algorithms.learning_rate import LearningRate
+from llmft.training.algorithms.loss_scaling import LossScaling
+from llmft.training.algorithms.step_seed import StepSeed
 from llmft.training.blueprint import Blueprint
 from llmft.training.callbacks.intervals import EvaluationSchedule, Interval
 from llmft.training.callbacks.metrics import MetricsRecorder
 from llmft.training.callbacks.progress import Progress
 from llmft.training.callbacks.samples import Samples
 from llmft.training.data_spec import build_data_spec
-from llmft.training.loggers import Place, Relay, saved_run_ids
+from llmft.training.loggers.relay import Relay, saved_run_ids
+from llmft.training.loggers.tracker import Place
 from llmft.training.order import in_order
 from llmft.training.outputs import Outputs, result_of
 from llmft.training.trainer import Trainer

@@ -18,7 +18,7 @@ from llmft.parallel import ranks
 from llmft.parallel.dims import ParallelDims
 from llmft.runtime import RunError
 from llmft.runtime.errors import Retry
-from llmft.training.algorithms import AutoMicrobatching
+from llmft.training.algorithms.auto_microbatching import AutoMicrobatching
 
 Result = TypeVar("Result")
 

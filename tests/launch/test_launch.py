@@ -183,7 +183,7 @@ def test_a_secret_in_the_yaml_is_not_copied_into_a_run_file(launch):
         ([*HOSTS, "--nodes", "2"], "--nodes: it has an effect only with --slurm or --mcli"),
         ([*HOSTS, "-n", "0"], "use 1 or more"),
         ([*HOSTS, "--env", "NOT_SET=1"], "--env NOT_SET: export"),
-        ([*HOSTS, "--ssh", "ssh 'x"], "--ssh: no closing quotation"),
+        ([*HOSTS, "--ssh", "ssh 'x"], "No closing quotation"),
         ([*HOSTS, "--max-restarts", "1", "autoresume=false"], "a restart cannot resume"),
         ([*SLURM, "--sbatch", "time=5"], "no time to train"),
         ([*SLURM, "--sbatch", "time=0-0:6"], "no time to train"),

@@ -70,7 +70,7 @@ def test_a_monitor_that_no_logger_hears_is_announced(saved_model, tmp_path):
         ("algorithms={alibi: {}}", "has not been tested on packed batches"),
         ("callbacks={early_stopper: {}}", "use early_stopping"),
         ("callbacks={composer.loggers.InMemoryLogger: {}}", "move it to loggers"),
-        ("callbacks={speed_monitor: {window_size: 0}}", r"speed_monitor\.window_size: .* whole number from 1"),
+        ("callbacks={speed_monitor: {window_size: 0}}", r"speed_monitor\.window_size: .* whole number above 0"),
         ("callbacks={speed_monitor: {window: 3}}", r"speed_monitor\.window"),
     ],
 )

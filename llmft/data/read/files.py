@@ -11,7 +11,7 @@ from llmft.data.read.parquet import read_parquet
 from llmft.data.read.plain_text import read_plain_text
 from llmft.data.read.tables import read_table
 from llmft.data.read.workbooks import read_workbook
-from llmft.runtime import ConfigError, first_line
+from llmft.runtime import explained
 
 READERS = {
     ".jsonl": read_json,
@@ -30,15 +30,8 @@ _DAMAGE = (OSError, EOFError, ValueError, KeyError, SyntaxError, lzma.LZMAError,
 
 
 def read_records(file: Path, reading: Reading) -> Records:
-    try:
+    with explained(f"{file}: cannot be read", "check that it is whole, and what its name says", _DAMAGE):
         yield from READERS.get(kind_of(file), read_json)(file, reading)
-    except ConfigError:
-        raise
-    except _DAMAGE as error:
-        cause = getattr(error, "strerror", None) or first_line(error)
-        raise ConfigError(
-            f"{file}: cannot be read ({cause}); check that it is whole, and what its name says."
-        ) from None
 
 
 def kind_of(file: Path) -> str:

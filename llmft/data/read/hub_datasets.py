@@ -7,7 +7,7 @@ from typing import Any
 
 from llmft.config import DatasetConfig
 from llmft.data.read.parquet import as_written
-from llmft.runtime import ConfigError, first_line, listed
+from llmft.runtime import ConfigError, explained, listed
 
 _SAVED_TO_DISK = ("dataset_dict.json", "state.json")
 
@@ -60,15 +60,6 @@ def _records(rows: Any, key: str, name: str) -> Iterator[tuple[str, dict[str, An
             yield f"{name} row {number}", {column: as_written(value) for column, value in row.items()}
 
 
-@contextlib.contextmanager
-def _loading(key: str, name: str) -> Iterator[None]:
-    try:
-        yield
-    except (ConfigError, MemoryError):
-        raise
-    # The hub's client, pyarrow and the library's own errors share no narrower base class.
-    except Exception as error:
-        raise ConfigError(
-            f"{key}.hf_name: cannot load {name} ({first_line(error.__cause__ or error)}); check the name, split and "
-            "hf_kwargs, the network and, for a gated dataset, HF_TOKEN. Name your own files in path."
-        ) from None
+def _loading(key: str, name: str) -> contextlib.AbstractContextManager[None]:
+    fix = "check the name, split and hf_kwargs, the network and, for a gated dataset, HF_TOKEN"
+    return explained(f"{key}.hf_name: cannot load {name}", f"{fix}. Name your own files in path")

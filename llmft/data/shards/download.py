@@ -13,8 +13,8 @@ from streaming.base.hashing import get_hash
 from streaming.base.storage import CloudDownloader
 
 from llmft.data.shards.local_folder import UNCHECKED
-from llmft.runtime import scratch_folder
 from llmft.runtime.cache import locked
+from llmft.runtime.scratch import scratch_folder
 
 _DOWNLOAD_TRIES = 6
 

@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from llmft.runtime import ConfigError
+from llmft.runtime import explained
 from llmft.runtime.cache import cache_folder
 
 INDEX = "index.json"
@@ -20,7 +20,7 @@ _CLAIM = ".llmft-cache"
 def claim_cache(key: str, index: bytes, source: str, cache: str | None) -> Path:
     """A folder that no other job is using, with this index. Two jobs would evict each other's shards."""
     first = Path(cache) if cache else cache_folder("shards") / hashlib.sha256(source.encode()).hexdigest()[:16]
-    try:
+    with explained(f"{key}.local: cannot write to {first}", "name another folder", OSError):
         for folder in itertools.chain([first], (first / f".job-{number}" for number in itertools.count(2))):
             folder.mkdir(parents=True, exist_ok=True)
             # Shards that we did not fetch may be someone's only copy, and must not be evicted.
@@ -37,8 +37,6 @@ def claim_cache(key: str, index: bytes, source: str, cache: str | None) -> Path:
         (folder / _CLAIM).write_text(now)
         (folder / f"{INDEX}.tmp").write_bytes(index)
         (folder / f"{INDEX}.tmp").replace(folder / INDEX)
-    except OSError as error:
-        raise ConfigError(f"{key}.local: cannot write to {first} ({error.strerror}); name another folder.") from None
     return folder.resolve()
 
 

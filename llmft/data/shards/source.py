@@ -23,7 +23,7 @@ from llmft.data.shards.other_writers import row_of_sample
 from llmft.data.tokenize.samples import BadRowError, SampleMaker
 from llmft.data.tokenize.summary import Summary
 from llmft.parallel import ranks
-from llmft.runtime import ConfigError, RunError, first_line
+from llmft.runtime import ConfigError, RunError, explained
 
 _ROWS_CHECKED_AT_THE_START = 32
 _DOWNLOADS_AT_ONCE = 2
@@ -43,21 +43,13 @@ class Shards:
         if self._cache and Path(self._cache).resolve() == Path(self._source).resolve():
             self._cache = None
         self._source_key = f"{self.key}.{'remote' if config.remote else 'local'}"
-        try:
+        fix = "name a folder of MDS shards, and check split and the credentials"
+        with explained(f"{self._source_key}: cannot read its {INDEX}", fix):
             self._index = fetch(self._source, INDEX)
             index = json.loads(self._index)
             self.sizes = [int(shard["samples"]) for shard in index["shards"]]
             files = [shard_files(shard) for shard in index["shards"]]
             self._check(index, [file["basename"] for pair in files for file in pair])
-        except ConfigError:
-            raise
-        # Each cloud's client has errors of its own.
-        except Exception as error:
-            cause = getattr(error, "strerror", None) or first_line(error)
-            raise ConfigError(
-                f"{self._source_key}: cannot read its {INDEX} ({cause}); "
-                "name a folder of MDS shards, and check split and the credentials."
-            ) from None
         if "://" not in self._source:
             self._require_whole(files)
         self._firsts = list(itertools.accumulate(self.sizes, initial=0))
@@ -144,12 +136,9 @@ class Shards:
 
     def _sample(self, row: int) -> dict[str, Any]:
         shard = self._shard_of(row)
-        try:
+        fix = "mend that and run the same command again"
+        with explained(f"{self._source_key}: cannot read shard {shard}", fix, kind=RunError):
             return self._files.row(shard, row - self._firsts[shard])
-        # A damaged shard can raise anything.
-        except Exception as error:
-            cause, fix = first_line(error), "mend that and run the same command again"
-            raise RunError(f"{self._source_key}: cannot read shard {shard} ({cause}); {fix}.") from None
 
     def _check(self, index: dict[str, Any], names: list[str]) -> None:
         if not sum(self.sizes):

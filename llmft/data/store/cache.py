@@ -16,8 +16,9 @@ import xxhash
 
 from llmft.data.store.dataset import ENTRY, TOKEN, Dataset, fingerprint_of
 from llmft.data.tokenize.summary import Summary
-from llmft.runtime import RunError, scratch_folder
+from llmft.runtime import RunError, explained
 from llmft.runtime.cache import cache_folder, has_expired, locked
+from llmft.runtime.scratch import scratch_folder
 
 _NOTES, _CHECKSUM = "summary.json", "checksum"
 TOKENS, ENTRIES = "tokens.bin", "entries.bin"
@@ -29,7 +30,8 @@ Piece = tuple[bytes, bytes, Summary]
 def cached(key: str, make: Callable[[], Iterable[Piece]]) -> Dataset:
     """`key` must change with anything that `make` depends on. Of jobs that come together, one makes it."""
     folder = cache_folder("tokens") / key
-    try:
+    fix = "make room there, or set LLMFT_CACHE"
+    with explained(f"cannot keep the tokens in {folder.parent}", fix, OSError, RunError):
         # First without the lock, so that the ranks check it side by side.
         if not _is_whole(folder):
             with locked(folder.with_suffix(".lock")):
@@ -42,10 +44,6 @@ def cached(key: str, make: Callable[[], Iterable[Piece]]) -> Dataset:
         notes = json.loads((folder / _NOTES).read_bytes())
         entries = np.fromfile(folder / ENTRIES, ENTRY)
         tokens = np.memmap(folder / TOKENS, TOKEN, "r") if len(entries) else np.empty(0, TOKEN)
-    except OSError as error:
-        raise RunError(
-            f"cannot keep the tokens in {folder.parent} ({error.strerror}); make room there, or set LLMFT_CACHE."
-        ) from None
     for message in notes["warnings"]:
         warnings.warn(message, stacklevel=1)
     return Dataset.of_arrays(tokens, entries, Summary.from_json(notes["account"]), notes["fingerprint"])

@@ -13,7 +13,7 @@ from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase, Pre
 
 from llmft.config.schema import OWN_TEMPLATE, Config
 from llmft.data.tokenize.chat.template import ARGUMENTS, unread_argument
-from llmft.runtime import ConfigError, muted
+from llmft.runtime import ConfigError, explained, muted
 from llmft.runtime.hub import loading_errors
 
 _OWN_TEMPLATES_TOKENS = ("<|im_start|>", "<|im_end|>")
@@ -158,9 +158,5 @@ def _add_tokens(tokenizer: Any, tokens: list[AddedToken]) -> None:
 
 
 def _read_template(setting: str) -> str:
-    try:
+    with explained(f"tokenizer.chat_template: cannot read {setting}", "name a UTF-8 .jinja file"):
         return Path(setting).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise ConfigError(
-            f"tokenizer.chat_template: cannot read {setting} ({error}); name a UTF-8 .jinja file."
-        ) from None

@@ -15,8 +15,8 @@ import torch
 
 from llmft.model.checks.probe import Probe
 from llmft.parallel import ranks
-from llmft.runtime import scratch_folder
 from llmft.runtime.cache import cache_folder, has_expired
+from llmft.runtime.scratch import scratch_folder
 
 
 @contextlib.contextmanager

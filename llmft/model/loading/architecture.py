@@ -7,7 +7,7 @@ from transformers import AutoConfig, PretrainedConfig
 
 from llmft.config import ModelConfig
 from llmft.kinds import CAUSAL, Kind
-from llmft.runtime import ConfigError, compat, first_line, muted, nearest
+from llmft.runtime import ConfigError, compat, explained, muted, nearest
 from llmft.runtime.hub import loading_errors
 
 SOURCE_KEY = "model.pretrained_model_name_or_path"
@@ -59,11 +59,8 @@ def _overridden(architecture: PretrainedConfig, config: ModelConfig) -> Pretrain
     # Built anew from the file's values: setting attributes would leave derived ones, such as head_dim, stale.
     stored, _ = type(architecture).get_config_dict(config.pretrained_model_name_or_path, revision=config.revision)
     merged = with_overrides(stored, config.config_overrides, architecture)
-    try:
+    with explained("model.config_overrides: transformers refuses them", "mend or remove the override"):
         rebuilt = type(architecture).from_dict(merged)
-    except Exception as error:
-        cause = first_line(error.__cause__ or error)
-        raise ConfigError(f"model.config_overrides: {cause}; mend or remove the override.") from error
     rebuilt.name_or_path = architecture.name_or_path
     return rebuilt
 

@@ -16,7 +16,7 @@ from llmft.inference.answers import answer, text_of
 from llmft.kinds import Kind
 from llmft.parallel import ranks
 from llmft.run.folder import RunFolder
-from llmft.runtime import ConfigError, first_line
+from llmft.runtime import ConfigError, explained
 from llmft.sharding.apply import reshard
 
 
@@ -87,12 +87,9 @@ class Samples(Callback):
 
     def _answer(self, model: Any, prompt: list[int], device: torch.device) -> str:
         room = self._max_seq_len - (1 if self._kind.has_encoder else len(prompt))
-        try:
+        causes = AttributeError, LookupError, NotImplementedError, TypeError, ValueError
+        with explained(f"samples: {type(model.model).__name__} cannot generate", "set samples=null", causes):
             return self._text(answer(model, prompt, device, min(self._max_new_tokens, room), self._stop_token_ids))
-        except (AttributeError, LookupError, NotImplementedError, TypeError, ValueError) as error:
-            raise ConfigError(
-                f"samples: {type(model.model).__name__} cannot generate ({first_line(error)}); set samples=null."
-            ) from error
 
     def _text(self, ids: list[int]) -> str:
         return text_of(self._tokenizer, ids)

@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from composer.loggers import LoggerDestination
 
 from llmft.config import Config
-from llmft.runtime import ConfigError, first_line
+from llmft.runtime import ConfigError, explained
 
 
 @dataclass(frozen=True)
@@ -49,15 +49,8 @@ class Tracker(LoggerDestination):
             )
         return place.folder.absolute() / self.name
 
-    @contextlib.contextmanager
-    def starting(self, fix: str) -> Iterator[None]:
-        """The tools raise errors of many kinds."""
-        try:
-            yield
-        except ConfigError:
-            raise
-        except Exception as error:
-            raise ConfigError(f"loggers.{self.name}: cannot start ({first_line(error)}); {fix}.") from None
+    def starting(self, fix: str) -> contextlib.AbstractContextManager[None]:
+        return explained(f"loggers.{self.name}: cannot start", fix)
 
 
 def numbers_of(metrics: Mapping[str, Any]) -> dict[str, float]:

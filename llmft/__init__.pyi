@@ -11,8 +11,8 @@ from .runtime.errors import ConfigError as ConfigError
 from .sharding.apply import apply_fsdp_plan as apply_fsdp_plan
 from .sharding.plan import FSDPPlan as FSDPPlan
 from .sharding.plan import build_fsdp_plan as build_fsdp_plan
-from .training.algorithms import GradientClipping as GradientClipping
-from .training.algorithms import LearningRate as LearningRate
+from .training.algorithms.gradient_clipping import GradientClipping as GradientClipping
+from .training.algorithms.learning_rate import LearningRate as LearningRate
 from .training.callbacks.hand_built import Checkpointer as Checkpointer
 from .training.main import main as main
 from .training.recipe import Recipe as Recipe

@@ -46,6 +46,23 @@ def pytest_unconfigure():
     shutil.rmtree(os.environ["LLMFT_CACHE"], ignore_errors=True)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Marks as `quick` what has no other tier, and picks the cases that a `sweep` or `slow` mark names."""
+    wanted, picked = set(), set()
+    for item in items:
+        marks = [mark for mark in item.iter_markers() if mark.name in ("ci", "sweep", "slow")]
+        if not marks:
+            item.add_marker("quick")
+        for tier, case in (pair for mark in marks for pair in mark.kwargs.items()):
+            wanted.add(pick := (item.function, tier, case))
+            if pick not in picked and case in item.callspec.id:
+                picked.add(pick)
+                item.add_marker(tier)
+    if wanted - picked and not any("::" in argument for argument in config.args):
+        raise pytest.UsageError(f"these marks name no case of their test: {wanted - picked}")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

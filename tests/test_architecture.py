@@ -91,6 +91,7 @@ class ChecksCompilerInputs(llmft.Recipe):
         assert symbolic == []
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="the stock stack is not tuned")
 def test_a_sharded_blocks_settings_are_constants_to_the_compiler(saved_model, tmp_path):
     config = job_config(tmp_path, saved_model("llama"))

@@ -28,6 +28,7 @@ def zero_the_middle(path):
     path.write_bytes(content)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["tokens.bin", "entries.bin"])
 def test_a_token_cache_that_was_damaged_in_place_is_built_again(name, config, tmp_path):
     unbroken, variables = train(config, f"save_folder={tmp_path / 'unbroken'}"), {"LLMFT_CACHE": tmp_path / "cache"}
@@ -40,6 +41,7 @@ def test_a_token_cache_that_was_damaged_in_place_is_built_again(name, config, tm
     assert_same_records(train(config, ranks=2, variables=variables).records, unbroken.records)
 
 
+@pytest.mark.sweep
 def test_a_shard_that_went_bad_is_fetched_again_or_else_named(config, tmp_path):
     remote = write_mds(tmp_path / "remote", token_rows(), hashes=["xxh64"])
     config = with_data(config, remote=remote, local=str(tmp_path / "local"))
@@ -53,6 +55,7 @@ def test_a_shard_that_went_bad_is_fetched_again_or_else_named(config, tmp_path):
         train(with_data(config, local=remote), f"save_folder={tmp_path / 'in place'}")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
@@ -72,6 +75,7 @@ def test_a_finished_run_whose_export_is_damaged_exports_again(name, damage, conf
     assert "finished already" in train(config).output
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("content", ["", '{"llmft_format": 1}'])
 def test_whole_checkpoints_make_up_for_a_damaged_status(content, config, tmp_path):
     unbroken = train(config, f"save_folder={tmp_path / 'unbroken'}")

@@ -63,6 +63,7 @@ def truncate(path):
     os.truncate(path, path.stat().st_size // 2)
 
 
+@pytest.mark.sweep(ci="flip")
 @pytest.mark.parametrize("damage", [flip_a_bit, truncate, Path.unlink])
 def test_damage_to_any_file_is_named_and_passed_over(damage, newest):
     files = [path for path in newest.rglob("*") if path.is_file()]
@@ -77,6 +78,7 @@ def test_damage_to_any_file_is_named_and_passed_over(damage, newest):
         path.write_bytes(content)
 
 
+@pytest.mark.ci
 def test_a_run_goes_on_from_the_checkpoint_before_a_damaged_one(config, newest, stopped_run):
     flip_a_bit(newest / "__1_0.distcp")
 
@@ -164,6 +166,7 @@ class FillsTheDisk(ProbedRecipe):
         return super().build_callbacks()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("interval", ["5ba", "500ba"], ids=["in the background", "at the end"])
 def test_a_full_disk_fails_the_save_clearly_and_harms_no_other(interval, config, newest):
     with pytest.raises(
@@ -187,6 +190,7 @@ class DiesInTheSave(ProbedRecipe):
         return super().build_callbacks()
 
 
+@pytest.mark.sweep
 def test_a_save_that_is_cut_short_is_harmless(config, newest):
     with pytest.raises((EOFError, RuntimeError)):
         train(config, "save_num_checkpoints_to_keep=1", ranks=2, recipe=DiesInTheSave)
@@ -206,11 +210,13 @@ class InfiniteLossLM(llmft.CausalLM):
         return outputs["loss"] + (torch.inf if ranks.rank() == 1 else 0)
 
 
+@pytest.mark.ci
 def test_a_non_finite_loss_on_one_rank_never_reaches_the_weights(saved_model, tmp_path):
     with pytest.raises(RunError, match="step 1: the loss is not finite"):
         train(job_config(tmp_path, saved_model("llama")), f"model.name={__name__}.InfiniteLossLM", ranks=2)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("interval", "message"), [("1ba", "so it is not saved"), ("never", "nothing is exported")])
 def test_an_update_that_overflows_is_neither_saved_nor_exported(interval, message, config, newest):
     with pytest.raises(RunError, match=message):
@@ -220,6 +226,7 @@ def test_an_update_that_overflows_is_neither_saved_nor_exported(interval, messag
     assert not list(newest.parents[1].glob("*hf*"))
 
 
+@pytest.mark.sweep
 def test_a_live_job_keeps_others_out_and_a_dead_one_does_not(config, tmp_path):
     hold = "import fcntl, sys; fcntl.lockf(file := open(sys.argv[1], 'a'), fcntl.LOCK_EX); print(flush=True); input()"
     with subprocess.Popen(
@@ -250,6 +257,7 @@ class OnItsOwnDisk(llmft.Recipe):
         super().__init__(config)
 
 
+@pytest.mark.sweep
 def test_a_folder_that_the_nodes_do_not_share_is_caught_at_start_up(config, tmp_path):
     with pytest.raises(ConfigError, match=r"rank 1 on .* does not see rank 0's mine"):
         train(config, "save_folder=mine", ranks=2, ranks_per_node=1, recipe=OnItsOwnDisk)
@@ -270,6 +278,7 @@ class PerRankState(torch.optim.SGD):
             self.state[weight]["mine"] = torch.zeros_like(weight.to_local())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("override", "message"),
     [

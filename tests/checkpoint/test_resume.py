@@ -29,6 +29,7 @@ def unbroken(config, tmp_path):
     )
 
 
+@pytest.mark.sweep(ci="within epochs-adamw-")
 @pytest.mark.parametrize(("optimizer", "tolerance"), [("adamw", 1e-5), ("adamw_8bit", 1e-3)])
 @pytest.mark.parametrize("stops", [(2, 5), (3, 6)], ids=["within epochs", "at their edges"])
 def test_two_then_one_then_three_ranks_equal_the_unbroken_run(optimizer, tolerance, stops, config, unbroken):
@@ -48,6 +49,7 @@ def test_two_then_one_then_three_ranks_equal_the_unbroken_run(optimizer, toleran
     )
 
 
+@pytest.mark.sweep
 def test_8_bit_state_from_one_rank_loads_bit_for_bit_on_two(config):
     config["optimizer"]["name"] = "adamw_8bit"
     first, second = train_until(2, config), train_until(3, config, ranks=2)
@@ -73,6 +75,7 @@ def test_a_resumed_run_equals_the_plain_loop(config, saved_model):
     assert relative_distance(load_plain(job.folder / "hf").state_dict(), plain.state_dict()) < 1e-5
 
 
+@pytest.mark.sweep
 def test_the_sharding_strategy_and_the_microbatch_size_may_change(config, unbroken):
     hybrid = "HYBRID_SHARD" if torch.__version__ >= "2.8" else "FULL_SHARD"
     first = train_until(2, config, f"fsdp_config.sharding_strategy={hybrid}", ranks=4, ranks_per_node=2)
@@ -86,6 +89,7 @@ def test_the_sharding_strategy_and_the_microbatch_size_may_change(config, unbrok
     assert_same_records(third.records, unbroken().records)
 
 
+@pytest.mark.sweep
 def test_a_weight_with_fewer_rows_than_ranks_resumes(config, tmp_path):
     tiny_model("mixtral", num_local_experts=2).save_pretrained(tmp_path / "model")
     settings = [f"model.pretrained_model_name_or_path={tmp_path / 'model'}", "optimizer.name=adamw_8bit"]
@@ -95,6 +99,7 @@ def test_a_weight_with_fewer_rows_than_ranks_resumes(config, tmp_path):
     assert_bit_equal(train_until(4, config, *settings, ranks=3).probe.first, second.probe.last)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw_8bit"])
 def test_with_dropout_the_same_world_size_ends_bit_for_bit(optimizer, config, unbroken, tmp_path):
     tiny_model("gpt2", attn_pdrop=0.1, resid_pdrop=0.1, embd_pdrop=0.1).save_pretrained(tmp_path / "model")
@@ -124,6 +129,7 @@ class HoldsTheSave(ProbedRecipe):
         return [*super().build_callbacks(), Release()]
 
 
+@pytest.mark.sweep
 def test_a_background_save_holds_the_state_of_its_own_step(config, tmp_path):
     train_until(None, config, "save_interval=2ba", "save_num_checkpoints_to_keep=-1", ranks=2, recipe=HoldsTheSave)
     expected = train_until(2, config, f"save_folder={tmp_path / 'other'}", ranks=2).probe.last
@@ -147,12 +153,14 @@ class ShortOfMemory(ProbedRecipe):
         return [*super().build_callbacks(), ExpectCommitted()]
 
 
+@pytest.mark.sweep
 def test_a_save_blocks_where_a_copy_would_not_fit(config):
     job = train_until(None, config, "save_interval=2ba", "max_duration=4ba", ranks=2, recipe=ShortOfMemory)
 
     assert job.checkpoints == ["ba2", "ba4"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("interval", "keep", "steps"),
     [
@@ -207,6 +215,7 @@ class WithMemories(ProbedRecipe):
         self.probe = [(memory.values, whole(memory.total)) for memory in self.memories]
 
 
+@pytest.mark.sweep
 def test_callbacks_get_their_state_back_and_see_each_event_once(config, unbroken):
     train_until(2, config, recipe=WithMemories)
     train_until(3, config, recipe=WithMemories, ranks=2)
@@ -231,6 +240,7 @@ class StopsInEvaluation(ProbedRecipe):
         return [*super().build_callbacks(), Signal()]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("step", [0, 3, 4, 8])
 def test_an_evaluation_that_a_signal_cuts_short_is_made_up_for(step, config, unbroken):
     config["eval_interval"] = "3ba" if step == 3 else "4ba"
@@ -243,6 +253,7 @@ def test_an_evaluation_that_a_signal_cuts_short_is_made_up_for(step, config, unb
     assert (job.folder / "hf/model.safetensors").exists()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_weights_that_a_model_rescales_for_evaluation_are_never_saved(ranks, config, unbroken, tmp_path):
     tiny_model("rwkv").save_pretrained(tmp_path / "model")

@@ -47,6 +47,7 @@ def test_a_stored_checkpoint_exports_the_weights_that_a_resume_loads():
     assert_bit_equal(exported, {name: tensor for name, tensor in loaded.items() if ":" not in name})
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("stored", ["v1-qlora"], indirect=True)
 def test_a_stored_qlora_run_resumes_with_the_weights_that_it_was_training(stored, gpu):
@@ -78,6 +79,7 @@ def test_a_stored_qlora_checkpoint_merges_into_its_decoded_base(stored):
     torch.testing.assert_close(load_plain("merged")(INPUT_IDS).logits, expected, rtol=0, atol=2e-5)
 
 
+@pytest.mark.ci
 @needs_current
 @pytest.mark.parametrize("stored", ["v1-multimodal"], indirect=True)
 def test_a_stored_text_part_exports_whole_with_its_source_and_says_so_without(stored):
@@ -117,6 +119,7 @@ def test_a_stored_run_on_raw_shards_whose_targets_were_right_just_resumes(stored
     assert "Changed" not in job.output
 
 
+@pytest.mark.sweep(ci="2")
 @pytest.mark.parametrize("version", range(1, prepared.FORMAT_VERSION + 1))
 def test_stored_shards_train_as_the_rows_that_they_were_prepared_from(version, tmp_path, monkeypatch):
     source = {1: "v1", 2: "v1-chats"}[version]

@@ -42,6 +42,7 @@ FAMILIES = dict.fromkeys(["quickstart", "lora", "qlora"], "llama") | {
 }
 
 
+@pytest.mark.sweep(ci="llama")
 @pytest.mark.parametrize("path", sorted((ROOT / "yamls").glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_shipped_yaml_trains_a_tiny_model_of_its_family(path, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
@@ -55,6 +56,7 @@ def test_every_shipped_yaml_trains_a_tiny_model_of_its_family(path, tmp_path, mo
     assert job.evaluations[-1]["eval_loss"] < job.evaluations[0]["eval_loss"]
 
 
+@pytest.mark.sweep
 def test_the_main_job_through_composers_launcher(project, tmp_path):
     result = run([*COMPOSER, "-n", "2", "train.py", "yamls/opt.yaml", project[1], f"save_folder={tmp_path / 'run'}"])
 
@@ -72,6 +74,7 @@ def test_the_main_job_through_composers_launcher(project, tmp_path):
     ]
 
 
+@pytest.mark.sweep
 def test_init_then_train_on_two_ranks_with_overrides_intact(project):
     folder, model = project
     result = run([*LLMFT, "train", "-n", "2", "train.yaml", model, "run_name=~ $HOME 'x'"], folder)

@@ -46,6 +46,7 @@ def test_a_cut_answer_says_so_and_a_temperature_samples(job):
     assert generate(job.folder, "--temperature", 50) != generate(job.folder)
 
 
+@pytest.mark.sweep
 def test_an_unfinished_run_answers_from_its_newest_checkpoint_and_not_its_old_export(tmp_path):
     config = talking_config(tmp_path)
     old = generate(train(config, "max_duration=1ba").folder)
@@ -55,6 +56,7 @@ def test_an_unfinished_run_answers_from_its_newest_checkpoint_and_not_its_old_ex
     assert generate(job.folder) == plain_answer(tmp_path / "newest", chat("say ab"), 8) != old
 
 
+@pytest.mark.sweep
 def test_an_adapter_answers_with_its_base_which_may_have_moved(tmp_path):
     job = train(talking_config(tmp_path), *ADAPTER)
     adapter = job.folder / "hf"
@@ -79,6 +81,7 @@ def test_an_adapter_with_a_borrowed_templates_tokens_answers_as_its_merged_model
     assert generate(job.folder / "hf") == generate(job.folder) != ""
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("family", "text"), [("opt", "say ab\n"), ("t5", "say ab")])
 def test_without_a_template_the_prompt_is_as_in_training(family, text, tmp_path):
     job = train(talking_config(tmp_path, family))
@@ -86,6 +89,7 @@ def test_without_a_template_the_prompt_is_as_in_training(family, text, tmp_path)
     assert generate(job.folder) == plain_answer(job.folder / "hf", text, 8, family) != ""
 
 
+@pytest.mark.sweep
 def test_a_masked_model_fills_in_its_masks(tmp_path):
     folder = train(talking_config(tmp_path, "distilbert", [{"text": "say hello please"}] * 7)).folder
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "hf")

@@ -222,6 +222,7 @@ def doubling(first, double):
     return "variables:\n" + "\n".join(lines) + "\n"
 
 
+@pytest.mark.sweep(quick="&a")
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -242,6 +243,7 @@ def test_a_config_past_its_limits_gets_one_message(load, text, message):
         load(text=MINIMAL + text)
 
 
+@pytest.mark.sweep
 def test_an_override_has_the_same_limits(load):
     with pytest.raises(ConfigError, match=r"variables\.a: it is nested more than 32"):
         load("variables.a=" + "[" * 2000 + "]" * 2000)

@@ -77,6 +77,7 @@ class PlainLion(torch.optim.SGD):
             self.state[weight]["average"] = 0.95 * average + 0.05 * weight.grad
 
 
+@pytest.mark.sweep
 def test_their_config_trains_as_it_says_and_each_difference_is_told_once(saved_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()

@@ -55,6 +55,7 @@ def test_no_file_of_a_run_holds_a_secret_under_an_innocent_name(config):
     assert saved["variables"] == {"short": "${oc.env:PIN}"}
 
 
+@pytest.mark.sweep
 def test_a_run_that_was_stored_with_its_secrets_is_the_same_run_and_its_report_hides_them(config):
     folder = train(config, variables=VARIABLES).folder
     in_the_clear = ARGUMENTS | {"hook": "open sesame", "through": "x zq7"}

@@ -31,6 +31,7 @@ def stopped_by_a_bad_row(saved_model, tmp_path):
     return config
 
 
+@pytest.mark.sweep
 def test_a_run_goes_on_without_a_bad_row_in_shards(stopped_by_a_bad_row):
     job = train_until(None, stopped_by_a_bad_row, SKIP)
 
@@ -38,6 +39,7 @@ def test_a_run_goes_on_without_a_bad_row_in_shards(stopped_by_a_bad_row):
     assert [step["examples"] for step in job.steps] == [7, 7, 7, 7, 7, 6, 7]
 
 
+@pytest.mark.sweep
 def test_a_run_goes_on_with_mended_shards_as_if_they_had_been_right(stopped_by_a_bad_row, tmp_path):
     rewrite(tmp_path / "shards", ROWS)
 
@@ -50,6 +52,7 @@ def test_a_run_goes_on_with_mended_shards_as_if_they_had_been_right(stopped_by_a
     assert "finished already" in train(stopped_by_a_bad_row).output
 
 
+@pytest.mark.sweep
 def test_shards_of_equal_sizes_do_not_pass_for_the_same_data(saved_model, tmp_path):
     config = with_data(job_config(tmp_path, saved_model("llama")), local=rewrite(tmp_path / "shards", ROWS))
     index = (tmp_path / "shards/index.json").read_bytes()
@@ -62,6 +65,7 @@ def test_shards_of_equal_sizes_do_not_pass_for_the_same_data(saved_model, tmp_pa
     assert "applied from here on: train_loader.dataset" in train(config, GO_ON).output
 
 
+@pytest.mark.ci
 def test_bad_rows_of_a_file_are_left_out_and_counted(saved_model, tmp_path):
     clean = inspected(job_config(tmp_path, saved_model("llama"), ROWS[:3]))
     config = job_config(tmp_path, saved_model("llama"), [ROWS[0], {"other": 1}, *ROWS[1:3], {"input_ids": [5, 999]}])
@@ -74,6 +78,7 @@ def test_bad_rows_of_a_file_are_left_out_and_counted(saved_model, tmp_path):
         train(job_config(tmp_path, saved_model("llama"), [{"other": 1}]), SKIP)
 
 
+@pytest.mark.sweep
 def test_longer_data_keeps_the_step_and_the_state_and_has_its_own_epochs(saved_model, tmp_path):
     config = resumable_config(tmp_path, saved_model("llama"))
     first = train_until(4, config)
@@ -89,6 +94,7 @@ def test_longer_data_keeps_the_step_and_the_state_and_has_its_own_epochs(saved_m
     assert [record["step"] for record in second.evaluations] == [0, 3, 5, 8]
 
 
+@pytest.mark.sweep
 def test_the_best_loss_is_sought_anew_on_other_evaluation_data(saved_model, tmp_path):
     config = resumable_config(tmp_path, saved_model("llama")) | {"keep_best": True, "eval_interval": "1ba"}
     config["optimizer"]["lr"] = 0.03

@@ -120,6 +120,7 @@ def test_evaluation_rows_that_are_trained_on_get_a_warning(inspect, tmp_path):
         inspect(token_rows(), f"eval_loader.dataset.path={evaluation}")
 
 
+@pytest.mark.sweep
 def test_held_out_rows_are_evaluated_and_never_trained_on_any_world_size(saved_model, tmp_path):
     config = job_config(tmp_path, saved_model("llama")) | {"eval_first": True}
     one, three = (
@@ -138,6 +139,7 @@ def test_held_out_rows_are_evaluated_and_never_trained_on_any_world_size(saved_m
         train(config, "train_loader.dataset.holdout=15")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("family", "spare_rows"), [("llama", 0), ("gpt_neox", 10), ("codegen", 1)])
 def test_a_base_model_borrows_a_template_and_its_tokens(family, spare_rows, tmp_path):
     base, lender = tiny_tokenizer(), tiny_tokenizer(chat_template=TEMPLATES["headers"][0])

@@ -97,6 +97,7 @@ def test_an_edit_that_keeps_the_files_size_and_time_is_seen(read, tmp_path):
     assert read().fingerprint() != before.fingerprint()
 
 
+@pytest.mark.sweep
 def test_each_setting_that_decides_the_tokens_is_seen(read):
     with_new_token = tiny_tokenizer(chat_template=CHATML)
     with_new_token.add_tokens(["say 1"])

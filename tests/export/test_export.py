@@ -23,6 +23,7 @@ def stored_tensors(folder):
     return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
 
 
+@pytest.mark.sweep(quick="gpt2", ci="mixtral")
 @pytest.mark.parametrize("family", ["gpt_neox", "mixtral", "qwen3_moe", "gpt2"])
 def test_a_checkpoint_exports_with_the_hubs_names_and_without_its_source(family, tmp_path):
     tiny_model(family).save_pretrained(tmp_path / "model")

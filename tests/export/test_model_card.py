@@ -3,6 +3,7 @@
 import re
 
 import huggingface_hub
+import pytest
 import yaml
 
 from llmft import load_config
@@ -24,6 +25,7 @@ def card_of(folder, is_adapter=False, **settings):
     return huggingface_hub.ModelCard.load(folder / "README.md")
 
 
+@pytest.mark.ci
 def test_a_runs_card_names_its_base_its_data_and_its_settings(saved_model, tmp_path):
     job = train(job_config(tmp_path, saved_model("llama")), ranks=2)
 

@@ -49,6 +49,7 @@ def test_the_bits_depend_on_the_name_and_the_position_alone(monkeypatch):
     assert not torch.equal(rounding.rounded_without_bias(weight, torch.bfloat16, "b"), first)
 
 
+@pytest.mark.sweep(ci="True")
 @pytest.mark.parametrize("has_adapter", [False, True])
 def test_small_changes_survive_a_bf16_export_with_the_same_bits_by_any_way(has_adapter, tmp_path):
     tiny_model("llama", hidden_size=256, intermediate_size=512).bfloat16().save_pretrained(tmp_path / "model")

@@ -60,6 +60,7 @@ def assert_is_its_source(folder, source):
     )
 
 
+@pytest.mark.sweep(ci="qwen3_5")
 @needs_current
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_multimodal_model_tuned_on_text_keeps_its_towers_even_once_its_source_is_gone(family, tmp_path):
@@ -75,6 +76,7 @@ def test_a_multimodal_model_tuned_on_text_keeps_its_towers_even_once_its_source_
     assert files_of(tmp_path / "out") == files_of(job.folder / "hf")
 
 
+@pytest.mark.sweep
 @needs_current
 @pytest.mark.filterwarnings(
     "ignore:.*(tie_word_embeddings|unexpected adapter keys|rank_pattern)", "error:.*missing adapter keys"
@@ -108,6 +110,7 @@ def test_a_multimodal_models_adapter_gives_the_trained_logits_merged_or_not(fami
     assert transformers.AutoProcessor.from_pretrained(tmp_path / "adapter").image_processor
 
 
+@pytest.mark.sweep
 @needs_current
 @pytest.mark.parametrize(("dtype", "quantization"), [(torch.float32, None), (torch.float16, "nf4")])
 def test_what_a_frozen_base_only_rounds_keeps_the_sources_bits(dtype, quantization, tmp_path):

@@ -27,6 +27,7 @@ def put(folder, *names):
     return lambda: all((folder / name).read_text() == f"my {name}" for name in names)
 
 
+@pytest.mark.sweep(ci="max_duration")
 @pytest.mark.parametrize("override", ["max_duration=3ba", "export.dtype=bf16"])
 def test_a_new_export_leaves_the_users_files_and_keeps_those_that_they_edited(override, config):
     folder = train(config).folder / "hf"
@@ -91,6 +92,7 @@ def test_hidden_folders_that_look_like_leftovers_stay_and_true_leftovers_go(conf
     assert not (folder / "checkpoints/.ba9.llmft.partial").exists()
 
 
+@pytest.mark.sweep
 def test_a_checkpoint_with_a_users_file_is_neither_pruned_nor_written_over(config):
     folder = train(config, "save_interval=1ba").folder / "checkpoints"
     is_intact = put(folder, "ba1/model/notes.txt")
@@ -104,6 +106,7 @@ def test_a_checkpoint_with_a_users_file_is_neither_pruned_nor_written_over(confi
     assert job.checkpoints == ["ba1", "ba2.kept", "ba4", "ba5"]
 
 
+@pytest.mark.sweep
 def test_a_report_replaces_only_a_report(config, tmp_path):
     folder, rows = train(config).folder, (tmp_path / "train.jsonl").read_bytes()
 
@@ -133,6 +136,7 @@ def test_the_cache_expires_only_its_own_entries(config, tmp_path):
     assert not (tmp_path / "cache/tokens" / ("0" * 32)).exists()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("path", "save_folder"), [("data", "data/runs/first"), ("data/**/*.jsonl", "data")])
 def test_a_runs_own_files_are_not_read_as_its_data(path, save_folder, config, tmp_path):
     unbroken = train(config)

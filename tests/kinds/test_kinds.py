@@ -32,6 +32,7 @@ def rows_for(family):
     return census.rows_for("hf_seq2seq_lm" if family in SEQ2SEQ_FAMILIES else "hf_masked_lm")
 
 
+@pytest.mark.sweep(quick="t5", ci="roberta")
 @pytest.mark.parametrize(
     ("family", "ranks", "setting"),
     [
@@ -53,6 +54,7 @@ def test_each_family_equals_the_plain_loop_and_exports(family, ranks, setting, s
     )
 
 
+@pytest.mark.sweep
 def test_masks_follow_the_seed_and_the_epoch_and_not_the_ranks(tmp_path):
     config = job_config(tmp_path, save_with_tokenizer("roberta", tmp_path / "model"), TEXTS)
     config |= {"max_duration": "2ep", "optimizer": {"name": "sgd", "lr": 0}, "eval_loader": config["train_loader"]}
@@ -103,6 +105,7 @@ def test_source_and_target_are_cut_apart_and_survive_prepare(tmp_path):
     assert inspected(with_data(config, local=str(tmp_path / "set")))["examples"] == shown["examples"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", ["t5", "roberta"])
 def test_an_adapter_loads_in_plain_peft_and_merges_to_the_same_model(family, saved_model, tmp_path):
     rows = rows_for(family)

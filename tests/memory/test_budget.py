@@ -89,6 +89,7 @@ class OnASmallHost(RecordingRecipe):
         self.probe = self.microbatching.budgets[TRAINING]
 
 
+@pytest.mark.sweep
 def test_on_a_cpu_the_hosts_memory_bounds_the_budget(saved_model, tmp_path):
     job = train(job_config(tmp_path, saved_model("llama")), recipe=OnASmallHost)
 
@@ -136,6 +137,7 @@ def test_plan_counts_sixteen_bytes_a_parameter_over_the_gpus(plan):
     assert report["gpu"]["total"] <= 40 * GIB
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("machine", "fastest"),
     [
@@ -154,6 +156,7 @@ def test_plans_overrides_make_it_fit(machine, fastest, plan):
     assert plan(*machine, *report["overrides"], "--json")["fits"]
 
 
+@pytest.mark.sweep
 def test_plans_step_time_follows_the_arithmetic_and_the_network(plan):
     def seconds(*arguments):
         return plan("--gpu-memory", "141GiB", "--json", "global_train_batch_size=256", *arguments)[
@@ -174,6 +177,7 @@ def test_plans_step_time_follows_the_arithmetic_and_the_network(plan):
     assert plan("--gpu-memory", "40GiB", "--tflops", 0)[0] == 2
 
 
+@pytest.mark.sweep
 def test_a_step_that_waits_for_the_host_takes_as_long_on_a_slower_card(plan):
     def seconds(tflops):
         small = "model.config_overrides={hidden_size: 64, ffn_dim: 64, word_embed_proj_dim: 64, vocab_size: 64}"
@@ -183,6 +187,7 @@ def test_a_step_that_waits_for_the_host_takes_as_long_on_a_slower_card(plan):
     assert seconds(165) == pytest.approx(seconds(790), rel=0.01)
 
 
+@pytest.mark.sweep
 def test_plan_answers_in_words_and_refuses_a_size_without_a_unit(plan):
     status, output = plan("max_device_memory=24GiB")
 

@@ -86,6 +86,7 @@ def once_in_each_place(faults, step, batch):
     return seen.count(place) == 1
 
 
+@pytest.mark.sweep(ci="last block")
 @pytest.mark.parametrize("place", ["last block", "first block backward"])
 def test_all_ranks_settle_on_a_budget_that_fits(place, saved_model, tmp_path):
     rows = token_rows(21)
@@ -101,6 +102,7 @@ def until_it_recomputes(faults, step, batch):
     return len(faults.failures) < 2
 
 
+@pytest.mark.sweep
 def test_a_single_example_that_fails_gets_more_blocks_recomputed(saved_model, tmp_path):
     config = job_config(tmp_path, saved_model("llama")) | {"device_train_microbatch_size": 1}
     job = train(config, ranks=2, recipe=faults.failing(["loss"], until_it_recomputes))
@@ -110,6 +112,7 @@ def test_a_single_example_that_fails_gets_more_blocks_recomputed(saved_model, tm
     assert_equals_plain_loop(job, saved_model("llama"))
 
 
+@pytest.mark.sweep
 def test_an_example_that_never_fits_ends_the_run_with_the_settings_that_help(saved_model, tmp_path):
     config = job_config(tmp_path, saved_model("llama"))
 
@@ -121,6 +124,7 @@ def in_an_evaluation(faults, step, batch):
     return not torch.is_grad_enabled() and len(faults.failures) < min(step, 2) and batch["num_examples"] > 1
 
 
+@pytest.mark.sweep
 def test_an_evaluation_that_fails_starts_again_and_counts_each_example_once(saved_model, tmp_path):
     rows = token_rows(23, seed=1)
     config = job_config(tmp_path, saved_model("llama")) | {

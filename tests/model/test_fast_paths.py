@@ -37,6 +37,7 @@ def freshly_initialised(family, **overrides):
     return transformers.AutoModelForCausalLM.from_config(tiny_config(family, **overrides))
 
 
+@pytest.mark.sweep(quick="mistral", ci="bloom")
 @BOTH_PRECISIONS
 @pytest.mark.parametrize(
     ("family", "layout", "reason"),

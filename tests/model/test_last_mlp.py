@@ -91,6 +91,7 @@ def test_it_is_left_whole_for_whatever_may_read_other_positions():
     assert choose(tiny_model("llama"), fused_loss=False)[0].paths.last_mlp is None
 
 
+@pytest.mark.sweep
 def test_no_count_of_tokens_or_targets_is_compiled_anew(monkeypatch):
     graphs = []
     backend = functools.partial(torch.compile, backend=lambda graph, inputs: graphs.append(graph) or graph)

@@ -50,6 +50,7 @@ def save_as_old_repository(model, folder, keep_prefix, constants):
     (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("family", "keep_prefix", "constants"),
     [
@@ -96,6 +97,7 @@ def test_random_weights_depend_on_the_seed_and_not_on_the_world_size(tmp_path):
     assert relative_distance(weights(1, "seed=1"), weights(1)) > 0.01
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(transformers.__version__ < "5", reason="transformers 4 ties whatever the config calls tied")
 def test_weights_that_differ_stay_untied_although_the_config_says_tied(tmp_path):
     model = tiny_model("llama", tie_word_embeddings=False)
@@ -109,6 +111,7 @@ def test_weights_that_differ_stay_untied_although_the_config_says_tied(tmp_path)
     assert not transformers.AutoConfig.from_pretrained(job.folder / "hf").tie_word_embeddings
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", ["llama", "gpt_neox", "mixtral"])
 def test_the_export_has_the_sources_tensor_names(family, saved_model, tmp_path):
     job = train(job_config(tmp_path, saved_model(family)), "max_duration=1ba", ranks=2)
@@ -185,6 +188,7 @@ def test_rotary_overrides_hold_in_any_spelling(overrides, expected, tmp_path):
     assert (rope["rope_type"], rope["rope_theta"], rope["factor"]) == ("linear", *expected)
 
 
+@pytest.mark.sweep
 def test_a_model_that_rescales_its_weights_in_eval_mode_is_exported_as_trained(tmp_path):
     config = transformers.RwkvConfig(vocab_size=131, hidden_size=16, num_hidden_layers=2, rescale_every=1)
     model = transformers.AutoModelForCausalLM.from_config(config)

@@ -72,6 +72,7 @@ def config(tmp_path):
     return job_config(tmp_path, NAME, ROWS) | {"max_duration": "4ba"}
 
 
+@pytest.mark.sweep(ci="False")
 @pytest.mark.parametrize("has_adapter", [False, True])
 def test_a_run_resumes_and_exports_on_its_commit_after_the_hub_has_moved_on(has_adapter, hub, config, tmp_path):
     config = with_lora(config) if has_adapter else config
@@ -88,6 +89,7 @@ def test_a_run_resumes_and_exports_on_its_commit_after_the_hub_has_moved_on(has_
     assert_bit_equal(stored_tensors(tmp_path / "out"), stored_tensors(job.folder / "hf"))
 
 
+@pytest.mark.sweep
 def test_a_revision_picks_the_weights_and_the_tokenizer_and_another_is_refused(hub, config, tmp_path):
     hub.point("next", NEW)
     job = hub.train(with_lora(config), "model.revision=next", "export.merge_adapter=false")
@@ -107,6 +109,7 @@ class NotesItsCode(ProbedRecipe):
         return model
 
 
+@pytest.mark.sweep
 def test_every_rank_runs_the_code_of_the_runs_commit(hub, config):
     for commit in (OLD, NEW):
         (hub.at(commit) / "my_model.py").write_text(f"{OWN_CODE}    commit = {commit!r}\n")
@@ -121,6 +124,7 @@ def test_every_rank_runs_the_code_of_the_runs_commit(hub, config):
     assert job.probe.commits == [NEW, NEW]
 
 
+@pytest.mark.sweep
 def test_a_run_may_go_on_from_a_copy_of_its_commit(hub, config, tmp_path):
     hub.train(config, recipe=Stops)
     copy = shutil.copytree(hub.at(OLD), tmp_path / "copy")

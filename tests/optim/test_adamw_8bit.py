@@ -54,6 +54,7 @@ def test_weights_with_tiny_gradients_learn_like_their_neighbours():
     assert (moved.mean(0) / expected.mean(0)).tolist() == pytest.approx([1] * 128, abs=0.1)
 
 
+@pytest.mark.sweep
 def test_a_second_moment_decays_although_each_step_is_below_one_code():
     loud, quiet = torch.ones(1, 128), torch.tensor([[1.0] + [0.0] * 127])
     gradients = [loud] * 1000 + [quiet] * 1000
@@ -102,6 +103,7 @@ def _follow_sharded():
     ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_the_state_does_not_depend_on_the_world_size(ranks):
     expected = [follow(AdamW8bit, noisy_gradients(shape, 3)) for shape in SHAPES]

@@ -49,6 +49,7 @@ def _misread_error(config):
     return "the run has finished"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("strategy", "place"),
     [

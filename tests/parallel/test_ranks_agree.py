@@ -39,6 +39,7 @@ def config(saved_model, tmp_path):
     return job_config(tmp_path, saved_model("llama"))
 
 
+@pytest.mark.sweep
 def test_samples_stop_on_all_ranks_at_a_token_that_only_the_generation_config_names(tmp_path):
     config, folder = talking_config(tmp_path), tmp_path / "model"
     prompt = transformers.AutoTokenizer.from_pretrained(folder).encode(chat("say ab"), add_special_tokens=False)
@@ -134,6 +135,7 @@ class FailsAlone(RecordingRecipe):
             return super().build_fast_paths(model, plan)
 
 
+@pytest.mark.sweep(ci="10-padded")
 @pytest.mark.parametrize(("number", "outcome"), [(1, "plain loss"), (2, "plain loss"), (10, "padded"), (15, "padded")])
 def test_a_check_that_fails_on_one_rank_between_its_passes_fails_on_all(number, outcome, config, saved_model):
     job = train(config | {"run_name": str(number)}, SOON, ranks=2, recipe=FailsAlone)
@@ -172,6 +174,7 @@ class LosesItsDriversMemory(llmft.Recipe):
         return model
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "message",
     [
@@ -201,6 +204,7 @@ class AsksTheInnerModel(RecordingRecipe):
         return [*super().build_callbacks(), Ask()]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("count", "strategy", "gpu"),
     [
@@ -233,6 +237,7 @@ class NotesTimeouts(llmft.Recipe):
         return super().build_optimizer(model)
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="this torch has no HYBRID_SHARD on a CPU")
 @pytest.mark.parametrize(
     ("strategy", "members"),
@@ -303,6 +308,7 @@ class SeesAnotherLoss(RecordingRecipe):
         return [Shift(), *super().build_callbacks()]
 
 
+@pytest.mark.sweep
 def test_early_stopping_goes_by_one_ranks_loss(config, tmp_path):
     config |= {"early_stopping": {"patience": 1, "min_delta": 9}, "eval_interval": "1ba"}
     config["eval_loader"] = {"dataset": {"path": write_rows(tmp_path / "eval.jsonl", [{"input_ids": [5, 6, 7]}])}}

@@ -74,6 +74,7 @@ def test_hybrid_sharding_is_refused_on_uneven_nodes():
     assert "node 1 (beta) has 1 and node 0 (alpha) has 2" in outcome
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("absent", "names", "message"),
     [

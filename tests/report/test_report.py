@@ -71,6 +71,7 @@ def edited(job, folder, **files):
     return folder
 
 
+@pytest.mark.ci
 def test_the_page_has_the_charts_the_restart_the_setup_and_the_answers(job, show):
     find = show(job.folder)
     facts = dict(zip(texts(find(".facts dt")), texts(find(".facts dd")), strict=True))
@@ -97,6 +98,7 @@ def test_the_answers_are_those_of_the_exported_step(job, tmp_path):
     assert [f"answer of {step}" in (folder / "report.html").read_text() for step in (0, 2, 4)] == [True, True, False]
 
 
+@pytest.mark.sweep
 def test_markup_in_the_data_stays_text(job, show, browser, tmp_path):
     sample = dict.fromkeys(["prompt", "reference", "answer"], MARKUP)
     start = dict.fromkeys(["time", "model", "hardware", "fast_paths"], MARKUP) | {"step": 0, "data": [MARKUP]}

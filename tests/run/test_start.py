@@ -19,6 +19,7 @@ def config(saved_model, tmp_path):
     return resumable_config(tmp_path, saved_model("llama"))
 
 
+@pytest.mark.sweep
 def test_a_finished_run_does_nothing_but_mends_a_lost_export(config):
     first = train(config)
     records, weights = first.records, load_plain(first.folder / "hf").state_dict()
@@ -31,6 +32,7 @@ def test_a_finished_run_does_nothing_but_mends_a_lost_export(config):
     assert_bit_equal(load_plain(first.folder / "hf").state_dict(), weights)
 
 
+@pytest.mark.sweep
 def test_raising_max_duration_continues_on_the_longer_schedule(config):
     config["scheduler"] = {"name": "linear_decay_with_warmup"}
     train(config, "max_duration=4ba")
@@ -63,6 +65,7 @@ def test_a_changed_learning_rate_is_applied_and_announced(config, saved_model):
     assert relative_distance(load_plain(job.folder / "hf").state_dict(), plain.state_dict()) < 1e-5
 
 
+@pytest.mark.ci
 def test_a_run_that_would_no_longer_be_the_same_is_refused_by_name(config, tmp_path):
     model = save_with_tokenizer("llama", tmp_path / "model")
     config["model"]["pretrained_model_name_or_path"] = str(model)
@@ -106,6 +109,7 @@ def test_the_model_the_data_and_the_run_may_move(config, saved_model, tmp_path):
     assert list(job.probe.examples) == [3]
 
 
+@pytest.mark.sweep
 def test_starting_anew_from_a_checkpoints_weights_and_resuming_that(config, saved_model, tmp_path):
     source, rows = train(config, ranks=2), token_rows(6, seed=5)
     (tmp_path / "next").mkdir()
@@ -122,6 +126,7 @@ def test_starting_anew_from_a_checkpoints_weights_and_resuming_that(config, save
     assert list(job.probe.examples) == [2, 3]
 
 
+@pytest.mark.sweep
 def test_a_load_path_that_does_not_fit_is_refused(config, saved_model, tmp_path):
     source = train(config).folder
     start = functools.partial(train, config | {"save_folder": str(tmp_path / "new"), "load_weights_only": True})

@@ -32,6 +32,7 @@ def offloaded(kind, folder):
     return [f"fsdp_config.offload={kind}", *([f"fsdp_config.offload_path={folder}/offload"] if kind == "nvme" else [])]
 
 
+@pytest.mark.sweep(ci="opt-3-nvme")
 @pytest.mark.parametrize(
     ("family", "ranks", "kind", "setting"),
     [
@@ -111,6 +112,7 @@ class SometimesUnused(llmft.CausalLM):
         return outputs
 
 
+@pytest.mark.sweep
 def test_weights_that_only_some_microbatches_use_get_their_gradients(saved_model, tmp_path):
     config = job_config(tmp_path, saved_model("llama"), token_rows(28)) | {"device_train_microbatch_size": 1}
     config["model"]["name"] = f"{__name__}.SometimesUnused"
@@ -120,6 +122,7 @@ def test_weights_that_only_some_microbatches_use_get_their_gradients(saved_model
     torch.testing.assert_close(job.probe.last, plain.probe.last)
 
 
+@pytest.mark.sweep
 def test_an_optimizer_that_needs_whole_matrices_runs_on_the_host_or_is_refused(saved_model, tmp_path):
     config = job_config(tmp_path, saved_model("llama")) | {"optimizer": {"name": "torch.optim.Adagrad", "lr": 0.01}}
     plain = train(config, f"save_folder={tmp_path / 'plain'}")
@@ -152,6 +155,7 @@ class WhereStateLives(RecordingRecipe):
         return [*super().build_callbacks(), Look()]
 
 
+@pytest.mark.sweep
 def test_nvme_keeps_weights_and_state_in_files_and_clears_those_of_a_killed_job(saved_model, tmp_path):
     config = resumable_config(tmp_path, saved_model("llama")) | {
         "max_duration": "1ba",
@@ -232,6 +236,7 @@ class ScaledByNorms(torch.optim.Optimizer):
         return loss
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("strategy", ["FULL_SHARD", "NO_SHARD"])
 def test_an_optimizer_on_the_host_may_take_norms_over_the_shards(strategy, gpu, saved_model, tmp_path):

@@ -99,6 +99,7 @@ class NotesGathers(RecordingRecipe):
         return trainer
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("strategy", ["FULL_SHARD", "SHARD_GRAD_OP"])
 def test_the_next_blocks_weights_are_on_their_way_while_a_block_computes(strategy, saved_model, tmp_path):
     config = job_config(tmp_path, saved_model("llama"))

@@ -77,6 +77,7 @@ def remote(port, config, tmp_path):
     return Remote(port, config, tmp_path)
 
 
+@pytest.mark.sweep
 def test_a_node_with_an_empty_disk_resumes_on_another_world_size(remote, config, tmp_path):
     first = remote.train_until(3, ranks=2)
     second = remote.train_until(None, ranks=3)
@@ -97,6 +98,7 @@ class ImpatientAtFirst(ProbedRecipe):
         super().__init__(config, stop_after)
 
 
+@pytest.mark.sweep
 def test_an_upload_outlasts_a_server_that_goes_away(remote, port):
     with contextlib.closing(Relay(port, b"ba2/__1_0.distcp", seconds=5)) as relay:
         first = remote.train_until(2, ranks=2, port=relay.port, recipe=ImpatientAtFirst)
@@ -111,6 +113,7 @@ class GivesUpSoon(ImpatientAtFirst):
         super().__init__(config, stop_after)
 
 
+@pytest.mark.sweep
 def test_a_checkpoint_counts_only_with_its_mark_and_only_if_whole(remote):
     remote.train_until(4)
     remote.write("checkpoints/ba5/__0_0.distcp", b"an upload that was cut short")
@@ -122,6 +125,7 @@ def test_a_checkpoint_counts_only_with_its_mark_and_only_if_whole(remote):
     assert remote.checkpoints() == ["ba2", "ba6"]
 
 
+@pytest.mark.sweep
 def test_a_server_that_stays_away_fails_the_save_and_leaves_no_mark(remote, port):
     with (
         contextlib.closing(Relay(port, b"ba4/state.json", seconds=600)) as relay,
@@ -132,6 +136,7 @@ def test_a_server_that_stays_away_fails_the_save_and_leaves_no_mark(remote, port
     assert [name for name in remote.names() if name.endswith("manifest.json")] == ["checkpoints/ba2/manifest.json"]
 
 
+@pytest.mark.sweep
 def test_a_store_that_cannot_be_used_is_said_at_start_up(remote):
     with pytest.raises(ConfigError, match=r"cannot use s3://absent/run \(.*NoSuchBucket.*check the bucket's name"):
         remote.train_until(None, "save_folder=s3://absent/run", ranks=2)
@@ -164,6 +169,7 @@ def test_an_empty_page_hides_nothing_and_a_listing_ends_in_a_slash(remote, monke
         assert storage.is_committed("run.json")
 
 
+@pytest.mark.sweep
 def test_a_new_export_leaves_the_users_objects(remote):
     remote.train_until(None)
     remote.write("hf/model.gguf", b"mine")
@@ -198,6 +204,7 @@ class Waits(OnAShortLease):
         return [*super().build_callbacks(), Wait()]
 
 
+@pytest.mark.ci
 def test_a_second_job_is_refused_until_the_first_stalls_and_then_shuts_that_out(remote, config, tmp_path):
     with ThreadPoolExecutor(1) as beside:
         first = beside.submit(remote.train_until, None, f"run_name={tmp_path / 'waiting'}", recipe=Waits)
@@ -220,6 +227,7 @@ def test_a_second_job_is_refused_until_the_first_stalls_and_then_shuts_that_out(
     assert_same_records(remote.records(), train(config).records)
 
 
+@pytest.mark.sweep
 def test_of_jobs_that_start_at_one_moment_one_gets_the_lease(remote, monkeypatch):
     monkeypatch.setenv("S3_ENDPOINT_URL", f"http://127.0.0.1:{remote.port}")
     monkeypatch.setattr(lease, "SECONDS", 6)
@@ -234,6 +242,7 @@ def test_of_jobs_that_start_at_one_moment_one_gets_the_lease(remote, monkeypatch
     assert storages[0].names() == set()
 
 
+@pytest.mark.sweep
 def test_a_run_in_a_bucket_is_sampled_reported_and_asked(port, tmp_path):
     remote = Remote(
         port, talking_config(tmp_path) | {"samples": {"prompts": ["say ab"], "max_new_tokens": 5}}, tmp_path

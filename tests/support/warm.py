@@ -1,6 +1,7 @@
 """Imported once by the process that CPU ranks are forked from, so that each starts in a fraction of a second."""
 
 import contextlib
+import functools
 import gc
 import os
 
@@ -22,5 +23,8 @@ with contextlib.suppress(ImportError):
     get_checkpoint_conversion_mapping("llama")
 # Composer's Trainer asks for the CPU's name, which takes a second and is then remembered.
 collect_env.get_cpu_model()
+# And for its own commit, for which it lists its files every time.
+collect_env.get_composer_commit_hash = functools.cache(collect_env.get_composer_commit_hash)
+collect_env.get_composer_commit_hash()
 # Or a collection in a rank walks over all of this, and so copies every page.
 gc.freeze()

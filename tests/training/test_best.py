@@ -36,6 +36,7 @@ def assert_has_loss(folder, record):
     assert plain_loss(load_plain(folder), HELD_OUT)[0].item() == pytest.approx(record["eval_loss"], abs=1e-5)
 
 
+@pytest.mark.sweep
 def test_the_best_checkpoint_outlasts_newer_ones_and_a_resume_and_is_the_result(config, tmp_path):
     train_until(STEPS - 2, config, "keep_best=true", ranks=2)
     job = train(config, "keep_best=true")
@@ -48,6 +49,7 @@ def test_the_best_checkpoint_outlasts_newer_ones_and_a_resume_and_is_the_result(
     assert_bit_equal(load_plain(tmp_path / "again").state_dict(), load_plain(job.folder / "hf").state_dict())
 
 
+@pytest.mark.sweep(ci="1")
 @pytest.mark.parametrize("signal_after", [None, 1, 2])
 def test_early_stopping_ends_at_the_same_step_however_it_is_interrupted(signal_after, config, tmp_path):
     whole = train(config, f"save_folder={tmp_path / 'whole'}")
@@ -63,6 +65,7 @@ def test_early_stopping_ends_at_the_same_step_however_it_is_interrupted(signal_a
     assert json.loads((job.folder / "run.json").read_text())["best_step"] == best["step"]
 
 
+@pytest.mark.sweep
 def test_a_run_that_stopped_early_goes_on_only_with_more_patience(config):
     stopped = train(config, "early_stopping.patience=1").steps[-1]["step"]
 
@@ -82,6 +85,7 @@ def test_a_gain_below_min_delta_is_none(config):
     assert_has_loss(job.folder / "hf", job.evaluations[1])
 
 
+@pytest.mark.sweep
 def test_a_damaged_best_checkpoint_is_named_and_the_next_best_can_replace_it(config):
     best = lowest(job := train_until(STEPS - 1, config, "keep_best=true"))
     folder = job.folder / f"checkpoints/ba{best['step']}"

@@ -23,6 +23,7 @@ PADDED_FAMILIES = {"bloom"} | ({"gpt2"} if transformers.__version__ < "5" else s
 PADDED_FAMILIES |= set() if hasattr(modeling_codegen, "ALL_ATTENTION_FUNCTIONS") else {"codegen"}
 
 
+@pytest.mark.sweep(quick="llama-3-48", ci="bloom-2-48")
 @pytest.mark.parametrize("budget", [48, 2048])
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 @pytest.mark.parametrize("family", CORE_FAMILIES)
@@ -43,6 +44,7 @@ def test_other_families_equal_the_plain_loop_when_sharded(family, saved_model, t
     assert_equals_plain_loop(job, saved_model(family))
 
 
+@pytest.mark.sweep(ci="SHARD_GRAD_OP-3-False")
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize(
     ("strategy", "ranks"), [("FULL_SHARD", 1), ("FULL_SHARD", 2), ("SHARD_GRAD_OP", 3), ("NO_SHARD", 3), ("auto", 1)]
@@ -54,6 +56,7 @@ def test_every_sharding_strategy_equals_the_plain_loop(strategy, ranks, recomput
     assert_equals_plain_loop(job, saved_model("opt"))
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(ON_STOCK_TORCH, reason="refused on this stack")
 def test_hybrid_sharding_over_two_nodes_equals_the_plain_loop(saved_model, tmp_path):
     config = job_config(tmp_path, saved_model("llama"))
@@ -68,6 +71,7 @@ def test_hybrid_sharding_is_refused_where_gloo_cannot_average(saved_model, tmp_p
         train(job_config(tmp_path, saved_model("llama")), "fsdp_config.sharding_strategy=HYBRID_SHARD", ranks=2)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", ["gemma2", "bloom"])
 @pytest.mark.parametrize(
     "setting",
@@ -96,6 +100,7 @@ def test_compiled_blocks_equal_the_plain_loop(family, ranks, recompute, saved_mo
     assert_equals_plain_loop(job, saved_model(family))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("recompute", [False, True])
 def test_the_experts_balancing_loss_is_transformers_own_and_is_logged_apart(recompute, tmp_path):
     tiny_model("mixtral", output_router_logits=True, router_aux_loss_coef=0.5).save_pretrained(tmp_path / "model")

@@ -36,6 +36,7 @@ def documented_recipe(config, stop_after):
     return type("Both", (ProbedRecipe, importlib.import_module("my_train").MyRecipe), {})(config, stop_after)
 
 
+@pytest.mark.ci
 def test_an_objective_an_optimizer_and_a_callback_with_state(saved_model, tmp_path):
     config = job_config(tmp_path, saved_model("llama")) | {"callbacks": {"my_callbacks.LongestExample": {}}}
     for stop_after in (2, None):
@@ -63,6 +64,7 @@ def _by_hand(model, steps):
     return runpy.run_path("by_hand.py")["trainer"].state.timestamp.sample.value
 
 
+@pytest.mark.ci
 def test_a_hand_built_trainer_resumes_and_equals_the_plain_loop(saved_model, tmp_path):
     rows = token_rows(16)
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -27,6 +27,7 @@ class FromAHugeScale(RecordingRecipe):
         return trainer
 
 
+@pytest.mark.sweep(ci="1-none")
 @pytest.mark.parametrize(("ranks", "offload"), [(1, "none"), (2, "cpu")])
 def test_a_step_that_overflows_is_run_again_and_none_is_skipped(ranks, offload, saved_model, tmp_path):
     config = job_config(tmp_path, saved_model("llama"))
@@ -53,6 +54,7 @@ def test_gradients_below_fp16s_range_survive(tmp_path):
     assert relative_distance({name: job.gradients[0][name]}, {name: plain["gradients"][name]}) < 1e-2
 
 
+@pytest.mark.sweep
 def test_the_scale_resumes_with_the_run(saved_model, tmp_path):
     config = job_config(tmp_path, saved_model("llama")) | {"max_duration": "4ba"}
     unbroken = train_until(None, config, FP16, f"save_folder={tmp_path / 'unbroken'}")

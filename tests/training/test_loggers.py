@@ -49,6 +49,7 @@ def assert_are_the_records(points_of, job):
     assert points_of("throughput/batches_per_sec")
 
 
+@pytest.mark.sweep
 def test_tensorboard_shows_one_curve_with_each_step_once(job):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -114,6 +115,7 @@ def test_no_secret_reaches_a_file(job):
     assert [path for path in files if SECRET.encode() in path.read_bytes()] == []
 
 
+@pytest.mark.sweep
 def test_a_logger_that_is_added_later_gets_the_earlier_steps(tmp_path, saved_model):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -126,6 +128,7 @@ def test_a_logger_that_is_added_later_gets_the_earlier_steps(tmp_path, saved_mod
     assert steps == list(range(1, 9))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("override", "message"),
     [

@@ -37,6 +37,7 @@ def monitored(tmp_path_factory, saved_model):
     return job, [json.loads(line) for line in (folder / "heard.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.sweep
 def test_the_monitors_change_no_result(monitored, saved_model):
     job, _ = monitored
 

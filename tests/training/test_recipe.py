@@ -29,6 +29,7 @@ def assert_same_weights(job, model, tolerance=1e-5):
     assert relative_distance(load_plain(job.folder / "hf").state_dict(), model.state_dict()) < tolerance
 
 
+@pytest.mark.sweep(quick="3-FULL")
 @pytest.mark.parametrize(("ranks", "strategy"), [(1, "auto"), (3, "FULL_SHARD"), (2, "NO_SHARD")])
 def test_adamw_with_clipping_over_shards_equals_the_plain_loop(ranks, strategy, config, plain):
     job = train(
@@ -48,12 +49,14 @@ def test_adamw_with_clipping_over_shards_equals_the_plain_loop(ranks, strategy, 
     assert_same_weights(job, plain)
 
 
+@pytest.mark.sweep
 def test_clipping_by_value_bounds_every_gradient(config):
     job = train(config, "algorithms.gradient_clipping={clipping_type: value, clipping_threshold: 0.001}", ranks=2)
 
     assert max(gradient.abs().max() for gradient in job.gradients[0].values()) == pytest.approx(0.001)
 
 
+@pytest.mark.sweep
 def test_decoupled_adamw_is_the_same_on_any_world_size(config, tmp_path):
     optimizer = "optimizer={name: decoupled_adamw, lr: 1e-3, eps: 1e-4, weight_decay: 1e-4}"
     one, three = (train(config, optimizer, f"save_folder={tmp_path / str(ranks)}", ranks=ranks) for ranks in (1, 3))
@@ -61,6 +64,7 @@ def test_decoupled_adamw_is_the_same_on_any_world_size(config, tmp_path):
     assert_same_weights(three, load_plain(one.folder / "hf"))
 
 
+@pytest.mark.sweep(quick="3")
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_evaluation_counts_each_target_once_and_always_runs_at_the_end(ranks, config, plain, tmp_path):
     rows = token_rows(8, seed=1)
@@ -86,6 +90,7 @@ def test_the_default_is_one_evaluation_an_epoch(config):
     assert [record["step"] for record in job.evaluations] == [3, 6]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("scheduler", "factors"),
     [
@@ -103,6 +108,7 @@ def test_each_step_applies_and_logs_the_rate_of_its_own_number(scheduler, factor
     assert_same_weights(job, plain)
 
 
+@pytest.mark.sweep
 def test_a_steps_record_counts_over_all_ranks(tmp_path):
     model = tiny_model("gpt_neox")
     model.get_output_embeddings().weight.data.zero_()
@@ -117,6 +123,7 @@ def test_a_steps_record_counts_over_all_ranks(tmp_path):
     assert record == {"step": 1, "lr": LR, "examples": 2, "tokens": 10, "target_tokens": 8, "world_size": 2}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("strategy", ["auto", "FULL_SHARD"])
 def test_mixed_precision_keeps_updates_that_bf16_would_round_away(strategy, config, plain):
     settings = ["precision=amp_bf16", "optimizer={name: adamw, lr: 1e-5}", "max_duration=1ba"]
@@ -127,6 +134,7 @@ def test_mixed_precision_keeps_updates_that_bf16_would_round_away(strategy, conf
     assert job.steps[0]["loss"] == pytest.approx(plain_loss(plain, batches_of(token_rows())[0])[0].item(), rel=5e-3)
 
 
+@pytest.mark.sweep
 def test_the_export_generates_alone_and_stops_at_the_trained_stop_token(tmp_path):
     folder = save_with_tokenizer("llama", tmp_path / "model", CHATML)
     config = job_config(tmp_path, folder, [{"prompt": "say", "response": "hello"}] * 2)
@@ -141,6 +149,7 @@ def test_the_export_generates_alone_and_stops_at_the_trained_stop_token(tmp_path
     assert tokenizer.decode(answer) == "hello<|im_end|>"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("export", ["export.dtype=auto", "export=null"])
 def test_a_finished_run_without_checkpoints_is_never_overwritten(export, config, tmp_path):
     config["save_interval"] = "never"
@@ -164,6 +173,7 @@ def test_files_that_no_run_wrote_are_never_overwritten(config, tmp_path):
         train(config)
 
 
+@pytest.mark.sweep
 def test_the_saved_config_repeats_the_run(config, tmp_path):
     first = train(config, "train_loader.dataset.shuffle=true", "train_loader.drop_last=true", "max_duration=2ep")
     second = train(first.folder / "config.yaml", f"save_folder={tmp_path / 'second'}", ranks=2)
@@ -229,6 +239,7 @@ class WithRAdam(RecordingRecipe):
         return torch.optim.RAdam(model.parameters(), lr=self.config.optimizer.lr)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("fused_loss", [True, False])
 def test_a_subclasss_objective_and_optimizer_keep_the_promise(fused_loss, config, plain):
     settings = [f"model.name={__name__}.FocalLM", f"fused_loss={fused_loss}", "device_train_microbatch_tokens=48"]

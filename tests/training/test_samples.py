@@ -14,6 +14,7 @@ from tests.support.talking import chat, plain_answer, talking_config
 ASK = "samples={prompts: [say ab, <b>], max_new_tokens: 6}"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("ranks", "overrides"), [(1, []), (3, ["device_train_microbatch_size=1", "packing=false"])])
 def test_accuracy_and_perplexity_are_a_plain_loops(ranks, overrides, tmp_path, saved_model):
     rows = token_rows(7)
@@ -33,6 +34,7 @@ def test_accuracy_and_perplexity_are_a_plain_loops(ranks, overrides, tmp_path, s
     assert record["eval_perplexity"] == pytest.approx(math.exp(sum(losses) / len(losses)), rel=1e-5)
 
 
+@pytest.mark.sweep(ci="llama-2")
 @pytest.mark.parametrize(
     ("family", "ranks", "overrides"),
     [
@@ -59,6 +61,7 @@ def test_samples_before_and_after_are_the_plain_models(family, ranks, overrides,
     assert job.lines("samples.jsonl") == [{"step": 0, "samples": before}, {"step": 4, "samples": after}]
 
 
+@pytest.mark.sweep
 def test_samples_come_from_the_evaluation_set_change_no_result_and_stand_once_after_a_resume(tmp_path):
     config = talking_config(tmp_path) | {"eval_interval": "2ba", "save_interval": "1ba", "max_duration": "6ba"}
     config["model"]["config_overrides"] = {"attention_dropout": 0.3}

@@ -31,6 +31,7 @@ class NotesState(RecordingRecipe):
         return [*super().build_callbacks(), Note()]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("world_size", [1, 3])
 def test_every_rank_has_the_whole_steps_named_losses_and_one_clock(world_size, saved_model, tmp_path):
     settings = [f"model.name={__name__}.InTwoParts", "device_train_microbatch_tokens=48"]
@@ -51,6 +52,7 @@ class WithBF16Part(llmft.CausalLM):
         return {"total": outputs["loss"], "part": torch.ones((), dtype=torch.bfloat16)}
 
 
+@pytest.mark.sweep
 def test_a_named_loss_in_bf16_is_added_up_in_fp32(saved_model, tmp_path):
     config = job_config(tmp_path, saved_model("llama"), token_rows(1) * 320)
     settings = [f"model.name={__name__}.WithBF16Part", "device_train_microbatch_size=1", "global_train_batch_size=320"]

@@ -35,6 +35,7 @@ def files_in(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
+@pytest.mark.sweep(ci="None-2")
 @pytest.mark.parametrize(("compression", "ranks_per_node"), [(None, 2), ("zstd", 1)])
 def test_shards_equal_the_plain_loop_and_are_left_as_they_were(
     compression, ranks_per_node, config, saved_model, tmp_path
@@ -87,6 +88,7 @@ def test_llm_foundrys_tokenised_turns_train_their_answers(config, tmp_path):
     ]
 
 
+@pytest.mark.sweep
 def test_prepared_shards_train_as_their_source_does_and_keep_its_stop_token(chat_config, tmp_path):
     assert command("prepare", chat_config, "--out", tmp_path / "set", "--shard-size", "2KiB")[0] == 0
     prepared = with_data(chat_config, local=str(tmp_path / "set"), shuffle=False)
@@ -107,6 +109,7 @@ def test_prepare_overwrites_nothing_and_its_shards_refuse_another_tokenizer(chat
         train(with_data(chat_config, local=str(tmp_path / "set")), f"tokenizer.name={tmp_path / 'other'}")
 
 
+@pytest.mark.sweep
 def test_files_and_shards_mix_by_proportion_and_resume_on_other_ranks(config, tmp_path):
     few, many = token_rows(5, seed=1), token_rows(35, seed=2)
     streams = {
@@ -149,6 +152,7 @@ class WatchesTheCache(ProbedRecipe):
         self.probe.most_shards = max(sizes)
 
 
+@pytest.mark.sweep
 def test_the_cache_stays_within_its_limit_and_two_jobs_can_name_the_same_one(config, tmp_path):
     rows = token_rows(200)
     remote = write_mds(tmp_path / "remote", rows)
@@ -242,6 +246,7 @@ def test_preparing_part_of_a_stream_keeps_the_rows_of_trainings_first_epoch(conf
     assert sorted(example["input_ids"] for example in examples) == train_until(None, config).probe.examples[1]
 
 
+@pytest.mark.sweep
 def test_shards_with_no_target_are_an_error_wherever_they_are_used(config, tmp_path):
     shards = write_mds(tmp_path / "set", [{"input_ids": [3] * 40, "labels": [-100] * 40}] * 40)
 

@@ -28,6 +28,7 @@ def config_for(name, folder, rows=ROWS):
     return job_config(folder, folder / "model", rows)
 
 
+@pytest.mark.sweep(ci="3-")
 @pytest.mark.parametrize(
     ("ranks", "overrides"), [(1, []), (3, ["device_train_microbatch_tokens=48"]), (2, ["packing=false"])]
 )
@@ -47,6 +48,7 @@ def test_its_sequences_train_as_a_plain_loop_trains_them_and_count_once(ranks, o
         assert relative_distance(gradients, plain["gradients"]) < 1e-5
 
 
+@pytest.mark.sweep
 def test_it_stays_one_example_in_raw_and_in_prepared_shards(tmp_path):
     config = config_for("drops earlier reasoning", tmp_path)
     assert with_config("prepare", config, "--out", tmp_path / "prepared")[0] == 0
@@ -67,6 +69,7 @@ def test_a_call_that_comes_late_in_shards_still_gives_the_export_its_stop_token(
     assert transformers.AutoTokenizer.from_pretrained(job.folder / "hf").decode(stops) == "</s><|ask|><|seen|>"
 
 
+@pytest.mark.sweep
 def test_the_configs_arguments_reach_the_data_the_samples_and_generate_and_a_rows_own_win(tmp_path):
     rows = [ROWS[0] | {"chat_template_kwargs": {"effort": "little"}}, ROWS[0]]
     config = config_for("channels", tmp_path, rows) | {"tokenizer": {"chat_template_kwargs": {"effort": "much"}}}
@@ -89,6 +92,7 @@ def test_the_configs_arguments_reach_the_data_the_samples_and_generate_and_a_row
         train(config, "tokenizer.chat_template_kwargs.efort=much")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("template", [None, CHATML])
 def test_the_template_that_a_refusal_names_trains_calls_and_reasoning(template, tmp_path):
     call = reply(reasoning="so", calls=[("count", "tea")])

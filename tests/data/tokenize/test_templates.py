@@ -30,6 +30,7 @@ def accepted_rows(template, encode, count, rounds):
     return [row for row in rows if isinstance(row, dict)]
 
 
+@pytest.mark.sweep(quick="llmft's own-bytes")
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_generated_chats_hold_the_definition(name, style):
@@ -48,6 +49,7 @@ def content(example):
     return example and (example.input_ids.tolist(), example.labels.tolist())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_way_for_long_chats_gives_what_each_replys_own_prompt_does(name, monkeypatch):
     tokenizer = tokenizer_for(TEMPLATES[name][0], "bytes")
@@ -72,6 +74,7 @@ def rounds(count, has_calls=False):
     return {"messages": messages} | ({"tools": TOOLS} if has_calls else {})
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "has_calls", "settings"),
     [
@@ -114,6 +117,7 @@ def test_max_seq_len_holds_for_each_sequence_of_a_chat(overlong):
         assert account.kept == account.truncated == (overlong == "truncate")
 
 
+@pytest.mark.sweep(ci="channels")
 @pytest.mark.parametrize(
     ("name", "refused"),
     [

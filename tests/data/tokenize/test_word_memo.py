@@ -71,6 +71,7 @@ JOINED = {
 }
 
 
+@pytest.mark.sweep(quick="bytes")
 @pytest.mark.parametrize("kind", APART)
 def test_the_memo_gives_the_tokenizers_own_tokens(kind):
     tokenizer = APART[kind]()

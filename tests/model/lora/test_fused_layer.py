@@ -74,6 +74,7 @@ def test_layers_that_read_one_tensor_are_joined_and_give_pefts_results(between, 
     assert fused.first.siblings.waiting is None
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("trains", [True, False])
 def test_joined_and_single_layers_are_traced_as_one_graph(trains):
     (plain, fused), states = _three_readers(nn.Tanh()), torch.randn(2, 5, 10)

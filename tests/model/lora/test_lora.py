@@ -92,6 +92,7 @@ def test_lora_equals_plain_peft_and_both_exports_give_its_logits(
     assert job.fast_paths.fused_loss == ("lm_head" not in settings.get("target_modules", []))
 
 
+@pytest.mark.sweep
 def test_a_mixture_of_experts_takes_all_linear(saved_model, tmp_path):
     job = train(
         with_lora(job_config(tmp_path, saved_model("mixtral"))), "export.merge_adapter=false", ranks=2, recipe=Observed
@@ -124,6 +125,7 @@ def test_lora_resumes_exactly_from_two_ranks_on_three(quantization, saved_model,
     assert_same_records(second.records, unbroken.records)
 
 
+@pytest.mark.sweep(quick="llama-1")
 @pytest.mark.filterwarnings("ignore:.*fan_in_fan_out")
 @pytest.mark.parametrize(("family", "ranks"), [("llama", 1), ("llama", 2), ("gpt2", 3), ("falcon", 1)])
 def test_qlora_equals_plain_peft_on_a_rounded_base(family, ranks, tmp_path):
@@ -141,6 +143,7 @@ def test_qlora_equals_plain_peft_on_a_rounded_base(family, ranks, tmp_path):
     assert_gives_the_live_logits(load_plain(job.folder / "hf"), job)
 
 
+@pytest.mark.sweep(ci="nf4")
 @pytest.mark.parametrize(("precision", "quantization"), [("fp32", None), ("amp_bf16", "nf4")])
 def test_a_checkpoint_merges_as_the_run_did_and_only_into_its_own_base(precision, quantization, tmp_path, capfd):
     tiny_model("llama").save_pretrained(tmp_path / "model")
@@ -156,6 +159,7 @@ def test_a_checkpoint_merges_as_the_run_did_and_only_into_its_own_base(precision
         assert json.loads((tmp_path / "out" / name).read_text()) == json.loads((job.folder / "hf" / name).read_text())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", ["llama", "gpt_neox"])
 def test_a_borrowed_templates_new_tokens_train_and_survive_both_exports(family, tmp_path):
     tokenizer = tiny_tokenizer()

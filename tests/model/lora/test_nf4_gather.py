@@ -37,6 +37,7 @@ class NotesCodes(llmft.Recipe):
         self.probe = ranks.gather(self.seen), self.copied
 
 
+@pytest.mark.sweep(ci="amp_bf16-False")
 @pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("precision", ["amp_bf16", "amp_fp16"])
 def test_every_16_bit_pattern_survives_a_gather_on_two_ranks(precision, gpu, tmp_path):

@@ -36,6 +36,7 @@ def trained_ids(job, tmp_path):
     return json.loads((tmp_path / "adapter/adapter_config.json").read_text())["trainable_token_indices"]
 
 
+@pytest.mark.sweep
 def test_a_model_learns_to_stop_with_a_reserved_token(tmp_path):
     tokenizer = tiny_tokenizer()
     reserved = [f"<|reserved_{number}|>" for number in range(43)]
@@ -58,6 +59,7 @@ def test_a_model_learns_to_stop_with_a_reserved_token(tmp_path):
     assert (before != after).any(1).nonzero().flatten().tolist() == [ids[7]]
 
 
+@pytest.mark.sweep(ci="mistral")
 @pytest.mark.filterwarnings("error:.*missing adapter keys", "ignore:.*(tie_word_embeddings|unexpected adapter keys)")
 @pytest.mark.parametrize(
     ("family", "ranks", "settings", "overrides", "layers"),
@@ -96,6 +98,7 @@ def test_the_rows_train_as_pefts_own_and_both_exports_hold_them(family, ranks, s
         assert relative_distance(ours, {step: plain["gradients"][name] for step, plain in enumerate(steps)}) < 1e-4
 
 
+@pytest.mark.sweep
 def test_only_the_datas_tokens_count_unless_shards_hide_them(tmp_path):
     source, rows = save_with_untrained_rows("mistral", tmp_path / "model"), [{"input_ids": [5, 8, 6]}]
     config = with_lora(job_config(tmp_path, source, rows))
@@ -105,6 +108,7 @@ def test_only_the_datas_tokens_count_unless_shards_hide_them(tmp_path):
     assert trained_ids(train(in_shards), tmp_path / "b")["lm_head"] == UNTRAINED
 
 
+@pytest.mark.sweep
 def test_the_rows_resume_on_another_world_size(tmp_path):
     config = with_lora(resumable_config(tmp_path, save_with_untrained_rows("llama", tmp_path / "model")))
     unbroken = train_until(None, config, f"save_folder={tmp_path / 'unbroken'}")
@@ -116,6 +120,7 @@ def test_the_rows_resume_on_another_world_size(tmp_path):
     assert_same_records(second.records, unbroken.records)
 
 
+@pytest.mark.sweep
 def test_a_second_stage_keeps_the_firsts_rows_and_adds_its_own(tmp_path):
     source, name = save_with_untrained_rows("mistral", tmp_path / "model"), "model.lm_head.trained_rows"
     first = train_until(None, with_lora(job_config(tmp_path, source, [{"input_ids": [5, 9, 6]}])))

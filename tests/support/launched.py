@@ -16,7 +16,7 @@ STEPS = 12
 _CALLBACK = """
 import json, os, pathlib, time
 import composer
-from llmft.signals import stop_requests
+from llmft.runtime.signals import stop_requests
 
 class Gate(composer.Callback):
     '''Holds the step whose number is in the name of a file `hold<N>`, until a signal comes or the file goes.'''

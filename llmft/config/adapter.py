@@ -17,8 +17,9 @@ _TYPES = {
     "r": Count,
     "lora_alpha": Weight,
     "lora_dropout": Annotated[float, Rule("a share from 0 to below 1", lambda share: 0 <= share < 1)],
-    **dict.fromkeys(["target_modules", "exclude_modules", "layers_pattern"], _Names | Text),
-    "modules_to_save": list[Text],
+    "target_modules": list[Text] | Text,
+    **dict.fromkeys(["exclude_modules", "layers_pattern"], _Names | Text),
+    **dict.fromkeys(["target_parameters", "modules_to_save"], list[Text]),
     "bias": Literal["none", "all", "lora_only"],
     **dict.fromkeys(["use_rslora", "fan_in_fan_out", "ensure_weight_tying"], bool),
     "init_lora_weights": bool | Literal["gaussian"],
@@ -53,6 +54,8 @@ def check_adapter(config: Config) -> None:
             advice = f"Did you mean {close}?" if close else f"The keys are {listed(_TYPES, 'and', len(_TYPES))}."
             raise ConfigError(f"{KEY}.{name}: llmft does not support this key; remove it. {advice}")
         checked(value, _TYPES[name], f"{KEY}.{name}")
+    if settings.get("target_modules") == [] and not settings.get("target_parameters"):
+        raise ConfigError(f"{KEY}.target_modules: it is empty, so nothing would train; name modules, or all-linear.")
     if not merges and not config.model.pretrained:
         raise ConfigError(
             "export.merge_adapter: with model.pretrained=false no file holds the base that the adapter needs; "

@@ -46,16 +46,20 @@ def _for_both_classes(tensors: Tensors, settings: Values, prefixes: Mapping[str,
         start = next((start for start in prefixes if f"{name}.".startswith(start)), "")
         return (prefixes.get(start, "") + f"{name}.".removeprefix(start)).removesuffix(".")
 
-    layers = sorted({name.partition(".lora_")[0] for name in tensors if ".lora_" in name})
+    stacks = settings.get("target_parameters") or []
+    experts = tuple(f"{stack.rpartition('.')[0]}." for stack in stacks)
+    layers = sorted(
+        {name.partition(".lora_")[0] for name in tensors if ".lora_" in name and not name.startswith(experts)}
+    )
     for key in ("rank_pattern", "alpha_pattern"):
         patterns = list(settings[key].items())
-        for layer in layers:
+        for layer in layers + stacks:
             values = [value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", layer)]
             settings[key] |= {twin(layer): values[0]} if values else {}
     settings |= {"target_modules": sorted({*layers, *map(twin, layers)}), "exclude_modules": None}
     settings |= {"layers_to_transform": None, "layers_pattern": None}
-    if saved := settings.get("modules_to_save"):
-        settings["modules_to_save"] = list(dict.fromkeys([*saved, *map(twin, saved)]))
+    for key in filter(settings.get, ("modules_to_save", "target_parameters")):
+        settings[key] = list(dict.fromkeys([*settings[key], *map(twin, settings[key])]))
     if rows := settings.get("trainable_token_indices"):
         settings["trainable_token_indices"] = {layer.rpartition(".")[2]: ids for layer, ids in rows.items()}
     return {twin(name): tensor.clone() for name, tensor in tensors.items()} | tensors

@@ -36,6 +36,11 @@ def stored_row_tokens(checkpoint: Checkpoint | None) -> list[int]:
     return [] if checkpoint is None else checkpoint.state.get("base", {}).get("row_token_ids", [])
 
 
+def stored_weights(checkpoint: Checkpoint | None) -> list[str]:
+    """Their names within the transformers model."""
+    return [] if checkpoint is None else [name.removeprefix("model.") for name in checkpoint.state["weights"]]
+
+
 def find_source(checkpoint: Checkpoint, place: str | None, trust_remote_code: bool) -> ModelConfig:
     """`place` is where it is now, if it has moved."""
     origin, is_adapter = checkpoint.state.get("origin") or {}, "base" in checkpoint.state
@@ -72,6 +77,7 @@ def rebuild_model(checkpoint: Checkpoint, source: ModelConfig) -> PreTrainedMode
     """An adapter's, on the host, as the run had it before its first step."""
     base, host = checkpoint.state["base"], torch.device("cpu")
     kind, dtype = stored_kind(checkpoint), getattr(torch, base["dtype"])
-    model = build_model(source, load_architecture(source), kind, base["seed"], base["new_token_ids"], dtype, host)
+    architecture, stored = load_architecture(source), stored_weights(checkpoint)
+    model = build_model(source, architecture, kind, base["seed"], base["new_token_ids"], dtype, host, stored)
     train_token_rows(model, stored_row_tokens(checkpoint))
     return model

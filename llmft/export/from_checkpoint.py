@@ -13,7 +13,7 @@ from llmft.checkpoint.load import Checkpoint
 from llmft.checkpoint.manifest import MODEL_FILES
 from llmft.checkpoint.training_state import require_same_weights, saved_weights
 from llmft.export.adapter import write_adapter
-from llmft.export.base_model import find_source, rebuild_model, stored_kind
+from llmft.export.base_model import find_source, rebuild_model, stored_kind, stored_weights
 from llmft.export.folder import ADAPTER_MARK, MODEL_MARK, ExportFolder
 from llmft.export.model_card import ModelCard
 from llmft.export.model_files import GENERATION, ModelFiles
@@ -22,6 +22,7 @@ from llmft.export.weights import SHARD_BYTES, Precision, Target, write_export
 from llmft.hardware.precision import PRECISIONS
 from llmft.model.loading.source_files import named_dtype
 from llmft.model.loading.ties import tie
+from llmft.model.loading.towers import drop_towers
 from llmft.model.loading.weights import empty_model
 from llmft.model.lora.adapter import adapter_of
 from llmft.model.lora.merging import merged_weight
@@ -156,4 +157,7 @@ def _structure(checkpoint: Checkpoint, files: Path, trust_remote_code: bool) -> 
     ):
         architecture = AutoConfig.from_pretrained(files, trust_remote_code=trust_remote_code)
         # A config can name kernels on the hub, which are code too.
-        return empty_model(architecture, stored_kind(checkpoint), trust_remote_code, attn_implementation="eager")
+        model = empty_model(architecture, stored_kind(checkpoint), trust_remote_code, attn_implementation="eager")
+    if "base" not in checkpoint.state:
+        drop_towers(model, stored_weights(checkpoint))
+    return model

@@ -20,6 +20,7 @@ from llmft.export.source_weights import SourceWeights
 from llmft.export.tokenizer_files import write_tokenizer
 from llmft.kinds import Kind, usual_kind
 from llmft.model.loading.architecture import SOURCE_KEY, load_architecture, with_overrides
+from llmft.model.loading.quantized import DECODED_DTYPE, forget_quantization, quantization_of
 from llmft.model.loading.source_files import files_like, mapped_tensors, usual_dtype, weight_files
 from llmft.model.loading.towers import names_in_the_whole_model
 from llmft.model.lora.adapter import adapter_of
@@ -104,6 +105,8 @@ class ModelFiles:
             stored = {file: mapped_tensors(file) for file in weight_files(source, download=False) if source.pretrained}
         if stored:
             self.source_dtype = usual_dtype(tensor for tensors in stored.values() for tensor in tensors.values())
+        if quantization := quantization_of(architecture):
+            self.source_dtype = DECODED_DTYPE
         weights = stored if kind is usual_kind(architecture) else {}
         is_part = type(model.config) is not type(architecture)
         text = architecture.get_text_config() if is_part else architecture
@@ -118,10 +121,13 @@ class ModelFiles:
                 values.clear()
                 values |= copy.deepcopy(overridden)
             _carry_config(values, architecture, text, model.config)
+            forget_quantization(values)
             if not weights:
                 values["architectures"] = [type(model).__name__]
         if weights:
-            self.weights = SourceWeights.of(model, weights, frozen_dtype, _is_cut(as_stored, model.config))
+            self.weights = SourceWeights.of(
+                model, weights, frozen_dtype, _is_cut(as_stored, model.config), quantization
+            )
         if is_part:
             (self.folder / _NOTES).mkdir()
             (self.folder / _NOTES / _PREFIXES).write_text(json.dumps(names_in_the_whole_model(model, architecture)))

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from llmft.checkpoint.tree import Tensors
 from llmft.export.stored_names import StoredNames
+from llmft.model.loading.quantized import DECODED_DTYPE, decoded, split_quantized
 from llmft.model.loading.source_files import named_dtype
 from llmft.model.loading.weights import STORED_CONSTANT
 from llmft.runtime import RunError
@@ -30,19 +31,26 @@ class SourceWeights:
     _files: dict[Path, tuple[int, int]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, model: Any, files: dict[Path, Tensors], frozen_dtype: torch.dtype, is_cut: bool) -> Self:
+    def of(
+        cls, model: Any, files: dict[Path, Tensors], frozen_dtype: torch.dtype, is_cut: bool, quantization: Any
+    ) -> Self:
         """`model` has no adapter. If it `is_cut`, the layers that it lacks are left out."""
         tensors = {name: tensor for stored in files.values() for name, tensor in stored.items()}
-        loaded = StoredNames(model, tensors.keys()).loaded_as
+        tensors, quantized = split_quantized(tensors) if quantization else (tensors, {})
+        loaded = StoredNames(model, tensors.keys() | quantized).loaded_as
         cut = {_without_numbers(name) for name in loaded} if is_cut else set()
-        others = (name for name in tensors if name not in loaded and not STORED_CONSTANT.search(name))
-        untouched = {name: tensors[name] for name in others if _without_numbers(name) not in cut}
+        others = (name for name in [*tensors, *quantized] if name not in loaded and not STORED_CONSTANT.search(name))
+        untouched = {
+            name: tensors[name] if name in tensors else decoded(quantized[name], quantization)
+            for name in others
+            if _without_numbers(name) not in cut
+        }
         originals = {
             name: tensors[name]
-            for name in loaded
+            for name in loaded.keys() - quantized
             if frozen_dtype != torch.float32 and tensors[name].dtype != frozen_dtype
         }
-        dtypes = {name: tensors[name].dtype for name in (*loaded, *untouched)}
+        dtypes = {name: tensors[name].dtype if name in tensors else DECODED_DTYPE for name in (*loaded, *untouched)}
         watched = {file: _version(file) for file in files} if untouched or originals else {}
         return cls(dtypes, untouched, originals, frozen_dtype, watched)
 

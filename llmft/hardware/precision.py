@@ -65,3 +65,9 @@ def _require_fp8(device: torch.device, capability: tuple[int, int]) -> None:
         raise ConfigError(f"precision: amp_fp8 does not run on this torch; {compat.GET_CURRENT_STACK}.")
     if importlib.util.find_spec("torchao") is None:
         raise ConfigError("precision: amp_fp8 needs torchao; run `pip install --no-deps 'torchao>=0.18'`, or use auto.")
+
+
+def in_compute_dtype(states: torch.Tensor) -> torch.Tensor:
+    """For our own operators, which autocast does not know."""
+    device_type = states.device.type
+    return states.to(torch.get_autocast_dtype(device_type)) if torch.is_autocast_enabled(device_type) else states

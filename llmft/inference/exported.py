@@ -14,6 +14,7 @@ from llmft.export.folder import ADAPTER_MARK, ADAPTER_WEIGHTS, MODEL_MARK
 from llmft.inference.answers import answer, text_of
 from llmft.kinds import KINDS, Kind, usual_kind
 from llmft.model.loading.architecture import length_limit
+from llmft.model.loading.quantized import load_decoded, require_decodable
 from llmft.runtime import ConfigError, first_line, muted
 
 
@@ -85,5 +86,8 @@ class ExportedModel:
         return kind, peft.PeftModel.from_pretrained(model, folder).get_base_model()
 
     def _load_weights(self, source: str, kind: Kind, revision: str | None = None) -> Any:
-        dtype = torch.float32 if self._device.type == "cpu" else "auto"
-        return kind.auto_class.from_pretrained(source, revision=revision, dtype=dtype, **self._options)
+        architecture = AutoConfig.from_pretrained(source, revision=revision, **self._options)
+        require_decodable(architecture, source)
+        dtype = torch.float32 if self._device.type == "cpu" else architecture.dtype or torch.float32
+        options = self._options | {"revision": revision, "dtype": dtype, "output_loading_info": True}
+        return load_decoded(kind.auto_class(architecture), source, architecture, **options)[0]

@@ -1,7 +1,7 @@
 """Our own attention kernels as an operator that autograd and the compiler know.
 
 On Hopper they beat torch's flash kernel, which was written for Ampere and starts each example with as many programs as
-the longest one needs.
+the longest one needs. They also take what it cannot: sinks, soft caps and heads of 512.
 """
 
 from collections.abc import Sequence
@@ -10,14 +10,20 @@ from typing import Any
 import torch
 
 TILE = 128
-_HEAD_SIZES = (64, 128)
-_HOPPER = 9
+_HEAD_SIZES = (64, 128, 256, 512)
+_AMPERE, _HOPPER = 8, 9
 
 
-def suits(query: torch.Tensor) -> bool:
-    """Only where the kernels were tuned and found faster. The flash kernel must be possible too."""
-    is_hopper = torch.cuda.get_device_capability(query.device)[0] == _HOPPER
-    return is_hopper and query.shape[-1] in _HEAD_SIZES and query.numel() <= torch.iinfo(torch.int32).max
+def can_take(query: torch.Tensor, value: torch.Tensor) -> bool:
+    if not query.is_cuda or query.dtype == torch.float32 or query.numel() > torch.iinfo(torch.int32).max:
+        return False
+    is_known_size = query.shape[-1] in _HEAD_SIZES and query.shape[-1] == value.shape[-1]
+    return is_known_size and torch.cuda.get_device_capability(query.device)[0] >= _AMPERE
+
+
+def beats_flash(query: torch.Tensor) -> bool:
+    """Only where the kernels were tuned and found faster."""
+    return torch.cuda.get_device_capability(query.device)[0] == _HOPPER and query.shape[-1] <= 128
 
 
 def tiles_of(lengths: Sequence[int], device: torch.device) -> torch.Tensor:
@@ -32,19 +38,34 @@ def tiles_of(lengths: Sequence[int], device: torch.device) -> torch.Tensor:
 
 
 def tiled_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, tiles: torch.Tensor, scale: float | None
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    tiles: torch.Tensor,
+    scale: float,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Causal attention within each example of `[tokens, heads, head size]` tensors."""
-    return _attend(query, key, value, tiles, query.shape[-1] ** -0.5 if scale is None else scale)[0]
+    """Causal attention within each example of `[tokens, heads, head size]` tensors. Each head may have a sink."""
+    return _attend(query, key, value, None if sinks is None else sinks.float(), tiles, scale, window, softcap)[0]
 
 
 @torch.library.custom_op("llmft::tiled_attention", mutates_args=())
 def _attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, tiles: torch.Tensor, scale: float
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    sinks: torch.Tensor | None,
+    tiles: torch.Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     from llmft.kernels import attention_triton
 
-    return attention_triton.attend(query.contiguous(), key.contiguous(), value.contiguous(), tiles, TILE, scale)
+    states = [tensor.contiguous() for tensor in (query, key, value)]
+    return attention_triton.attend(states, sinks, tiles, TILE, scale, window, softcap)
 
 
 @_attend.register_fake
@@ -54,28 +75,34 @@ def _output_shapes(query: torch.Tensor, *unused: Any) -> Any:
 
 @torch.library.custom_op("llmft::tiled_attention_backward", mutates_args=())
 def _gradients(
-    tensors: Sequence[torch.Tensor], tiles: torch.Tensor, scale: float
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    tensors: Sequence[torch.Tensor],
+    sinks: torch.Tensor | None,
+    tiles: torch.Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     from llmft.kernels import attention_triton
 
-    d_output, query, key, value, output, normalizer = (tensor.contiguous() for tensor in tensors)
-    return attention_triton.gradients(d_output, query, key, value, output, normalizer, tiles, TILE, scale)
+    saved = [tensor.contiguous() for tensor in tensors]
+    return attention_triton.gradients(saved, sinks, tiles, TILE, scale, window, softcap)
 
 
 @_gradients.register_fake
 def _gradient_shapes(tensors: Sequence[torch.Tensor], *unused: Any) -> Any:
-    return tuple(states.new_empty(states.shape) for states in tensors[1:4])
+    return *(states.new_empty(states.shape) for states in tensors[1:4]), tensors[5].new_empty(tensors[5].shape[0])
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
-    *states, tiles, ctx.scale = inputs
+    ctx.scoring = inputs[5:]
     ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(*states, *output, tiles)
+    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:5])
 
 
 def _backward(ctx: Any, d_output: torch.Tensor, unused: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    *saved, tiles = ctx.saved_tensors
-    return *_gradients([d_output, *saved], tiles, ctx.scale), None, None
+    *saved, sinks, tiles = ctx.saved_tensors
+    *d_states, d_sinks = _gradients([d_output, *saved], sinks, tiles, *ctx.scoring)
+    return *d_states, None if sinks is None else d_sinks, None, None, None, None
 
 
 _attend.register_autograd(_backward, setup_context=_remember)

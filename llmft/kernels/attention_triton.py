@@ -2,6 +2,7 @@
 
 Tensors are contiguous `[tokens, heads, head size]`. A row of `tiles` is an example's first token, its length, and the
 tile's first position within it. Scores are in units of log 2, and no sum depends on the order in which programs run.
+An argument that is None is compiled away.
 """
 
 import math
@@ -24,53 +25,64 @@ _LAUNCHES = {
         "queries": {"ROWS": 64, "STEP": 64, "num_warps": 4, "num_stages": 2},
         "keys": {"ROWS": 64, "STEP": 64, "num_warps": 4, "num_stages": 2},
     },
+    256: {
+        "forward": {"ROWS": 64, "STEP": 32, "num_warps": 4, "num_stages": 2},
+        "queries": {"ROWS": 64, "STEP": 32, "num_warps": 4, "num_stages": 2},
+        "keys": {"ROWS": 64, "STEP": 32, "num_warps": 8, "num_stages": 2},
+    },
+    512: {
+        "forward": {"ROWS": 32, "STEP": 32, "num_warps": 8, "num_stages": 2},
+        "queries": {"ROWS": 32, "STEP": 32, "num_warps": 8, "num_stages": 1},
+        "keys": {"ROWS": 32, "STEP": 32, "num_warps": 8, "num_stages": 1},
+    },
 }
 _LOG2_E = math.log2(math.e)
+_CHANGING = ["tokens", "window"]
 
 
 def attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, tiles: torch.Tensor, tile: int, scale: float
+    states: list[torch.Tensor], sinks: torch.Tensor | None, tiles: torch.Tensor, tile: int, *scoring: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The output, and each query's log of its sum of weights as `[heads, tokens]`."""
+    """The output, and each query's log of its sum of weights as `[heads, tokens]`. A sink's weight is in that sum."""
+    query, key, value = states
     tokens, heads, _ = query.shape
     output, normalizer = torch.empty_like(query), query.new_empty(heads, tokens, dtype=torch.float32)
-    launch = _launch("forward", query, key, tile)
+    launch = _launch("forward", query, key, tile, *scoring)
     inputs = *_readers(launch["ROWS"], query), *_readers(launch["STEP"], key, value)
     programs = len(tiles) * tile // launch["ROWS"] * heads
-    _forward[(programs,)](*inputs, output, normalizer, tiles, tokens, scale * _LOG2_E, **launch)
+    _forward[(programs,)](*inputs, None if sinks is None else sinks * _LOG2_E, output, normalizer, tiles, **launch)
     return output, normalizer
 
 
 def gradients(
-    d_output: torch.Tensor,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    output: torch.Tensor,
-    normalizer: torch.Tensor,
-    tiles: torch.Tensor,
-    tile: int,
-    scale: float,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    tokens, heads, _ = query.shape
+    saved: list[torch.Tensor], sinks: torch.Tensor | None, tiles: torch.Tensor, tile: int, *scoring: Any
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    d_output, query, key, value, output, normalizer = saved
     d_query, d_key, d_value, mean = map(torch.empty_like, (query, key, value, normalizer))
-    shared = normalizer, mean, tiles, tokens, scale, scale * _LOG2_E
+    shared = normalizer, mean, tiles, scoring[0]
 
-    launch = _launch("queries", query, key, tile)
+    launch = _launch("queries", query, key, tile, *scoring)
     inputs = *_readers(launch["ROWS"], query, d_output), *_readers(launch["STEP"], key, value)
-    programs = len(tiles) * tile // launch["ROWS"] * heads
+    programs = len(tiles) * tile // launch["ROWS"] * query.shape[1]
     _query_gradient[(programs,)](d_query, output, *inputs, *shared, **launch)
 
-    launch = _launch("keys", query, key, tile)
+    launch = _launch("keys", query, key, tile, *scoring)
     inputs = *_readers(launch["STEP"], query, d_output), *_readers(launch["ROWS"], key, value)
     programs = len(tiles) * tile // launch["ROWS"] * key.shape[1]
     _key_gradients[(programs,)](d_key, d_value, *inputs, *shared, **launch)
-    return d_query, d_key, d_value
+    if sinks is None:
+        return d_query, d_key, d_value, mean.new_empty(query.shape[1])
+    # A sink is a key whose value is zero.
+    return d_query, d_key, d_value, -(torch.exp2(sinks[:, None] * _LOG2_E - normalizer) * mean).sum(1)
 
 
-def _launch(kernel: str, query: torch.Tensor, key: torch.Tensor, tile: int) -> dict[str, int]:
-    _, heads, size = query.shape
-    return {"HEADS": heads, "KEY_HEADS": key.shape[1], "SIZE": size, "TILE": tile, **_LAUNCHES[size][kernel]}
+def _launch(
+    kernel: str, query: torch.Tensor, key: torch.Tensor, tile: int, scale: float, window: int | None, cap: float | None
+) -> dict[str, Any]:
+    """With a soft cap, a score is `factor * tanh(squash * product)`, and else `factor * product`."""
+    tokens, heads, size = query.shape
+    scoring = {"factor": (cap or scale) * _LOG2_E, "squash": cap and scale / cap, "window": window, "tokens": tokens}
+    return {"HEADS": heads, "KEY_HEADS": key.shape[1], "SIZE": size, "TILE": tile, **_LAUNCHES[size][kernel], **scoring}
 
 
 def _readers(rows: int, *tensors: torch.Tensor) -> list[TensorDescriptor]:
@@ -96,35 +108,54 @@ def _at(
 
 
 @triton.jit
-def _add_keys(
-    query: tl.tensor,
-    key: tl.tensor,
-    value: tl.tensor,
-    total: tl.tensor,
-    weight_sum: tl.tensor,
-    highest: tl.tensor,
-    factor: tl.tensor,
-    visible: tl.tensor,
+def _scores(left: tl.tensor, right: tl.tensor, squash: tl.tensor) -> tl.tensor:
+    products = tl.dot(left, right.T)
+    if squash is not None:
+        products = 2 * tl.sigmoid(products * (2 * squash)) - 1
+    return products
+
+
+@triton.jit
+def _visible(distance: tl.tensor, window: tl.tensor) -> tl.tensor:
+    """Of a key that lies so far behind a query."""
+    visible = distance >= 0
+    if window is not None:
+        visible &= distance < window
+    return visible
+
+
+@triton.jit
+def _keys_of(
+    first: tl.tensor, length: tl.tensor, window: tl.tensor, PHASE: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr
 ) -> Any:
-    scores = tl.dot(query, key.T)
-    if visible is not None:
-        scores = tl.where(visible, scores, -float("inf"))
-    new_highest = tl.maximum(highest, tl.max(scores, 1) * factor)
-    weights, decay = tl.exp2(scores * factor - new_highest[:, None]), tl.exp2(highest - new_highest)
-    total = tl.dot(weights.to(value.dtype), value, total * decay[:, None])
-    return total, weight_sum * decay + tl.sum(weights, 1), new_highest
+    """The keys at the window's edge, then those that all of the queries see, and then those on the diagonal."""
+    if window is None:
+        edge, inside = 0, 0
+    else:
+        edge = tl.maximum(first - window + 1, 0) // STEP * STEP
+        inside = tl.minimum(tl.cdiv(tl.maximum(first + ROWS - window, 0), STEP) * STEP, first)
+    if PHASE == 0:
+        begin, end = edge, inside
+    elif PHASE == 1:
+        begin, end = inside, first
+    else:
+        begin, end = first, tl.minimum(first + ROWS, length)
+    return begin, end
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=_CHANGING)
 def _forward(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor,
     outputs: tl.tensor,
     normalizers: tl.tensor,
     tiles: tl.tensor,
     tokens: tl.tensor,
     factor: tl.tensor,
+    squash: tl.tensor,
+    window: tl.tensor,
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -141,37 +172,26 @@ def _forward(
     rows, steps = first + tl.arange(0, ROWS), tl.arange(0, STEP)
     query = queries.load([start + first, head * SIZE])
     total, weight_sum = tl.zeros([ROWS, SIZE], tl.float32), tl.zeros([ROWS], tl.float32)
-    highest = tl.full([ROWS], -float("inf"), tl.float32)
-    for at in range(0, first, STEP):
-        key, value = keys.load([start + at, key_column]), values.load([start + at, key_column])
-        total, weight_sum, highest = _add_keys(query, key, value, total, weight_sum, highest, factor, None)
-    for at in range(first, tl.minimum(first + ROWS, length), STEP):
-        visible = rows[:, None] >= (at + steps)[None, :]
-        key, value = keys.load([start + at, key_column]), values.load([start + at, key_column])
-        total, weight_sum, highest = _add_keys(query, key, value, total, weight_sum, highest, factor, visible)
+    # Finite, since a query may see no key of a step at the window's edge.
+    highest = tl.full([ROWS], -1e30, tl.float32)
+    if sinks is not None:
+        weight_sum, highest = weight_sum + 1, weight_sum + tl.load(sinks + head)
+    for phase in tl.static_range(1 if window is None else 0, 3):
+        begin, end = _keys_of(first, length, window, phase, ROWS, STEP)
+        for at in range(begin, end, STEP):
+            key, value = keys.load([start + at, key_column]), values.load([start + at, key_column])
+            scores = _scores(query, key, squash)
+            if phase != 1:
+                scores = tl.where(_visible(rows[:, None] - (at + steps)[None, :], window), scores, -float("inf"))
+            new_highest = tl.maximum(highest, tl.max(scores, 1) * factor)
+            weights, decay = tl.exp2(scores * factor - new_highest[:, None]), tl.exp2(highest - new_highest)
+            total = tl.dot(weights.to(value.dtype), value, total * decay[:, None])
+            weight_sum, highest = weight_sum * decay + tl.sum(weights, 1), new_highest
     tl.store(_at(outputs, start, head, rows, HEADS, SIZE), total / weight_sum[:, None], (rows < length)[:, None])
     tl.store(normalizers + head * tokens + start + rows, highest + tl.log2(weight_sum), rows < length)
 
 
-@triton.jit
-def _add_to_query_gradient(
-    query: tl.tensor,
-    d_output: tl.tensor,
-    key: tl.tensor,
-    value: tl.tensor,
-    total: tl.tensor,
-    normalizer: tl.tensor,
-    mean: tl.tensor,
-    factor: tl.tensor,
-    visible: tl.tensor,
-) -> tl.tensor:
-    weights = tl.exp2(tl.dot(query, key.T) * factor - normalizer)
-    if visible is not None:
-        weights = tl.where(visible, weights, 0)
-    return tl.dot((weights * (tl.dot(d_output, value.T) - mean[:, None])).to(key.dtype), key, total)
-
-
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=_CHANGING)
 def _query_gradient(
     d_queries: tl.tensor,
     outputs: tl.tensor,
@@ -182,9 +202,11 @@ def _query_gradient(
     normalizers: tl.tensor,
     means: tl.tensor,
     tiles: tl.tensor,
-    tokens: tl.tensor,
     scale: tl.tensor,
+    tokens: tl.tensor,
     factor: tl.tensor,
+    squash: tl.tensor,
+    window: tl.tensor,
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -207,17 +229,40 @@ def _query_gradient(
     mean = tl.sum(output.to(tl.float32) * d_output.to(tl.float32), 1)
     tl.store(means + head * tokens + start + rows, mean, is_row)
     total = tl.zeros([ROWS, SIZE], tl.float32)
-    for at in range(0, first, STEP):
-        key, value = keys.load([start + at, key_column]), values.load([start + at, key_column])
-        total = _add_to_query_gradient(query, d_output, key, value, total, normalizer, mean, factor, None)
-    for at in range(first, tl.minimum(first + ROWS, length), STEP):
-        visible = rows[:, None] >= (at + steps)[None, :]
-        key, value = keys.load([start + at, key_column]), values.load([start + at, key_column])
-        total = _add_to_query_gradient(query, d_output, key, value, total, normalizer, mean, factor, visible)
+    for phase in tl.static_range(1 if window is None else 0, 3):
+        begin, end = _keys_of(first, length, window, phase, ROWS, STEP)
+        for at in range(begin, end, STEP):
+            key, value = keys.load([start + at, key_column]), values.load([start + at, key_column])
+            scores = _scores(query, key, squash)
+            weights = tl.exp2(scores * factor - normalizer)
+            if phase != 1:
+                weights = tl.where(_visible(rows[:, None] - (at + steps)[None, :], window), weights, 0)
+            d_scores = weights * (tl.dot(d_output, value.T) - mean[:, None])
+            if squash is not None:
+                d_scores *= 1 - scores * scores
+            total = tl.dot(d_scores.to(key.dtype), key, total)
     tl.store(_at(d_queries, start, head, rows, HEADS, SIZE), total * scale, is_row[:, None])
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
+def _queries_of(
+    first: tl.tensor, length: tl.tensor, window: tl.tensor, PHASE: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr
+) -> Any:
+    """The queries on the diagonal, then those that see all of the keys, and then those at the window's edge."""
+    if window is None:
+        edge, outside = length, length
+    else:
+        edge, outside = first + tl.maximum(window // STEP * STEP, ROWS), first + ROWS + window - 1
+    if PHASE == 0:
+        begin, end = first, first + ROWS
+    elif PHASE == 1:
+        begin, end = first + ROWS, edge
+    else:
+        begin, end = edge, outside
+    return begin, tl.minimum(end, length)
+
+
+@triton.jit(do_not_specialize=_CHANGING)
 def _key_gradients(
     d_keys: tl.tensor,
     d_values: tl.tensor,
@@ -228,9 +273,11 @@ def _key_gradients(
     normalizers: tl.tensor,
     means: tl.tensor,
     tiles: tl.tensor,
-    tokens: tl.tensor,
     scale: tl.tensor,
+    tokens: tl.tensor,
     factor: tl.tensor,
+    squash: tl.tensor,
+    window: tl.tensor,
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -248,10 +295,8 @@ def _key_gradients(
     value = values.load([start + first, key_head * SIZE])
     d_key, d_value = tl.zeros([ROWS, SIZE], tl.float32), tl.zeros([ROWS, SIZE], tl.float32)
     GROUP: tl.constexpr = HEADS // KEY_HEADS
-    # First the queries that see only some of the tile's keys, then those that see all.
-    for sees_all in tl.static_range(2):
-        begin = first + ROWS * sees_all
-        end = length if sees_all else tl.minimum(first + ROWS, length)
+    for phase in tl.static_range(2 if window is None else 3):
+        begin, end = _queries_of(first, length, window, phase, ROWS, STEP)
         for turn in range(tl.cdiv(end - begin, STEP) * GROUP):
             head, at = key_head * GROUP + turn % GROUP, begin + turn // GROUP * STEP
             query, d_output = queries.load([start + at, head * SIZE]), d_outputs.load([start + at, head * SIZE])
@@ -260,11 +305,15 @@ def _key_gradients(
             exists = columns < length
             normalizer = tl.load(normalizers + head * tokens + start + columns, exists, float("inf"))
             mean = tl.load(means + head * tokens + start + columns, exists, 0)
-            weights = tl.exp2(tl.dot(key, query.T) * factor - normalizer[None, :])
-            if not sees_all:
-                weights = tl.where(rows[:, None] <= columns[None, :], weights, 0)
+            scores = _scores(key, query, squash)
+            weights = tl.exp2(scores * factor - normalizer[None, :])
+            if phase != 1:
+                weights = tl.where(_visible(columns[None, :] - rows[:, None], window), weights, 0)
             d_weights = tl.dot(value, d_output.T)
             d_value = tl.dot(weights.to(key.dtype), d_output, d_value)
-            d_key = tl.dot((weights * (d_weights - mean[None, :])).to(key.dtype), query, d_key)
+            d_scores = weights * (d_weights - mean[None, :])
+            if squash is not None:
+                d_scores *= 1 - scores * scores
+            d_key = tl.dot(d_scores.to(key.dtype), query, d_key)
     tl.store(_at(d_keys, start, key_head, rows, KEY_HEADS, SIZE), d_key * scale, is_row)
     tl.store(_at(d_values, start, key_head, rows, KEY_HEADS, SIZE), d_value, is_row)

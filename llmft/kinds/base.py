@@ -27,8 +27,7 @@ class Kind:
     hides_tokens = False
     """If so, it fills in tokens and writes no answers."""
 
-    @property
-    def auto_class(self) -> Any:
+    def auto_class(self, architecture: PretrainedConfig) -> Any:
         return getattr(transformers, self.auto_name)
 
     def can_build(self, architecture: PretrainedConfig) -> bool:

@@ -33,7 +33,7 @@ class _Masked(Kind):
         if self.auto_name in getattr(architecture, "auto_map", {}):
             return 0
         with torch.device("meta"), muted("transformers"):
-            model = self.auto_class.from_config(copy.deepcopy(architecture))
+            model = self.auto_class(architecture).from_config(copy.deepcopy(architecture))
         tables = (module for name, module in model.named_modules() if name.endswith("position_embeddings"))
         starts = (getattr(each, "padding_idx", None) for each in tables if getattr(each, "num_embeddings", 0) == limit)
         return max((start + 1 for start in starts if start is not None), default=0)

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from llmft.model.lora.adapter import adapter_of
-from llmft.model.lora.nf4 import NF4Linear
+from llmft.model.lora.nf4 import NF4Linear, NF4Stack
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Shapes:
         inner = max((inputs * share for inputs, _, share in layers), default=width)
         # Each product's output but the last, and the attention's.
         saved = sum(outputs * share for _, outputs, share in layers)
-        quantized = [module for module in largest.modules() if isinstance(module, NF4Linear)]
+        quantized = [module.codes for module in largest.modules() if isinstance(module, NF4Linear | NF4Stack)]
         adapter = adapter_of(model)
         return cls(
             total=Weights.of(model.parameters()),
@@ -90,13 +90,13 @@ class Shapes:
             saved_values=saved,
             redone_values=2 * width + inner,
             widest_values=max(inner, width),
-            decoded_values=max((layer.in_features * layer.out_features for layer in quantized), default=0),
+            decoded_values=max((2 * codes.nbytes for codes in quantized), default=0),
         )
 
 
 def _layers(block: nn.Module, config: Any) -> Iterable[tuple[int, int, float]]:
     """Each matrix product's inputs and outputs, and how often a token goes through it."""
-    chosen = getattr(config, "num_experts_per_tok", None) or 1
+    chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1
     shares = {
         id(module): chosen / len(experts)
         for name, experts in block.named_modules()
@@ -111,5 +111,9 @@ def _layers(block: nn.Module, config: Any) -> Iterable[tuple[int, int, float]]:
         elif isinstance(module, Conv1D):
             yield module.nx, module.nf, 1
         elif "expert" in name:
-            stacked = (weight for weight in module.parameters(recurse=False) if weight.ndim == 3)
-            yield from ((weight.shape[2], weight.shape[1], chosen) for weight in stacked)
+            stacks = [
+                *module.parameters(recurse=False),
+                *(part for part in module.children() if type(part) is NF4Stack),
+            ]
+            for rows, columns in (stack.shape[1:] for stack in stacks if len(stack.shape) == 3):
+                yield (rows, columns, chosen) if getattr(module, "is_transposed", False) else (columns, rows, chosen)

@@ -1,12 +1,14 @@
 """From a config to the transformers model that trains: loaded, and with its adapter if it has one."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
 from llmft.config import ModelConfig
-from llmft.kinds import Kind
+from llmft.kinds import Kind, usual_kind
+from llmft.model.experts.layers import use_grouped_products
+from llmft.model.loading.towers import drop_towers
 from llmft.model.loading.weights import load_model
 from llmft.model.lora.adapter import add_adapter
 from llmft.parallel import ranks
@@ -20,12 +22,20 @@ def build_model(
     new_token_ids: Sequence[int],
     compute_dtype: torch.dtype,
     device: torch.device,
+    stored: Collection[str] = (),
+    maps_matrices: bool = False,
 ) -> PreTrainedModel:
-    """Every rank must call this. What trains is fp32. A frozen base needs no master copy, so is in `compute_dtype`."""
-    if config.peft_config is None:
-        return load_model(config, architecture, kind, seed, new_token_ids)
-    model = load_model(config, architecture, kind, seed, new_token_ids, compute_dtype)
-    torch.manual_seed(seed)
-    with ranks.together():
-        add_adapter(model, config, kind, compute_dtype, device, new_token_ids)
+    """Every rank must call this. `stored` names the weights of the checkpoint that the run goes on from.
+
+    What trains is fp32, unless it `maps_matrices`. A frozen base needs no master copy, so is in `compute_dtype`.
+    """
+    dtype = torch.float32 if config.peft_config is None else compute_dtype
+    model = load_model(config, architecture, kind, seed, new_token_ids, dtype, maps_matrices)
+    if config.pretrained and kind is usual_kind(architecture):
+        drop_towers(model, stored)
+    use_grouped_products(model)
+    if config.peft_config is not None:
+        torch.manual_seed(seed)
+        with ranks.together():
+            add_adapter(model, config, kind, compute_dtype, device, new_token_ids, stored)
     return model

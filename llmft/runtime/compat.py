@@ -1,4 +1,4 @@
-"""What differs between the two stacks, and every private name of torch and of transformers' configs that we use."""
+"""What differs between the two stacks, and the private names of torch, and of transformers' models, that we use."""
 
 import contextlib
 import datetime
@@ -128,6 +128,10 @@ def compiler_settings(usual_tokens: int) -> Iterator[None]:
 attention_of = operator.attrgetter("config._attn_implementation")
 mark_static = torch._dynamo.mark_static
 multiply_each = torch._foreach_mul_
+
+
+def apply_gate(experts: Any, gate_and_up: torch.Tensor) -> torch.Tensor:
+    return experts._apply_gate(gate_and_up)
 
 
 def commit_of(config: Any) -> str | None:

@@ -1,4 +1,4 @@
-"""What SIGTERM, SIGINT and SIGUSR1 do to a rank: ask it to stop, at once or at the next step."""
+"""What SIGTERM, SIGINT and SIGUSR1 do to a rank: ask it to stop, at once or at the next step. And a time limit."""
 
 import contextlib
 import os
@@ -74,3 +74,23 @@ def _request_stop(number: int, frame: FrameType | None) -> None:
         os.write(2, b"\nStopping after this step. Press Ctrl-C again to stop without saving.\n")
     if stop_requests.add(number):
         os._exit(128 + signal.SIGINT)
+
+
+class OutOfTime(BaseException):
+    """No `Exception`, which the work might catch."""
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float | None) -> Iterator[None]:
+    """Only the main thread can be interrupted, and only while the program has no alarm of its own."""
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        raise OutOfTime
+
+    is_main = threading.current_thread() is threading.main_thread()
+    with contextlib.ExitStack() as undo:
+        if seconds is not None and is_main and not any(signal.getitimer(signal.ITIMER_REAL)):
+            undo.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, interrupt))
+            undo.callback(signal.setitimer, signal.ITIMER_REAL, 0)
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+        yield

@@ -1,7 +1,7 @@
 """Applies a plan: moves rank 0's weights to the devices one block at a time, and shards them there."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -21,10 +21,18 @@ from llmft.sharding.offload import Offload, ReduceHook
 from llmft.sharding.plan import FSDPPlan
 
 
-def apply_fsdp_plan(model: Any, plan: FSDPPlan, device: torch.device, journal: Journal | None = None) -> None:
+def apply_fsdp_plan(
+    model: Any,
+    plan: FSDPPlan,
+    device: torch.device,
+    journal: Journal | None = None,
+    widens: bool = False,
+    is_overwritten: bool = False,
+) -> None:
     """Shard `model` in place. Only rank 0's values count: other ranks may hold it on the meta device.
 
     Build the optimizer afterwards. One built before would hold weights that no longer train.
+    If it `widens`, each weight becomes fp32. One that `is_overwritten` by a checkpoint next is neither read nor sent.
     """
     blocks = plan.blocks_of(model.model)
     for block in blocks:
@@ -35,10 +43,11 @@ def apply_fsdp_plan(model: Any, plan: FSDPPlan, device: torch.device, journal: J
     # Only rank 0 has read the source's. With other stop tokens it would end an answer alone.
     if (generation := ranks.from_rank_zero(getattr(model.model, "generation_config", None))) is not None:
         model.model.generation_config = generation
+    receive = functools.partial(_receive, device=device, widens=widens, is_overwritten=is_overwritten)
     if plan.strategy is None:
-        _receive(model.parameters(), device)
+        receive(model.parameters())
     else:
-        _shard(model, blocks, plan, device, journal or Journal())
+        _shard(model, blocks, plan, device, journal or Journal(), receive)
         register_fsdp_forward_method(model, "generate")
 
 
@@ -49,7 +58,9 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
-def _shard(model: nn.Module, blocks: list[nn.Module], plan: FSDPPlan, device: torch.device, journal: Journal) -> None:
+def _shard(
+    model: nn.Module, blocks: list[nn.Module], plan: FSDPPlan, device: torch.device, journal: Journal, receive: Callable
+) -> None:
     compat.require_known_fsdp()
     backend_averages = compat.reduce_scatter_averages(device)
     if plan.strategy == "HYBRID_SHARD" and not backend_averages:
@@ -64,7 +75,7 @@ def _shard(model: nn.Module, blocks: list[nn.Module], plan: FSDPPlan, device: to
         zeros = zeros_in_files(plan.offload_path) if plan.offload_path else pinned_zeros
     offload = None if plan.offload == "none" else Offload(device, zeros)
     for unit in [*blocks, model]:
-        _receive([parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)], device)
+        receive([parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)])
         # The root holds the head, which backward needs first.
         frees_weights = unit is not model and plan.frees_gathered_blocks
         fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=frees_weights)
@@ -97,16 +108,20 @@ def _finish_average(replicas: Any, gradients: torch.Tensor) -> None:
     gradients.div_(ranks.world_size())
 
 
-def _receive(tensors: Iterable[torch.Tensor], device: torch.device) -> None:
+def _receive(
+    tensors: Iterable[torch.Tensor], device: torch.device, widens: bool = False, is_overwritten: bool = False
+) -> None:
     """Give each tensor rank 0's value on `device`. It stays the same object, so that tied weights stay tied."""
     tensors = list(tensors)
     for tensor, dtype in zip(tensors, ranks.from_rank_zero([tensor.dtype for tensor in tensors]), strict=True):
         received = torch.empty(tensor.shape, dtype=dtype, device=device)
-        if ranks.rank() == 0:
+        if ranks.rank() == 0 and not is_overwritten:
             received.copy_(tensor.detach())
-        if ranks.world_size() > 1:
+        if ranks.world_size() > 1 and not is_overwritten:
             # Through an alias: the backend's thread holds its tensor a moment longer, and a held one cannot be swapped.
             dist.broadcast(received.data, src=0)
+        if widens and dtype.is_floating_point:
+            received = received.float()
         if isinstance(tensor, nn.Parameter):
             received = nn.Parameter(received, tensor.requires_grad)
         torch.utils.swap_tensors(tensor, received)

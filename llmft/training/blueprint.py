@@ -14,6 +14,7 @@ from llmft.data.shape.answers import ObjectiveKeys
 from llmft.data.tokenize.loading import borrowed_token_ids
 from llmft.kinds import KINDS, usual_kind
 from llmft.model.loading.architecture import SOURCE_KEY, load_architecture, resolve_max_seq_len
+from llmft.model.loading.towers import drop_towers
 from llmft.model.loading.weights import empty_model
 from llmft.model.lora.adapter import add_adapter
 from llmft.objectives.base import Objective
@@ -22,7 +23,7 @@ from llmft.objectives.supervised import Supervised
 from llmft.runtime import ConfigError, listed, muted
 
 OBJECTIVES = {SUPERVISED: Supervised}
-_CLASSES = {model.kind: model for model in (CausalLM, Seq2SeqLM, MaskedLM)}
+OWN_CLASSES = {model.kind: model for model in (CausalLM, Seq2SeqLM, MaskedLM)}
 
 
 class Blueprint:
@@ -46,6 +47,8 @@ class Blueprint:
         """On the meta device, with its adapter."""
         with muted("transformers"):
             model = empty_model(copy.deepcopy(self.architecture), self.kind, settings.trust_remote_code)
+        if settings.pretrained:
+            drop_towers(model, ())
         if settings.peft_config is not None:
             add_adapter(model, settings, self.kind, dtype, torch.device("meta"), borrowed_token_ids(tokenizer))
         return model
@@ -53,9 +56,9 @@ class Blueprint:
 
 def model_class(config: ModelConfig, architecture: Any) -> type[LanguageModel]:
     name = usual_kind(architecture).name if config.name == "auto" else config.name
-    chosen = resolve(name, "model.name", {name: _CLASSES[kind] for name, kind in KINDS.items()}, LanguageModel)
+    chosen = resolve(name, "model.name", {name: OWN_CLASSES[kind] for name, kind in KINDS.items()}, LanguageModel)
     if not chosen.kind.can_build(architecture):
-        possible = [kind.name for kind in _CLASSES if kind.can_build(architecture)]
+        possible = [kind.name for kind in OWN_CLASSES if kind.can_build(architecture)]
         raise ConfigError(
             f"{SOURCE_KEY if config.name == 'auto' else 'model.name'}: {config.pretrained_model_name_or_path} is of "
             f"type {architecture.model_type}, no {chosen.kind.words} language model; "

@@ -26,6 +26,7 @@ from llmft.data.tokenize.loading import (
     template_date,
     tokenizer_fingerprint,
 )
+from llmft.export.base_model import stored_weights
 from llmft.hardware.device_memory import prepare_allocator
 from llmft.hardware.precision import Hardware, usual_flops
 from llmft.kinds import CAUSAL
@@ -57,7 +58,7 @@ from llmft.training.algorithms.auto_microbatching import AutoMicrobatching
 from llmft.training.algorithms.learning_rate import LearningRate
 from llmft.training.algorithms.loss_scaling import LossScaling
 from llmft.training.algorithms.step_seed import StepSeed
-from llmft.training.blueprint import Blueprint
+from llmft.training.blueprint import OWN_CLASSES, Blueprint
 from llmft.training.callbacks.intervals import EvaluationSchedule, Interval
 from llmft.training.callbacks.metrics import MetricsRecorder
 from llmft.training.callbacks.progress import Progress
@@ -184,7 +185,8 @@ class Recipe:
             train_in_float8(plan.blocks_of(model.model), self.hardware.device)
         self._footprint = self._expected_footprint(model, plan)
         require_room(self.config, self._footprint)
-        apply_fsdp_plan(model, plan, self.hardware.device, journal := Journal())
+        is_overwritten = start.weights is not None and self.config.model.peft_config is None
+        apply_fsdp_plan(model, plan, self.hardware.device, journal := Journal(), self._maps_matrices, is_overwritten)
         if start.weights is not None:
             load_weights(start.weights, model)
         self.fast_paths = self.build_fast_paths(model, plan)
@@ -237,10 +239,10 @@ class Recipe:
 
     def build_model(self) -> LanguageModel:
         """Not yet sharded, and with real weights on rank 0 alone."""
-        config, hardware, new_tokens = self.config, self.hardware, borrowed_token_ids(self.tokenizer)
-        model = build_model(
-            config.model, self.architecture, self.kind, config.seed, new_tokens, hardware.compute_dtype, hardware.device
-        )
+        config, hardware = self.config, self.hardware
+        source = config.model, self.architecture, self.kind, config.seed, borrowed_token_ids(self.tokenizer)
+        stored = stored_weights(self.start.weights)
+        model = build_model(*source, hardware.compute_dtype, hardware.device, stored, self._maps_matrices)
         if self.kind is CAUSAL and config.model.peft_config is not None:
             train_unlearned_tokens(model, self.train_steps.dataset, self.tokenizer, self.start)
         return self.blueprint.model_class(model, self.tokenizer)
@@ -300,6 +302,12 @@ class Recipe:
             trainer.fit()
         else:
             self._outputs.end_without_training(trainer)
+
+    @property
+    def _maps_matrices(self) -> bool:
+        """A subclass may work on the weights before they are sharded, and expects fp32."""
+        is_ours = type(self).build_model is Recipe.build_model and self.blueprint.model_class in OWN_CLASSES.values()
+        return is_ours and self.config.model.peft_config is None
 
     def _check_components(self) -> None:
         extensions.check_extensions(self.config)

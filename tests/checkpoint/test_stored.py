@@ -12,10 +12,11 @@ from llmft import ConfigError
 from llmft.checkpoint.manifest import FORMAT_VERSION
 from llmft.data.shards import prepared
 from tests.export.test_export import stored_tensors
-from tests.export.test_source import assert_is_its_source, load_whole, needs_current
+from tests.export.test_source import assert_is_its_source, load_whole
 from tests.model.lora.test_lora import INPUT_IDS
 from tests.support import ROOT
 from tests.support.jobs import command, export
+from tests.support.models import needs_current
 from tests.support.reference import load_plain, nf4_rounded
 from tests.support.resuming import assert_bit_equal, assert_same_records, train_until
 

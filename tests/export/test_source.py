@@ -16,23 +16,30 @@ from tests.export.test_export import stored_tensors
 from tests.model.lora.test_lora import INPUT_IDS, LORA, Observed, assert_gives_the_live_logits, with_lora
 from tests.support import ROOT
 from tests.support.jobs import export, job_config, train
-from tests.support.models import CHATML, save_with_tokenizer, tiny_model, tiny_tokenizer
+from tests.support.models import CHATML, needs_current, save_with_tokenizer, tiny_model, tiny_tokenizer
 from tests.support.multimodal import FAMILIES, save_multimodal
 from tests.support.reference import load_plain
 from tests.support.resuming import assert_bit_equal
 from tests.support.talking import ROWS
 
 STOCK = ROOT / ".venv-stock/bin/python"
-needs_current = pytest.mark.skipif(transformers.__version__ < "5", reason="transformers 4 lacks these models")
 
 
 def files_of(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def tower_of(folder):
-    tensors = stored_tensors(folder)
+def tower_in(tensors):
     return {name: tensors[name] for name in tensors if any(part in name for part in ("vis", "mtp", "multi_modal"))}
+
+
+def tower_of(folder):
+    return tower_in(stored_tensors(folder))
+
+
+def load_for_text(folder):
+    is_causal = type(transformers.AutoConfig.from_pretrained(folder)) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return load_plain(folder) if is_causal else load_whole(folder)
 
 
 def load_whole(folder):
@@ -70,7 +77,8 @@ def test_a_multimodal_model_tuned_on_text_keeps_its_towers_even_once_its_source_
 
     assert_is_its_source(job.folder / "hf", source)
     assert_gives_the_live_logits(load_whole(job.folder / "hf"), job)
-    assert_gives_the_live_logits(load_plain(job.folder / "hf"), job)
+    assert_gives_the_live_logits(load_for_text(job.folder / "hf"), job)
+    assert not tower_in(job.probe["first"])
     shutil.rmtree(source)
     assert export(job.folder, "--out", tmp_path / "out") == 0
     assert files_of(tmp_path / "out") == files_of(job.folder / "hf")
@@ -99,14 +107,15 @@ def test_a_multimodal_models_adapter_gives_the_trained_logits_merged_or_not(fami
     source = save_multimodal(family, tmp_path / "model")
     job = train(with_lora(job_config(tmp_path, source, ROWS), **settings), recipe=Observed)
 
-    assert (load_plain(source)(input_ids=INPUT_IDS).logits - job.probe["logits"]).abs().max() > 0.01
+    assert not tower_in(job.probe["first"])
+    assert (load_for_text(source)(input_ids=INPUT_IDS).logits - job.probe["logits"]).abs().max() > 0.01
     assert_is_its_source(job.folder / "hf", source)
     assert_gives_the_live_logits(load_whole(job.folder / "hf"), job)
     assert export(job.folder, "--out", tmp_path / "merged") == 0
     assert files_of(tmp_path / "merged") == files_of(job.folder / "hf")
     assert export(job.folder, "--out", tmp_path / "adapter", "--no-merge-adapter") == 0
     assert_gives_the_live_logits(peft.PeftModel.from_pretrained(load_whole(source), tmp_path / "adapter"), job)
-    assert_gives_the_live_logits(peft.PeftModel.from_pretrained(load_plain(source), tmp_path / "adapter"), job)
+    assert_gives_the_live_logits(peft.PeftModel.from_pretrained(load_for_text(source), tmp_path / "adapter"), job)
     assert transformers.AutoProcessor.from_pretrained(tmp_path / "adapter").image_processor
 
 

@@ -1,4 +1,4 @@
-"""Our attention kernels, against torch's attention on each example alone."""
+"""Our attention kernels, against the formula on each example alone, in fp64."""
 
 import pytest
 import torch
@@ -10,20 +10,35 @@ from tests.support.reference import relative_distance
 
 LENGTHS = [2 * TILE + 44, 1, 77, TILE, TILE + 1]
 SCALE = 0.2
+# The lengths, the heads of the keys, their size, the window, the soft cap, and whether there are sinks.
+CASES = {
+    "plain": [(LENGTHS, 1, 64), (LENGTHS, 2, 128), ([5], 1, 64)],
+    "windows": [(LENGTHS, 1, size, window) for size in (64, 128) for window in (3, TILE, TILE + 43)],
+    "sinks": [(LENGTHS, 1, 64, None, None, True), (LENGTHS, 1, 64, TILE, None, True)],
+    "soft caps": [(LENGTHS, 1, 128, None, 1.5), (LENGTHS, 2, 256, 70, 50.0)],
+    "wide heads": [(LENGTHS[:3], 1, 512)],
+}
 
 
-def _each_example_alone(query, key, value, lengths):
-    examples = zip(*(states.transpose(0, 1).split(lengths, 1) for states in (query, key, value)), strict=True)
-    attend = torch.nn.functional.scaled_dot_product_attention
-    outputs = [attend(*example, is_causal=True, scale=SCALE, enable_gqa=True) for example in examples]
-    return torch.cat(outputs, 1).transpose(0, 1)
+def _alone(query, key, value, window, cap, sinks):
+    distance = torch.arange(len(query), device=query.device)[:, None] - torch.arange(len(query), device=query.device)
+    scores = SCALE * torch.einsum("qhd,khd->hqk", query, key.expand_as(query))
+    weights = (scores if cap is None else cap * (scores / cap).tanh()).exp()
+    weights = weights * ((distance >= 0) & (distance < (window or len(query))))
+    total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+    return torch.einsum("hqk,khd->qhd", weights / total, value.expand_as(query))
 
 
-def _errors(device, dtype, lengths, key_heads, size):
+def _errors(device, dtype, lengths, key_heads, size, window=None, cap=None, has_sinks=False):
     torch.manual_seed(0)
     direction, *states = (torch.randn(sum(lengths), heads, size).to(dtype) for heads in (2, 2, key_heads, key_heads))
+    states += [torch.tensor([2.0, -0.5])] * has_sinks
     ours, exact = ([part.to(device, kind).requires_grad_() for part in states] for kind in (dtype, torch.float64))
-    outputs = tiled_attention(*ours, tiles_of(lengths, device), SCALE), _each_example_alone(*exact, lengths)
+    examples = zip(*(part.split(lengths) for part in exact[:3]), strict=True)
+    outputs = (
+        tiled_attention(*ours[:3], tiles_of(lengths, device), SCALE, window, cap, *ours[3:]),
+        torch.cat([_alone(*example, window, cap, exact[3] if has_sinks else None) for example in examples]),
+    )
     actual, expected = (
         [output, *torch.autograd.grad(output, leaves, direction.to(output))]
         for output, leaves in zip(outputs, (ours, exact), strict=True)
@@ -31,23 +46,24 @@ def _errors(device, dtype, lengths, key_heads, size):
     return [relative_distance({0: one.double()}, {0: other}) for one, other in zip(actual, expected, strict=True)]
 
 
-def _worst_error(device, dtype):
-    cases = [(LENGTHS, 1, 64), (LENGTHS, 2, 128), ([5], 1, 64)]
-    return max(error for case in cases for error in _errors(torch.device(device), dtype, *case))
+def _all_errors(device, dtype, kind):
+    return [error for case in CASES[kind] for error in _errors(torch.device(device), dtype, *case)]
 
 
 @pytest.mark.slow
-def test_the_kernels_are_exact_in_the_interpreter(monkeypatch):
-    error = interpreted(monkeypatch, _worst_error, "cpu", torch.float32)
+@pytest.mark.parametrize("kind", CASES)
+def test_the_kernels_are_exact_in_the_interpreter(kind, monkeypatch):
+    errors = interpreted(monkeypatch, _all_errors, "cpu", torch.float32, kind)
 
-    assert error < 1e-5
+    assert all(error < 1e-5 for error in errors), errors
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("kind", CASES)
 @pytest.mark.parametrize(("dtype", "rounding"), [(torch.bfloat16, 1e-2), (torch.float16, 2e-3)])
-def test_the_kernels_are_right_to_rounding_on_a_gpu(dtype, rounding):
-    if torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("the kernels are for Hopper")
-    [error] = run_ranks(1, _worst_error, "cuda", dtype, gpu=True)
+def test_the_kernels_are_right_to_rounding_on_a_gpu(dtype, rounding, kind):
+    if torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("the kernels need Ampere or later")
+    [errors] = run_ranks(1, _all_errors, "cuda", dtype, kind, gpu=True)
 
-    assert error < rounding
+    assert all(error < rounding for error in errors), errors

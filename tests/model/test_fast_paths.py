@@ -46,8 +46,8 @@ def freshly_initialised(family, **overrides):
         ("mistral", Layout.PACKED, "packed"),
         ("bloom", Layout.PADDED, "does not use transformers' attention interface"),
         ("mamba", Layout.PADDED, "does not use transformers' attention interface"),
-        ("gpt_oss", Layout.PADDED, "its attention needs s_aux"),
-        ("llama4_text", Layout.PADDED, "neither causal nor a sliding window"),
+        ("gpt_oss", Layout.PACKED, "packed"),
+        ("llama4_text", Layout.PACKED, "packed"),
     ],
 )
 def test_the_layout_is_the_fastest_that_is_right(family, layout, reason, dtype):
@@ -57,8 +57,24 @@ def test_the_layout_is_the_fastest_that_is_right(family, layout, reason, dtype):
     assert reason in paths.description
 
 
-def test_attention_chunks_that_no_example_reaches_do_not_prevent_packing():
-    assert choose(freshly_initialised("llama4_text"), longest=32)[1].layout is Layout.PACKED
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda options: options | {"novelty": 1}, "its attention needs novelty"),
+        (
+            lambda options: options | {"attention_mask": options["attention_mask"] * 0},
+            "its attention mask is not causal",
+        ),
+    ],
+)
+def test_attention_of_an_unknown_kind_is_not_packed(change, reason):
+    model = freshly_initialised("llama")
+    model.model.layers[0].self_attn.register_forward_pre_hook(
+        lambda layer, arguments, options: (arguments, change(options) if "example_lengths" in options else options),
+        with_kwargs=True,
+    )
+
+    assert choose(model)[1].description.startswith(f"padded (no packing: {reason}")
 
 
 @BOTH_PRECISIONS

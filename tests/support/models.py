@@ -1,9 +1,11 @@
 """Tiny random models and tokenizers."""
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+needs_current = pytest.mark.skipif(transformers.__version__ < "5", reason="it is of the current stack")
 # No dimension divides by 3, so shards are uneven.
 VOCAB_SIZE = 131
 _COMMON = {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
@@ -50,7 +52,8 @@ ODD_FAMILIES = {
     | {"intermediate_size": 40, "is_decoder": True, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
     "gpt_oss": _LLAMA | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8},
     "llama4_text": _LLAMA
-    | {"head_dim": 8, "intermediate_size_mlp": 40, "num_local_experts": 2, "attention_chunk_size": 32},
+    | {"head_dim": 8, "intermediate_size_mlp": 40, "num_local_experts": 2, "attention_chunk_size": 8}
+    | {"no_rope_layers": [1, 0], "floor_scale": 12, "attn_scale": 1.0},
     "rwkv": {"hidden_size": 32, "num_hidden_layers": 3, "rescale_every": 1},
     "xglm": {
         "d_model": 32,
@@ -60,6 +63,32 @@ ODD_FAMILIES = {
         "dropout": 0.0,
         "attention_dropout": 0.0,
     },
+}
+_DELTA = _LLAMA | {
+    **{"head_dim": 8, "layer_types": ["linear_attention", "full_attention"]},
+    **{"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
+}
+_MROPE = {"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 1.0, "mrope_section": [2, 1, 1]}}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_SHARED_EXPERT = {"shared_expert_intermediate_size": 16}
+# Those of the current stack. Each has every kind of layer that the real one has.
+HYBRID_FAMILIES = {
+    "qwen3_5_text": _DELTA | _MROPE,
+    "qwen3_5_moe_text": _DELTA | _MROPE | _EXPERTS | _SHARED_EXPERT,
+    "qwen3_next": _DELTA | _EXPERTS | _SHARED_EXPERT,
+    "gemma4_text": _LLAMA
+    | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 8}
+    # The norms scale its scores. With the usual epsilon, a plain loop in fp32 ends 8e-5 from one in fp64.
+    | {"head_dim": 8, "global_head_dim": 16, "num_kv_shared_layers": 2, "rms_norm_eps": 0.5}
+    | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCAB_SIZE},
+    "lfm2": _LLAMA | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8, "conv_bias": True},
+    "nemotron_h": _LLAMA
+    | {"num_hidden_layers": 4, "layers_block_type": ["mamba", "attention", "moe", "mlp"], "head_dim": 8}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 4, "chunk_size": 8}
+    | {"n_routed_experts": 4, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16},
+    "granitemoehybrid": _LLAMA
+    | {"layer_types": ["mamba", "attention"], "num_local_experts": 4, "shared_intermediate_size": 16}
+    | {"mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 8},
 }
 _BART = {"d_model": 32, "max_position_embeddings": 256, "dropout": 0.0, "decoder_start_token_id": 2} | {
     f"{side}_{key}": size
@@ -83,7 +112,7 @@ MASKED_FAMILIES = {
     "distilbert": _SIZES | {"hidden_dim": 40, "dropout": 0.0, "attention_dropout": 0.0},
     "roberta": ODD_FAMILIES["bert"] | {"is_decoder": False},
 }
-_FAMILIES = CORE_FAMILIES | OTHER_FAMILIES | ODD_FAMILIES | SEQ2SEQ_FAMILIES | MASKED_FAMILIES
+_FAMILIES = CORE_FAMILIES | OTHER_FAMILIES | ODD_FAMILIES | HYBRID_FAMILIES | SEQ2SEQ_FAMILIES | MASKED_FAMILIES
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"

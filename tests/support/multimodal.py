@@ -37,6 +37,10 @@ FAMILIES = {
         "vision_config": {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8},
         "mm_tokens_per_image": 4,
     },
+    "mistral3": {
+        "text_config": {"model_type": "mistral"},
+        "vision_config": {"model_type": "pixtral", "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8},
+    },
     "gemma4": {
         "text_config": {
             **{"num_hidden_layers": 4, "layer_types": _SLIDING["layer_types"] * 2, "sliding_window": 8},
@@ -55,6 +59,7 @@ _PROCESSORS = {
         {"image_processor": "Qwen2VLImageProcessor", "video_processor": "Qwen3VLVideoProcessor"},
     ),
     "gemma3": ("Gemma3Processor", {"image_processor": "Gemma3ImageProcessor"}),
+    "mistral3": ("PixtralProcessor", {"image_processor": "PixtralImageProcessor"}),
     "gemma4": (
         "Gemma4Processor",
         {

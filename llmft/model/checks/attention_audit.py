@@ -13,9 +13,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
 from llmft.batches.microbatch import Layout
-from llmft.kernels import attention
+from llmft.hardware.precision import in_compute_dtype
+from llmft.kernels.plain_attention import visible_keys
+from llmft.model.checks.kernels import AttentionShape
 from llmft.model.checks.probe import Probe
-from llmft.model.forward.packed_attention import flash_obstacle, packed_attention, visible_keys
+from llmft.model.forward.packed_attention import flash_obstacle, packed_attention, prefers_tiles
 
 _AUDITED_ATTENTION = "llmft_audit"
 _UNDERSTOOD = {
@@ -34,8 +36,10 @@ class AttentionAudit:
     obstacles: list[str] = field(default_factory=list)
     """Why `packed_attention` would not do what the model asks."""
     flash_obstacle: str | None = None
-    tiled_shapes: set[tuple[int, int, int]] = field(default_factory=set)
-    """The heads of the queries and of the keys, and their size, in the layers that our own kernels would take."""
+    untiled_obstacle: str | None = None
+    """The same, among the layers that our own kernels would not take."""
+    tiled_shapes: dict[AttentionShape, None] = field(default_factory=dict)
+    """Of those that they would."""
 
     def run(self, probe: Probe, length: int) -> None:
         AttentionInterface.register(_AUDITED_ATTENTION, self._record)
@@ -54,10 +58,7 @@ class AttentionAudit:
     ) -> tuple[torch.Tensor, None]:
         self.layers += 1
         self.has_softcap |= arguments.get("softcap") is not None
-        obstacle = flash_obstacle(query, value, arguments.get("softcap"))
-        self.flash_obstacle = self.flash_obstacle or obstacle
-        if obstacle is None and arguments.get("sliding_window") is None and attention.suits(query):
-            self.tiled_shapes.add((query.shape[1], key.shape[1], query.shape[3]))
+        self._note_kernel(in_compute_dtype(query), key, value, arguments)
         unknown = [
             name
             for name, given in arguments.items()
@@ -67,12 +68,26 @@ class AttentionAudit:
             self.obstacles.append(f"its attention needs {unknown[0]}")
         elif "example_lengths" not in arguments:
             self.obstacles.append("it does not pass the examples' boundaries on to its attention")
-        elif not _is_plain_mask(
-            attention_mask, visible_keys(query.shape[2], arguments.get("sliding_window"), query.device)
-        ):
-            self.obstacles.append("its attention mask is neither causal nor a sliding window")
+        elif not _is_plain_mask(attention_mask, _visible(module, query, arguments.get("sliding_window"))):
+            self.obstacles.append("its attention mask is not causal, a sliding window or in chunks")
         batch, heads, length, _ = query.shape
         return value.new_zeros(batch, length, heads, value.shape[-1]), None
+
+    def _note_kernel(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, given: dict[str, Any]) -> None:
+        window, softcap, sinks = map(given.get, ("sliding_window", "softcap", "s_aux"))
+        obstacle = flash_obstacle(query, value, softcap, sinks)
+        self.flash_obstacle = self.flash_obstacle or obstacle
+        if prefers_tiles(query, value, obstacle):
+            traits = (trait is not None for trait in (window, softcap, sinks))
+            self.tiled_shapes[AttentionShape(query.shape[1], key.shape[1], query.shape[3], *traits)] = None
+        else:
+            self.untiled_obstacle = self.untiled_obstacle or obstacle
+
+
+def _visible(layer: nn.Module, query: torch.Tensor, window: int | None) -> torch.Tensor:
+    length = query.shape[2]
+    chunks = torch.arange(length, device=query.device) // (getattr(layer, "attention_chunk", None) or length)
+    return visible_keys(length, window, query.device) & (chunks[:, None] == chunks)
 
 
 def _is_plain_mask(mask: Any, visible: torch.Tensor) -> bool:

@@ -30,6 +30,8 @@ from llmft.runtime import ConfigError, compat, muted, say
 from llmft.sharding.apply import reshard
 
 Switch = Literal["auto"] | bool
+# For each kind of block. One usually takes 10 to 30.
+_SECONDS_TO_COMPILE = 150
 
 
 def choose_fast_paths(
@@ -108,15 +110,18 @@ def _choose_layout(probe: Probe, switch: Switch, length: int, compiles: bool) ->
     probe = _choose_padded_attention(probe, audit, min(length, SHORT))
 
     problem = "turned off" if switch is False else problem
-    if compiles and problem is None:
+    if problem is None:
+        # Building them takes seconds, which a short run repays only where there is no flash kernel.
+        shapes = list(audit.tiled_shapes) if compiles or audit.flash_obstacle else []
         # Ranks on different cards may choose differently, which changes no collective.
-        obstacle = problem_of(lambda: check_tiled_attention(probe, sorted(audit.tiled_shapes)))
-        probe = probe.on(tiled_attention=bool(audit.tiled_shapes) and obstacle is None)
+        obstacle = problem_of(lambda: check_tiled_attention(probe, shapes))
+        probe = probe.on(tiled_attention=bool(shapes) and obstacle is None)
         kernel_words = f" (not by llmft's own kernels: {obstacle})" if obstacle else ""
     problem = problem or problem_of(lambda: check_layout(probe, Layout.PACKED, length))
     problem = problem or problem_of(lambda: check_positions(probe, min(length, SHORT)))
     if problem is None:
-        return probe.on(layout=Layout.PACKED), _packed_words(audit.flash_obstacle) + kernel_words
+        words = _packed_words(audit.untiled_obstacle if probe.paths.tiled_attention else audit.flash_obstacle)
+        return probe.on(layout=Layout.PACKED), words + kernel_words
     _refuse_if_required("packing", switch, problem)
     if padding_problem := problem_of(lambda: check_layout(probe, Layout.PADDED, length)):
         return probe.on(layout=Layout.SINGLE), f"one example at a time ({padding_problem})"
@@ -148,7 +153,9 @@ def _usual(probe: Probe, lengths: Sequence[int], max_tokens: int) -> Microbatch:
 
 def _choose_compile(probe: Probe, switch: Switch, blocks: Sequence[nn.Module], batch: Microbatch) -> tuple[Probe, str]:
     with compile_cache(probe):
-        problem = problem_of(lambda: check_compiler(probe, blocks, batch))
+        problem = problem_of(
+            lambda: check_compiler(probe, blocks, batch, None if switch is True else _SECONDS_TO_COMPILE)
+        )
     if problem:
         _refuse_if_required("compile", switch, problem)
         return probe, f"not compiled ({problem})"

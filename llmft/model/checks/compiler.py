@@ -16,13 +16,14 @@ from llmft.model.forward.compiling import Forward, compiled, fast_loss_kernel, o
 from llmft.model.lora.adapter import adapter_of
 from llmft.model.lora.fused_layer import finding_siblings, fuse_adapters, unfuse_adapters
 from llmft.runtime import compat, first_line
+from llmft.runtime.signals import OutOfTime, time_limit
 from llmft.sharding.activation_checkpointing import forward_owner
 
 # A last bit in bf16 can move a gradient in fp8 by a quarter, so two right versions of a block differ by about a tenth.
 _FP8_ROUNDING = 0.25
 
 
-def check_compiler(probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch) -> None:
+def check_compiler(probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch, seconds: float | None) -> None:
     """`batch` should be of the usual size: the compiler tunes its kernels to the first shapes that it sees."""
     norms = outer_norms(probe.model, blocks)
     compat.keep_settings_static([*blocks, *norms])
@@ -31,13 +32,13 @@ def check_compiler(probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch)
     if adapter_of(probe.model) is not None:
         with finding_siblings(blocks):
             probe.logits([probe.example(2)])
-    # The first of each class, and the last, whose MLP or adapters may be unlike the others'.
-    tried = {type(block): block for block in reversed(blocks)}.values()
+    # The first of each kind, and the last, whose MLP or adapters may be unlike the others'.
+    tried = {_kind_of(block): block for block in reversed(blocks)}.values()
     with contextlib.ExitStack() as stack:
         for block in {*tried, *blocks[-1:], *norms}:
             owner = forward_owner(block)
             stack.callback(setattr, owner, "forward", owner.forward)
-            owner.forward = functools.partial(_try_block, block, owner.forward, rounding, problems)
+            owner.forward = functools.partial(_try_block, block, owner.forward, rounding, seconds, problems)
         stack.callback(probe.model.eval)
         probe.model.train()
         probe.run(batch)
@@ -48,21 +49,36 @@ def check_compiler(probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch)
         _check_loss_kernel(probe, len(batch["target_positions"]))
 
 
+def _kind_of(block: nn.Module) -> tuple:
+    return tuple((type(part), getattr(part, "sliding_window", None)) for part in block.modules())
+
+
 def _try_block(
-    block: nn.Module, forward: Forward, rounding: float, problems: list[str], *args: Any, **kwargs: Any
+    block: nn.Module,
+    forward: Forward,
+    rounding: float,
+    seconds: float | None,
+    problems: list[str],
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """Stands in for a block's forward, where FSDP has gathered its weights.
 
     It must not raise: the compiler may fail on one node alone, and the others would wait for it at the next block.
     """
+    if problems:
+        return forward(*args, **kwargs)
     try:
         expected, again = (_results(block, forward, args, kwargs) for _ in range(2))
         fuse_adapters(block)
-        actual = _results(block, compiled(forward), args, kwargs)
+        with time_limit(seconds):
+            actual = _results(block, compiled(forward), args, kwargs)
         # With dropout on, two uncompiled runs differ too.
         allowed = max(rounding, 2 * max(map(difference, again, expected)))
         if max(map(difference, actual, expected)) > allowed:
             problems.append(f"a compiled {type(block).__name__.removeprefix('FSDP')} gives other results")
+    except OutOfTime:
+        problems.append(f"compiling a block took over {seconds:g} s; set compile=true to wait for it")
     except Exception as error:
         problems.append(f"compiling raised {type(error).__name__}: {first_line(error)}")
     unfuse_adapters(block)

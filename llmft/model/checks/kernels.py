@@ -2,36 +2,45 @@
 
 import itertools
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 
 from llmft.kernels.attention import TILE, tiled_attention, tiles_of
+from llmft.kernels.plain_attention import plain_attention
 from llmft.model.checks.probe import Probe, difference, require
-from llmft.runtime import compat
 
 _LENGTHS = [2 * TILE + 5, 1, TILE - 6]
 # One layer's rounding, not a whole model's.
 _ROUNDING = 0.02
 
 
+class AttentionShape(NamedTuple):
+    heads: int
+    key_heads: int
+    size: int
+    has_window: bool
+    has_softcap: bool
+    has_sinks: bool
+
+
 @torch.enable_grad()
-def check_tiled_attention(probe: Probe, shapes: Iterable[tuple[int, int, int]]) -> None:
-    """A shape is the heads of the queries, those of the keys, and their size."""
+def check_tiled_attention(probe: Probe, shapes: Iterable[AttentionShape]) -> None:
+    """With a window and a cap that are small enough to matter. The kernels are the same for any."""
     device, dtype = probe.device, probe.paths.compute_dtype
-    boundaries = torch.tensor([0, *_LENGTHS], device=device).cumsum(0, dtype=torch.int32)
-    for heads, key_heads, size in shapes:
+    for heads, key_heads, size, has_window, has_softcap, has_sinks in shapes:
         direction, *states = (
-            torch.randn(sum(_LENGTHS), count, size, device=device, dtype=dtype, requires_grad=True)
+            torch.randn(sum(_LENGTHS), count, size, device=device).to(dtype).float().requires_grad_()
             for count in (heads, heads, key_heads, key_heads)
         )
-        query, key, value = states
-        outputs = (
-            tiled_attention(query, key, value, tiles_of(_LENGTHS, device), None),
-            compat.varlen_flash_attention(
-                query, key, value, boundaries, max(_LENGTHS), scale=None, window=None, dropout=0
-            ),
-        )
-        actual, expected = ([output, *torch.autograd.grad(output, states, direction)] for output in outputs)
+        sinks = torch.randn(heads, device=device, requires_grad=True)
+        scoring = size**-0.5, TILE + 9 if has_window else None, 2.0 if has_softcap else None
+        query, key, value = (part.to(dtype) for part in states)
+        ours = tiled_attention(query, key, value, tiles_of(_LENGTHS, device), *scoring, sinks if has_sinks else None)
+        query, key, value = (part.transpose(0, 1).unsqueeze(0) for part in states)
+        exact = plain_attention(query, key, value, torch.tensor(_LENGTHS), *scoring, sinks if has_sinks else None)
+        leaves = states + [sinks] * has_sinks
+        actual, expected = ([out, *torch.autograd.grad(out, leaves, direction)] for out in (ours.float(), exact[0]))
         require(max(map(difference, actual, expected)) <= _ROUNDING, "they differ from torch's")
 
 

@@ -15,7 +15,7 @@ SHORT = 24
 # Changing a neighbour changes no shape, so even in bf16 the logits stay put, but for the order of experts' fp32 sums.
 UNMOVED = 2e-6
 _SAME_KERNELS = 1e-4
-_REACH_KEY = re.compile(r"window|attention_chunk|index_topk")
+_REACH_KEY = re.compile(r"window|attention_chunk|index_topk|floor_scale")
 
 
 def probe_length(architecture: PretrainedConfig, longest: int) -> int:

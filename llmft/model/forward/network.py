@@ -16,8 +16,9 @@ from llmft.kinds import CAUSAL, Kind
 from llmft.model.forward.compiling import compile_blocks
 from llmft.model.forward.fast_paths import FastPaths
 from llmft.model.forward.inner_calls import InnerCalls
-from llmft.model.forward.packed_attention import packing_arguments
+from llmft.model.forward.packing import mark_chunked_layers, packing_arguments
 from llmft.model.forward.predictions import Predictions
+from llmft.model.forward.recurrent import keep_examples_apart
 from llmft.model.lora.adapter import adapter_of
 from llmft.runtime import ConfigError, compat, muted
 
@@ -43,6 +44,9 @@ class Network(ComposerModel):
         self._paths = FastPaths()
         self._attention = self.own_attention = compat.attention_of(model)
         self._inner_calls, self._is_running = InnerCalls(model, self._as_an_ordinary_model), False
+        self._attention_chunk = mark_chunked_layers(model)
+        if self.kind.packs:
+            keep_examples_apart(model)
         for embedding in (part for part in model.modules() if isinstance(part, nn.Embedding)):
             embedding.register_forward_hook(self._narrowed)
 
@@ -144,7 +148,7 @@ class Network(ComposerModel):
         paths, is_packed, head_inputs = self._paths, "boundaries" in batch, []
         self._use_attention(paths.packed_attention if is_packed else paths.padded_attention)
         if is_packed:
-            inputs = packing_arguments(batch, paths.tiled_attention)
+            inputs = packing_arguments(batch, paths.tiled_attention, self._attention_chunk)
         else:
             inputs = {"attention_mask": batch.get("attention_mask")}
         inputs |= {"input_ids": batch["input_ids"], "return_dict": True} | self.kind.model_inputs(self.model, batch)

@@ -7,6 +7,7 @@ from transformers import AutoConfig, PretrainedConfig
 
 from llmft.config import ModelConfig
 from llmft.kinds import CAUSAL, Kind
+from llmft.model.loading.quantized import require_decodable
 from llmft.runtime import ConfigError, compat, explained, muted, nearest
 from llmft.runtime.hub import loading_errors
 
@@ -26,7 +27,7 @@ def load_architecture(config: ModelConfig) -> PretrainedConfig:
         )
         if config.config_overrides:
             architecture = _overridden(architecture, config)
-    _refuse_unsupported(architecture, config)
+    require_decodable(architecture, f"{SOURCE_KEY}: {name}")
     compat.note_commit(architecture, config.revision)
     return architecture
 
@@ -107,11 +108,3 @@ def _with_one_rope_key(overrides: dict[str, Any]) -> dict[str, Any]:
         rope["rope_type"] = rope["type"]
     others = {name: value for name, value in overrides.items() if name not in _ROPE_KEYS}
     return others | {"rope_parameters": rope}
-
-
-def _refuse_unsupported(architecture: PretrainedConfig, config: ModelConfig) -> None:
-    name = config.pretrained_model_name_or_path
-    if getattr(architecture, "quantization_config", None):
-        raise ConfigError(
-            f"{SOURCE_KEY}: {name} is quantized, so its weights cannot be trained; name the unquantized model."
-        )

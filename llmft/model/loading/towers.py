@@ -1,6 +1,7 @@
 """The parts of a multimodal model that text does not pass through, and the text part's place among them."""
 
 import copy
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -8,15 +9,35 @@ from torch import nn
 from transformers import AutoModelForImageTextToText, PretrainedConfig, PreTrainedModel
 
 
-def tower_modules(model: Any) -> set[nn.Module]:
-    """Those of each submodel whose config is a part of the model's, other than the text's."""
-    config = model.config
-    parts = [getattr(config, key, None) for key in config.sub_configs]
-    if config.is_encoder_decoder or config.get_text_config() is config:
-        return set()
-    others = {type(part) for part in parts} - {type(config.get_text_config())}
-    towers = (part for part in model.modules() if isinstance(part, PreTrainedModel) and type(part.config) in others)
-    return {module for tower in towers for module in tower.modules()}
+def tower_names(model: Any) -> list[str]:
+    """Of the modules beside a multimodal model's text model: its towers, and what projects their output."""
+    text = model.config.get_text_config()
+    if model.config.is_encoder_decoder or text is model.config:
+        return []
+    names = (name for name, part in model.named_modules() if isinstance(part, PreTrainedModel) and part.config is text)
+    if (own := next(names, None)) is None:
+        return []
+    parent, others = (
+        own.rpartition(".")[0],
+        {type(getattr(model.config, key, None)) for key in model.config.sub_configs},
+    )
+    for_text = {model.get_submodule(own), model.get_input_embeddings(), model.get_output_embeddings()}
+    return [
+        f"{parent}.{name}".removeprefix(".")
+        for name, part in model.get_submodule(parent).named_children()
+        if for_text.isdisjoint(part.modules()) and any(True for _ in part.parameters())
+        # A projection with an embedding has tokens of its own, which a text may hold.
+        if type(getattr(part, "config", None)) in others - {type(None), type(text)}
+        or not any(isinstance(layer, nn.Embedding) for layer in part.modules())
+    ]
+
+
+def drop_towers(model: Any, stored: Collection[str]) -> None:
+    """An export takes them from the source. `stored` names the weights of the checkpoint that the run goes on from."""
+    for name in tower_names(model):
+        if not any(weight.startswith(f"{name}.") for weight in stored):
+            parent, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(parent), attribute, None)
 
 
 def names_in_the_whole_model(text_model: Any, architecture: PretrainedConfig) -> dict[str, str]:

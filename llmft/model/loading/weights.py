@@ -16,6 +16,8 @@ from llmft.config import ModelConfig
 from llmft.kinds import Kind
 from llmft.model.loading.architecture import SOURCE_KEY
 from llmft.model.loading.new_tokens import add_token_rows
+from llmft.model.loading.quantized import forget_quantization, load_decoded, quantization_of
+from llmft.model.loading.source_files import mapped_tensors, weight_files
 from llmft.model.loading.ties import note_untied_head, tie, tied_names
 from llmft.parallel import ranks
 from llmft.runtime import ConfigError, compat, listed, muted, say
@@ -34,21 +36,26 @@ def load_model(
     seed: int,
     new_token_ids: Sequence[int] = (),
     dtype: torch.dtype = torch.float32,
+    maps_matrices: bool = False,
 ) -> PreTrainedModel:
     """Every rank must call this. `apply_fsdp_plan` later sends rank 0's weights to the others.
 
     A `dtype` below fp32 is for a base that will be frozen, and only spares the host a larger copy of stored weights.
+    If it `maps_matrices`, they stay in their files and in their type until they are read, and take no memory.
     """
     # Building a model writes to its config.
     architecture = copy.deepcopy(architecture)
+    maps_matrices = maps_matrices and not new_token_ids and not quantization_of(architecture)
     with ranks.together(), loading_errors(SOURCE_KEY, config.pretrained_model_name_or_path), muted("transformers"):
         if ranks.rank() > 0:
             model = empty_model(architecture, kind, config.trust_remote_code)
         elif config.pretrained:
-            model = _from_pretrained(config, architecture, kind, dtype)
+            with _matrices_as_stored(config) if maps_matrices else contextlib.nullcontext():
+                model = _from_pretrained(config, architecture, kind, dtype)
         else:
             torch.manual_seed(seed)
             model = _from_config(architecture, kind, config.trust_remote_code)
+    forget_quantization(vars(model.config))
     # What is tied follows from the weights, not from the config: the two can disagree.
     tie(model, ranks.from_rank_zero(tied_names(model.named_parameters(remove_duplicate=False))))
     # Loading may thaw a weight that the model's constructor freezes.
@@ -74,7 +81,7 @@ def _from_config(
 ) -> PreTrainedModel:
     if trust_remote_code and (commit := _commit_of_own_code(kind, architecture)):
         arguments["code_revision"] = commit
-    return kind.auto_class.from_config(
+    return kind.auto_class(architecture).from_config(
         architecture, dtype=torch.float32, trust_remote_code=trust_remote_code, **arguments
     )
 
@@ -92,17 +99,17 @@ def _commit_of_own_code(kind: Kind, architecture: PretrainedConfig) -> str | Non
 def _from_pretrained(
     config: ModelConfig, architecture: PretrainedConfig, kind: Kind, dtype: torch.dtype
 ) -> PreTrainedModel:
-    loaded: Any = kind.auto_class.from_pretrained(
+    model, report = load_decoded(
+        kind.auto_class(architecture),
         config.pretrained_model_name_or_path,
+        architecture,
         revision=config.revision,
-        config=architecture,
         dtype=dtype,
         trust_remote_code=config.trust_remote_code,
         output_loading_info=True,
         # Reported below, by name.
         ignore_mismatched_sizes=True,
     )
-    model, report = loaded
     _require_exact_match(report, config)
     return model
 
@@ -119,6 +126,24 @@ def _require_exact_match(report: dict[str, Any], config: ModelConfig) -> None:
         if not config.allow_unused_weights and not all(map(_SENTENCE_HEAD.search, unused)):
             raise ConfigError(f"{problem}; check its config, or set model.allow_unused_weights=true to leave them out.")
         say(f"{problem}. They do not train.")
+
+
+def _matrices_as_stored(config: ModelConfig) -> contextlib.AbstractContextManager[Any]:
+    """transformers 5 gives each tensor the type of the parameter that it replaces, and copies none that has it."""
+    stored = (tensor for file in weight_files(config) for tensor in mapped_tensors(file).values())
+    dtypes = {tensor.dtype for tensor in stored if tensor.ndim > 1 and tensor.is_floating_point()}
+    if dtypes not in ({torch.bfloat16}, {torch.float16}) or transformers.__version__ < "5":
+        return contextlib.nullcontext()
+
+    def narrowed(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+        # Others may be constants that the model works out in fp32.
+        is_learned = type(module) in (nn.Linear, nn.Embedding) or hasattr(module, "num_experts")
+        if parameter is None or not (is_learned and parameter.is_meta and parameter.ndim > 1):
+            return parameter
+        parameter.data = parameter.data.to(next(iter(dtypes)))
+        return parameter
+
+    return register_module_parameter_registration_hook(narrowed)  # type: ignore[arg-type]
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import copy
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,12 +18,13 @@ from transformers import PreTrainedModel
 from llmft.config import ModelConfig
 from llmft.config.adapter import KEY, lora_settings
 from llmft.kinds import Kind
+from llmft.model.experts.layers import grouped_layers, has_stacked_experts
 from llmft.model.loading.ties import note_untied_head, tie, tied_names
-from llmft.model.loading.towers import tower_modules
+from llmft.model.loading.towers import tower_names
+from llmft.model.lora.experts import ExpertsAdapter, full_targets
 from llmft.model.lora.nf4 import quantize_blocks
 from llmft.model.lora.targets import (
     can_merge,
-    has_stacked_experts,
     has_tied_head,
     linear_names,
     require_effect,
@@ -59,27 +60,32 @@ def add_adapter(
     frozen_dtype: torch.dtype,
     device: torch.device,
     new_token_ids: Sequence[int] = (),
+    stored: Collection[str] = (),
 ) -> None:
-    """The model may be on the meta device. Quantizing uses `device` for a few rows at a time."""
+    """The model may be on the meta device. Quantizing uses `device` for a few rows at a time.
+
+    `stored` names the weights of the checkpoint that the run goes on from.
+    """
     assert config.peft_config is not None
     settings = lora_settings(config.peft_config)
     if settings.setdefault("task_type", kind.peft_task) != kind.peft_task:
         raise ConfigError(f"{KEY}.task_type: {settings['task_type']} is not for {kind.words} models; remove the key.")
     require_named_modules(model, settings)
-    if config.quantization and has_stacked_experts(model):
+    experts = list(grouped_layers(model).values())
+    if config.quantization and has_stacked_experts(model) and not experts:
         raise ConfigError(
-            f"model.quantization: most weights of {type(model).__name__} are stacked experts, which are not linear "
-            "layers and would stay as they are; remove it, and use fsdp_config.offload if memory is short."
+            f"model.quantization: most weights of {type(model).__name__} are stacked experts of a kind that "
+            "cannot be quantized; remove it, and use fsdp_config.offload if memory is short."
         )
     structure = _without_weights(model)
-    settings |= _leaving_experts_out(model, settings) | (_training_embeddings(model, settings) if new_token_ids else {})
+    settings |= _training_embeddings(model, settings) if new_token_ids else {}
     source = config.pretrained_model_name_or_path
     was_tied = has_tied_head(model)
-    lora_config = _inject(model, settings)
+    lora_config = _inject(model, settings, stored)
     # T5 scales its logits only if its config says that they are tied.
     if kind.has_encoder and was_tied and not has_tied_head(model):
         raise ConfigError(f"{KEY}: an encoder-decoder's head must stay tied to its embedding; train neither of them.")
-    require_effect(model, lora_settings(config.peft_config))
+    require_effect(model, lora_settings(config.peft_config), lora_config.target_parameters or [])
     lora_config.base_model_name_or_path = os.path.abspath(source) if os.path.isdir(source) else source
     lora_config.revision = config.revision
 
@@ -88,8 +94,9 @@ def add_adapter(
             weight.data = weight.data.to(torch.float32 if weight.requires_grad else frozen_dtype)
     _tie_as_merged(structure, model)
     if config.quantization:
-        towers = tower_modules(model)
-        quantize_blocks([block for block in find_blocks(model).values() if block not in towers], device)
+        towers = tuple(f"{name}." for name in tower_names(model))
+        blocks = [block for name, block in find_blocks(model).items() if not name.startswith(towers)]
+        quantize_blocks(blocks, experts, device)
     vars(model)["llmft_adapter"] = Adapter(lora_config, structure, frozen_dtype, list(new_token_ids), was_tied)
 
 
@@ -102,17 +109,24 @@ def train_token_rows(model: PreTrainedModel, token_ids: list[int]) -> None:
         adapter.row_token_ids, adapter.config.trainable_token_indices = token_ids, dict.fromkeys(names, token_ids)
 
 
-def _inject(model: PreTrainedModel, settings: dict[str, Any]) -> peft.LoraConfig:
+def _inject(model: PreTrainedModel, settings: dict[str, Any], stored: Collection[str]) -> peft.LoraConfig:
     embedding = model.get_input_embeddings()
     try:
         with warnings.catch_warnings():
             # We untie what comes apart, and peft finds the layout by itself.
             warnings.filterwarnings("ignore", ".*(tie_word_embeddings|fan_in_fan_out)")
-            config = peft.LoraConfig(**copy.deepcopy(settings))
+            targets = full_targets(model, settings, stored)
+            config = peft.LoraConfig(**copy.deepcopy(settings | targets))
             peft.inject_adapter_in_model(config, model, NAME)
+    except ConfigError:
+        raise
     except (ValueError, TypeError, re.error) as error:
         names = listed(linear_names(model, short=True), "and")
         raise ConfigError(f"{KEY}: {first_line(error)}. The model's linear layers are {names}.") from None
+    if model.config.get_text_config() is not model.config:
+        targets["target_modules"] = [name for name, part in model.named_modules() if can_merge(part, embedding)]
+    # peft has shortened them to names that a stack of experts or a tower's layer may have too.
+    vars(config).update(targets)
     for name, module in list(model.named_modules()):
         if isinstance(module, ModulesToSaveWrapper):
             # The wrapper holds the frozen original too, and would hide a head from the fused loss.
@@ -120,19 +134,14 @@ def _inject(model: PreTrainedModel, settings: dict[str, Any]) -> peft.LoraConfig
         elif can_merge(module, embedding):
             # Autocast converts the input, and without a copy in fp32.
             module.cast_input_dtype_enabled = False  # type: ignore[assignment]
+        elif isinstance(module, lora.ParamWrapper):
+            module.__class__ = ExpertsAdapter
         elif isinstance(module, lora.LoraLayer):
             raise ConfigError(
                 f"{KEY}.target_modules: {name} is no linear layer or plain embedding, so llmft cannot shard and "
                 f"merge its adapter; choose among {listed(linear_names(model, short=True), 'and')}."
             )
     return config
-
-
-def _leaving_experts_out(model: nn.Module, settings: dict[str, Any]) -> dict[str, Any]:
-    if settings.get("target_modules") != "all-linear" or not has_stacked_experts(model):
-        return {}
-    say("LoRA: the stacked experts and their router are not linear layers, and stay frozen.")
-    return {"target_modules": linear_names(model)}
 
 
 def _training_embeddings(model: PreTrainedModel, settings: dict[str, Any]) -> dict[str, Any]:

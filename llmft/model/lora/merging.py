@@ -8,7 +8,8 @@ from peft.tuners import lora
 from torch import nn
 
 from llmft.model.lora.adapter import NAME
-from llmft.model.lora.nf4 import NF4Linear
+from llmft.model.lora.experts import adapters_of
+from llmft.model.lora.nf4 import NF4Linear, NF4Stack
 from llmft.model.lora.token_rows import has_trained_rows
 
 _VALUES_AT_ONCE = 2**22
@@ -21,7 +22,10 @@ def merged_weight(model: nn.Module, name: str, whole: Callable[[torch.Tensor], t
     layer: Any = model.get_submodule(path)
     base: Any = layer.get_base_layer() if isinstance(layer, lora.LoraLayer) else layer
     if attribute != "weight":
-        return whole(getattr(base, attribute))
+        stack = getattr(base, attribute)
+        stack = stack.decoded(whole(stack.codes), whole(stack.scales)) if isinstance(stack, NF4Stack) else whole(stack)
+        adapter = adapters_of(layer).get(attribute) if layer is not base else None
+        return stack if adapter is None else _merged_stack(stack, adapter, base.is_transposed, whole)
     # Decoded, not the original: the adapter has learned to make up for the rounding.
     weight = base.decoded(whole(base.codes), whole(base.scales)) if isinstance(base, NF4Linear) else whole(base.weight)
     if has_trained_rows(layer):
@@ -35,6 +39,15 @@ def merged_weight(model: nn.Module, name: str, whole: Callable[[torch.Tensor], t
         return weight
     left, right = (down.T, up.T) if is_transposed else (up, down)
     return _with_product(weight, left, right.double() * layer.scaling[NAME])
+
+
+def _merged_stack(stack: torch.Tensor, adapter: Any, is_transposed: bool, whole: Any) -> torch.Tensor:
+    merged = stack.new_empty(stack.shape, dtype=torch.float32)
+    factors = adapter.as_stacks(whole(adapter.lora_A[NAME].weight), whole(adapter.lora_B[NAME].weight))
+    for matrix, weight, down, up in zip(merged, stack, *factors, strict=True):
+        left, right = (down, up) if is_transposed else (up, down)
+        matrix.copy_(_with_product(weight, left.T, right.double() * adapter.scaling[NAME]))
+    return merged
 
 
 def _with_product(weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:

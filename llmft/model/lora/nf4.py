@@ -1,4 +1,4 @@
-"""Frozen linear layers in QLoRA's 4-bit NormalFloat, as plain tensors that shard by rows on any world size.
+"""Frozen linear layers and experts in QLoRA's 4-bit NormalFloat, as plain tensors that shard by rows on any world size.
 
 Each run of `BLOCK` values within a row has its largest size as its scale, and each value the nearest of 16 levels.
 torchao's tensor for this shards only where its blocks divide by the world size, and does not run on the stock stack.
@@ -13,6 +13,8 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from llmft.kernels.grouped_product import multiply
+from llmft.model.experts.forward import stack_names
 from llmft.runtime import ConfigError, first_line
 
 BLOCK = 64
@@ -83,24 +85,33 @@ def fastest_decoder(device: torch.device) -> Decoder:
 # An operator of its own, or autograd and the compiler would keep each decoded weight for backward.
 @torch.library.custom_op("llmft::nf4_product", mutates_args=())
 def _product(
-    states: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, columns: int, transposes: bool
+    states: torch.Tensor,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    ends: torch.Tensor | None,
+    columns: int,
+    transposes: bool,
 ) -> torch.Tensor:
+    """With `ends`, the weight is a stack, and each run of the states has a matrix of its own."""
     weight = dequantize(codes, scales, columns)
+    if ends is not None:
+        return multiply(states, weight.unflatten(0, (len(ends), -1)), ends, transposes)
     return states @ (weight.T if transposes else weight)
 
 
 @_product.register_fake
-def _shape(states: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, columns: int, transposes: bool) -> Any:
-    return states.new_empty(*states.shape[:-1], codes.shape[0] if transposes else columns)
+def _shape(states: torch.Tensor, codes: torch.Tensor, scales: Any, ends: Any, columns: int, transposes: bool) -> Any:
+    rows = codes.shape[0] // (1 if ends is None else ends.shape[0])
+    return states.new_empty(*states.shape[:-1], rows if transposes else columns)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    _, codes, scales, ctx.columns, ctx.transposes = inputs
-    ctx.save_for_backward(codes, scales)
+    _, *weight, ctx.columns, ctx.transposes = inputs
+    ctx.save_for_backward(*weight)
 
 
 def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    return _product(gradient, *ctx.saved_tensors, ctx.columns, not ctx.transposes), None, None, None, None
+    return _product(gradient, *ctx.saved_tensors, ctx.columns, not ctx.transposes), None, None, None, None, None
 
 
 _product.register_autograd(_backward, setup_context=_remember)
@@ -119,7 +130,7 @@ class NF4Linear(nn.Module):
         self.bias = layer.bias
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
-        output = _product(states.to(self.scales.dtype), self.codes, self.scales, self.in_features, True)
+        output = _product(states.to(self.scales.dtype), self.codes, self.scales, None, self.in_features, True)
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
     @property
@@ -133,7 +144,30 @@ class NF4Linear(nn.Module):
         return weight.T if self.is_conv1d else weight
 
 
-def quantize_blocks(blocks: Iterable[nn.Module], device: torch.device) -> None:
+class NF4Stack(nn.Module):
+    """Stands in for a stack of experts' weights. Its rows are those of all the matrices, as they are stored."""
+
+    gathered_as_stored = ("codes",)
+
+    def __init__(self, stack: torch.Tensor, device: torch.device):
+        super().__init__()
+        self.shape = tuple(stack.shape)
+        parts = quantize(stack.detach().flatten(0, 1), device)
+        self.codes, self.scales = (nn.Parameter(part, requires_grad=False) for part in parts)
+
+    def forward(self, states: torch.Tensor, ends: torch.Tensor, transposes: bool) -> torch.Tensor:
+        return _product(states.to(self.scales.dtype), self.codes, self.scales, ends, self.shape[2], transposes)
+
+    def decoded(self, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        return dequantize(codes, scales, self.shape[2]).unflatten(0, self.shape[:2])
+
+
+def quantize_blocks(blocks: Iterable[nn.Module], experts: Iterable[nn.Module], device: torch.device) -> None:
+    for layer in experts:
+        for name in stack_names(layer):
+            if not (stack := getattr(layer, name)).requires_grad:
+                delattr(layer, name)
+                layer.add_module(name, NF4Stack(stack, device))
     frozen = [
         (block, name)
         for block in blocks

@@ -8,6 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from llmft.config.adapter import KEY
+from llmft.model.experts.layers import has_stacked_experts
 from llmft.runtime import ConfigError, listed, nearest
 
 
@@ -19,10 +20,6 @@ def linear_names(model: Any, short: bool = False) -> list[str]:
         if isinstance(module, nn.Linear | Conv1D) and module is not head and ".lora_" not in name
     ]
     return list(dict.fromkeys(name.rpartition(".")[2] if short else name for name in names))
-
-
-def has_stacked_experts(model: nn.Module) -> bool:
-    return any("expert" in name and weight.ndim == 3 for name, weight in model.named_parameters())
 
 
 def has_tied_head(model: Any) -> bool:
@@ -46,15 +43,16 @@ def require_named_modules(model: nn.Module, settings: dict[str, Any]) -> None:
             if not any(path.endswith(name if key == "modules_to_save" else f".{name}") for path in paths):
                 advice = f"its linear layers are {listed(linear_names(model, short=True), 'and')}."
                 if has_stacked_experts(model):
-                    advice = f"its experts are stacked and take no adapter, and {advice}"
+                    advice = f"its experts are stacked, and go in target_parameters or with all-linear, and {advice}"
                 elif close := nearest(name, {path.rpartition(".")[2] for path in paths}):
                     advice = f"did you mean {close}?"
                 raise ConfigError(f"{KEY}.{key}: {type(model).__name__} has no module {name}; {advice}")
 
 
-def require_effect(model: Any, settings: dict[str, Any]) -> None:
-    """After it is added."""
-    adapted = [name for name, module in model.named_modules() if isinstance(module, lora.LoraLayer)]
+def require_effect(model: Any, settings: dict[str, Any], stacks: list[str]) -> None:
+    """After it is added, also to these stacks of experts."""
+    adapted = [name for name, module in model.named_modules() if type(module) in (lora.Linear, lora.Embedding)]
+    adapted += stacks
     for key in ("rank_pattern", "alpha_pattern"):
         for pattern in settings.get(key, ()):
             if not any(re.fullmatch(rf"(.*\.)?({pattern})", name) for name in adapted):

@@ -92,23 +92,6 @@ def test_lora_equals_plain_peft_and_both_exports_give_its_logits(
     assert job.fast_paths.fused_loss == ("lm_head" not in settings.get("target_modules", []))
 
 
-@pytest.mark.sweep
-def test_a_mixture_of_experts_takes_all_linear(saved_model, tmp_path):
-    job = train(
-        with_lora(job_config(tmp_path, saved_model("mixtral"))), "export.merge_adapter=false", ranks=2, recipe=Observed
-    )
-
-    assert_gives_the_live_logits(
-        peft.PeftModel.from_pretrained(load_plain(saved_model("mixtral")), job.folder / "hf"), job
-    )
-    assert sorted(path.name for path in job.folder.glob("hf/*")) == [
-        "README.md",
-        "adapter_config.json",
-        "adapter_model.safetensors",
-        "generation_config.json",
-    ]
-
-
 @pytest.mark.parametrize("quantization", [None, "nf4"])
 @pytest.mark.sweep
 def test_lora_resumes_exactly_from_two_ranks_on_three(quantization, saved_model, tmp_path):

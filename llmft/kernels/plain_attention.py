@@ -1,0 +1,44 @@
+"""Causal attention in torch's own operators, one example at a time. It runs anywhere, and takes any setting."""
+
+import torch
+from torch import nn
+
+
+def visible_keys(length: int, window: int | None, device: torch.device) -> torch.Tensor:
+    """For each query of one example, the keys that it attends to."""
+    causal = torch.ones(length, length, dtype=torch.bool, device=device).tril()
+    return causal if window is None else causal.triu(1 - window)
+
+
+@torch.compiler.disable
+def plain_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    example_lengths: torch.Tensor,
+    scale: float,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
+    dropout: float = 0.0,
+) -> torch.Tensor:
+    """Takes `[1, heads, tokens, head size]` and returns `[1, tokens, heads, head size]`."""
+
+    def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        length = query.shape[2]
+        if softcap is None and sinks is None:
+            mask = visible_keys(length, window, query.device) if window is not None and length > window else None
+            attention = nn.functional.scaled_dot_product_attention
+            return attention(query, key, value, mask, dropout, mask is None, scale=scale)
+        scores = (query @ key.transpose(2, 3)).float() * scale
+        scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
+        scores = scores.masked_fill(~visible_keys(length, window, query.device), -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(1, -1, length, 1)], dim=-1)
+        return nn.functional.dropout(scores.softmax(-1)[..., :length].to(value.dtype), dropout) @ value
+
+    if (queries_per_key := query.shape[1] // key.shape[1]) > 1:
+        key, value = key.repeat_interleave(queries_per_key, dim=1), value.repeat_interleave(queries_per_key, dim=1)
+    lengths = example_lengths.tolist()
+    examples = zip(*(states.split(lengths, dim=2) for states in (query, key, value)), strict=True)
+    return torch.cat([attend(*example).transpose(1, 2) for example in examples], dim=1)

@@ -1,0 +1,1 @@
+"""A mixture's experts, where transformers stacks their weights in one tensor."""

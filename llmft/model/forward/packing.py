@@ -1,0 +1,46 @@
+"""The keyword arguments that carry a packed row's boundaries through a model, to the layers that mix tokens."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from llmft.batches.microbatch import Microbatch
+from llmft.kernels.attention import tiles_of
+
+PACKING_KEYS = frozenset(["cu_seq_lens_q", "max_length_q", "example_lengths", "example_positions", "tiles", "chunks"])
+
+
+def packing_arguments(batch: Microbatch, with_tiles: bool = False, chunk: int | None = None) -> dict[str, Any]:
+    """`chunk` is the size of the parts that some layers cut an example into."""
+    lengths, device = batch["example_lengths"], batch["input_ids"].device
+    # A block keeps `position_ids` to itself.
+    arguments: dict[str, Any] = dict.fromkeys(["position_ids", "example_positions"], batch["position_ids"])
+    arguments |= _segments(lengths, batch["boundaries"], with_tiles)
+    if chunk is not None:
+        parts = [min(chunk, length - start) for length in lengths for start in range(0, length, chunk)]
+        boundaries = torch.tensor([0, *itertools.accumulate(parts)], dtype=torch.int32).to(device, non_blocking=True)
+        arguments["chunks"] = tuple(_segments(parts, boundaries, with_tiles).values())
+    return arguments
+
+
+def _segments(lengths: Sequence[int], boundaries: torch.Tensor, with_tiles: bool) -> dict[str, Any]:
+    return {
+        "cu_seq_lens_q": boundaries,
+        "max_length_q": max(lengths),
+        # A host tensor: it is read without waiting for the GPU, and the compiler does not specialise on its values.
+        "example_lengths": torch.tensor(lengths),
+        "tiles": tiles_of(lengths, boundaries.device) if with_tiles else None,
+    }
+
+
+def mark_chunked_layers(model: nn.Module) -> int | None:
+    """Their chunks' size, if there are any. transformers tells such a layer by its mask alone."""
+    size = None
+    for layer in model.modules():
+        config, number = getattr(layer, "config", None), getattr(layer, "layer_idx", None)
+        if dict(enumerate(getattr(config, "layer_types", None) or [])).get(number) == "chunked_attention":  # type: ignore[arg-type]
+            size = vars(layer)["attention_chunk"] = getattr(config, "attention_chunk_size", None)
+    return size

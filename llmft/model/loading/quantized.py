@@ -1,0 +1,96 @@
+"""Sources that are published quantized. transformers decodes them as they load, and they train as any other."""
+
+import importlib.util
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+
+from llmft.runtime import ConfigError, compat
+
+KEY = "quantization_config"
+DECODED_DTYPE = torch.bfloat16
+_BITSANDBYTES = "bitsandbytes"
+_METHODS = ("fp8", "mxfp4", _BITSANDBYTES)
+# What a file holds beside a weight's codes, or in place of them, is named by the weight and one of these.
+_PART = re.compile(r"(.*?)(_scale_inv|_blocks|_scales|\.(?:nested_)?(?:absmax|quant_map)|\.quant_state\.\w+)?")
+_FOR_ACTIVATIONS = ("activation_scale", "input_scale")
+
+Parts = dict[str, torch.Tensor]
+
+
+def quantization_of(architecture: Any) -> dict[str, Any] | None:
+    found = getattr(architecture, KEY, None) or getattr(architecture.get_text_config(), KEY, None)
+    # Older files of bitsandbytes' name no method.
+    return found and {"quant_method": _BITSANDBYTES if found.get("load_in_4bit") else None} | found
+
+
+def require_decodable(architecture: Any, place: str) -> None:
+    if not (settings := quantization_of(architecture)):
+        return
+    method = settings["quant_method"]
+    if method not in _METHODS or settings.get("load_in_8bit"):
+        raise ConfigError(
+            f"{place} is quantized by {'8-bit ' * bool(settings.get('load_in_8bit'))}{method}, and llmft decodes only "
+            "FP8, MXFP4 and 4-bit bitsandbytes; name the unquantized model."
+        )
+    if transformers.__version__ < "5":
+        raise ConfigError(f"{place} is quantized; name the unquantized model, or upgrade: {compat.GET_CURRENT_STACK}.")
+    if method == _BITSANDBYTES and importlib.util.find_spec(method) is None:
+        raise ConfigError(f"{place} needs {method} to be decoded; run `pip install {method}`.")
+
+
+def load_decoded(auto_class: Any, name: str, config: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
+    """The model and the loading's report. This changes `config`."""
+    if not (settings := quantization_of(config)):
+        return auto_class.from_pretrained(name, config=config, **options)
+    if settings["quant_method"] == _BITSANDBYTES:
+        model, report = auto_class.from_pretrained(name, config=config, device_map="cpu", **options)
+        # Loading has frozen the quantized layers' biases.
+        model = model.dequantize(options["dtype"]).requires_grad_()
+    else:
+        setattr(config, KEY, settings | {"dequantize": True})
+        model, report = auto_class.from_pretrained(name, config=config, **options)
+    # MXFP4 is decoded to bf16, whatever was asked for.
+    for weight in (weight for weight in model.parameters() if weight.dtype == DECODED_DTYPE):
+        weight.data = weight.data.to(options["dtype"])
+    return model, report
+
+
+def forget_quantization(settings: dict[str, Any]) -> None:
+    """In a config's values, and in those of its parts."""
+    settings.pop(KEY, None)
+    for part in settings.values():
+        if isinstance(part, dict | transformers.PretrainedConfig):
+            forget_quantization(part if isinstance(part, dict) else vars(part))
+
+
+def split_quantized(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor], dict[str, Parts]]:
+    """A quantized source's plain tensors, and for each of its other weights the parts by their suffix."""
+    weights: dict[str, Parts] = defaultdict(dict)
+    for name in (name for name in tensors if not name.endswith(_FOR_ACTIVATIONS)):
+        weight, suffix = _PART.fullmatch(name).groups("")  # type: ignore[union-attr]
+        weights[weight][suffix] = tensors[name]
+    quantized = {name: parts for name, parts in weights.items() if len(parts) > 1}
+    plain = {name + suffix: part for name in weights.keys() - quantized for suffix, part in weights[name].items()}
+    return plain, quantized
+
+
+def decoded(parts: Parts, settings: dict[str, Any]) -> torch.Tensor:
+    """A weight that the model does not load, such as a tower's."""
+    if settings["quant_method"] == _BITSANDBYTES:
+        from bitsandbytes.functional import QuantState, dequantize_4bit
+
+        state = {suffix.removeprefix("."): part for suffix, part in parts.items() if suffix}
+        return dequantize_4bit(parts[""], QuantState.from_dict(state, torch.device("cpu"))).to(DECODED_DTYPE)
+    if "_blocks" in parts:
+        from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+        return convert_moe_packed_tensors(parts["_blocks"], parts["_scales"], dtype=DECODED_DTYPE)
+    codes, scales = parts[""].float(), parts["_scale_inv"].float()
+    for dim, size in zip((-2, -1), settings.get("weight_block_size") or (), strict=False):
+        scales = scales.repeat_interleave(size, dim).narrow(dim, 0, codes.shape[dim])
+    return (codes * scales).to(DECODED_DTYPE)

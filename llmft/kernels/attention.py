@@ -1,7 +1,7 @@
 """Our own attention kernels as an operator that autograd and the compiler know.
 
 On Hopper they beat torch's flash kernel, which was written for Ampere and starts each example with as many programs as
-the longest one needs. They also take what it cannot: sinks, soft caps and heads of 512.
+the longest one needs. They also take what it cannot: sinks and soft caps.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 TILE = 128
-_HEAD_SIZES = (64, 128, 256, 512)
+_HEAD_SIZES = (64, 128, 256)
 _AMPERE, _HOPPER = 8, 9
 
 

@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-# By head size, as tuned on an H200. A program has ROWS of a tile, and takes STEP positions of the other side at a time.
+# By head size; 64 and 128 as tuned on an H200. At 512, backward would not fit the registers.
+# A program has ROWS of a tile, and takes STEP positions of the other side at a time.
 _LAUNCHES = {
     64: {
         "forward": {"ROWS": 64, "STEP": 64, "num_warps": 4, "num_stages": 2, "maxnreg": 96},
@@ -29,11 +30,6 @@ _LAUNCHES = {
         "forward": {"ROWS": 64, "STEP": 32, "num_warps": 4, "num_stages": 2},
         "queries": {"ROWS": 64, "STEP": 32, "num_warps": 4, "num_stages": 2},
         "keys": {"ROWS": 64, "STEP": 32, "num_warps": 8, "num_stages": 2},
-    },
-    512: {
-        "forward": {"ROWS": 32, "STEP": 32, "num_warps": 8, "num_stages": 2},
-        "queries": {"ROWS": 32, "STEP": 32, "num_warps": 8, "num_stages": 1},
-        "keys": {"ROWS": 32, "STEP": 32, "num_warps": 8, "num_stages": 1},
     },
 }
 _LOG2_E = math.log2(math.e)

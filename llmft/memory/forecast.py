@@ -66,6 +66,10 @@ def expected_footprint(
 ) -> Footprint:
     """Before the start-up checks, whose verdicts it guesses."""
     has_experts = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+    is_packed = config.packing is not False and model.is_backend_compatible() and not model.config.is_encoder_decoder
+    is_tiled = (
+        is_packed and device.type == "cuda" and plan.compute_dtype != torch.float32 and compat.HAS_VARLEN_ATTENTION
+    )
     return Footprint(
         Shapes.of(model, plan.blocks),
         plan,
@@ -74,10 +78,14 @@ def expected_footprint(
         longest,
         is_compiled=device.type == "cuda" if config.compile == "auto" else config.compile,
         has_fused_loss=config.fused_loss is not False,
-        keeps_attention_scores=compat.attention_of(model) == "eager" or caps_attention_scores(model.config),
+        keeps_attention_scores=keeps_attention_scores(model, is_tiled),
         narrows_stream=plan.compute_dtype == torch.bfloat16 and not has_experts,
         is_fp8=config.precision == "amp_fp8",
     )
+
+
+def keeps_attention_scores(model: PreTrainedModel, is_tiled: bool) -> bool:
+    return not is_tiled and (not compat.has_sdpa(model) or caps_attention_scores(model.config))
 
 
 def budget_choices(config: Config, footprint: Footprint, share_tokens: int) -> Choices:

@@ -1,5 +1,7 @@
 """The sizes of a model that its memory depends on, read from its modules. It may be on the meta device."""
 
+import math
+import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,8 +11,10 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from llmft.model.loading.quantized import quantization_of
 from llmft.model.lora.adapter import adapter_of
 from llmft.model.lora.nf4 import NF4Linear, NF4Stack
+from llmft.runtime import compat
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Weights:
 class Shapes:
     total: Weights
     loaded_bytes: float
-    """On the host, before any is quantized."""
+    """On rank 0's host, before they are sent."""
     block: Weights
     """Those of the largest block."""
     root: Weights
@@ -48,7 +52,7 @@ class Shapes:
     vocabulary: int
     attention_heads: int
     block_products: float
-    """The weights of a block that each token is multiplied by."""
+    """The weights that each token is multiplied by in a block, on average."""
     saved_values: float
     """What a compiled block keeps of each token for backward, but for its own input."""
     redone_values: float
@@ -71,12 +75,9 @@ class Shapes:
         # Each product's output but the last, and the attention's.
         saved = sum(outputs * share for _, outputs, share in layers)
         quantized = [module.codes for module in largest.modules() if isinstance(module, NF4Linear | NF4Stack)]
-        adapter = adapter_of(model)
         return cls(
             total=Weights.of(model.parameters()),
-            loaded_bytes=Weights.of(model.parameters()).size()
-            if adapter is None
-            else adapter.merged_structure.num_parameters() * adapter.frozen_dtype.itemsize,
+            loaded_bytes=_loaded_bytes(model),
             block=Weights.of(largest.parameters() if blocks else ()),
             root=Weights.of(weight for weight in model.parameters() if id(weight) not in in_blocks),
             head=Weights.of(head.parameters()),
@@ -86,12 +87,24 @@ class Shapes:
             width=width,
             vocabulary=config.vocab_size,
             attention_heads=getattr(config, "num_attention_heads", None) or 0,
-            block_products=sum(inputs * outputs * share for inputs, outputs, share in layers),
+            block_products=statistics.fmean(sum(map(math.prod, _layers(block, config))) for block in blocks or [model]),
             saved_values=saved,
             redone_values=2 * width + inner,
             widest_values=max(inner, width),
             decoded_values=max((2 * codes.nbytes for codes in quantized), default=0),
         )
+
+
+def _loaded_bytes(model: PreTrainedModel) -> float:
+    """Matrices stay in their files, unless loading stacks, decodes or casts them."""
+    adapter = adapter_of(model)
+    plain, dtype = (model, torch.float32) if adapter is None else (adapter.merged_structure, adapter.frozen_dtype)
+    if quantization_of(model.config) or dtype == torch.float16 or not compat.MAPS_WEIGHTS:
+        return plain.num_parameters() * dtype.itemsize
+    codes = (
+        part for module in model.modules() if isinstance(module, NF4Linear | NF4Stack) for part in module.parameters()
+    )
+    return 2 * sum(weight.numel() for weight in plain.parameters() if weight.ndim == 3) + Weights.of(codes).size()
 
 
 def _layers(block: nn.Module, config: Any) -> Iterable[tuple[int, int, float]]:

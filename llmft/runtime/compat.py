@@ -49,6 +49,9 @@ FSDP_COLLECTIVES = ("_allgather_base", "_reduce_scatter_base", "allreduce")
 # torch 2.10 has the function, but without windows or a scale.
 HAS_VARLEN_ATTENTION = varlen_attn is not None and torch.__version__ >= "2.11"
 
+# transformers 5 gives each tensor the type of the parameter that it replaces, and copies none that has it.
+MAPS_WEIGHTS = transformers.__version__ >= "5"
+
 RUNS_TORCHAO = torch.__version__ >= "2.11"
 
 # On torch 2.7, backward may end while a copy that FSDP's reduce hook has started is still under way.
@@ -112,6 +115,8 @@ def compiler_settings(usual_tokens: int) -> Iterator[None]:
     with (
         # Or a norm's epsilon becomes a CPU tensor, with C++ kernels of its own.
         torch._dynamo.config.patch(specialize_float=True),
+        # A model may have four kinds of block, each with a graph for training and one for evaluation, and more.
+        torch._dynamo.config.patch(recompile_limit=32),
         # Or sizes that happen to be equal at first are compiled as one, and again when they differ.
         torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         # Backward redoes norms, activation functions and casts, even those that a product reads.
@@ -126,6 +131,7 @@ def compiler_settings(usual_tokens: int) -> Iterator[None]:
 
 
 attention_of = operator.attrgetter("config._attn_implementation")
+has_sdpa = operator.attrgetter("_supports_sdpa")
 mark_static = torch._dynamo.mark_static
 multiply_each = torch._foreach_mul_
 

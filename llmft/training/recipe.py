@@ -32,7 +32,7 @@ from llmft.hardware.precision import Hardware, usual_flops
 from llmft.kinds import CAUSAL
 from llmft.memory.advice import require_room, tokens_for_checks
 from llmft.memory.footprint import Footprint
-from llmft.memory.forecast import expected_footprint
+from llmft.memory.forecast import expected_footprint, keeps_attention_scores
 from llmft.model.build import build_model
 from llmft.model.checks.choose import choose_fast_paths
 from llmft.model.checks.probe import Probe
@@ -332,6 +332,7 @@ class Recipe:
             state_bytes=state_bytes(optimizer),
             is_compiled=self.fast_paths.compiled,
             has_fused_loss=self.fast_paths.fused_loss,
+            keeps_attention_scores=keeps_attention_scores(model.model, self.fast_paths.tiled_attention),
             narrows_stream=self.fast_paths.narrows_stream,
         )
         share_tokens = max(steps.large_share(footprint.plan.dims.data_ranks) for steps in self.steps.values())

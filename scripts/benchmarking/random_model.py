@@ -3,6 +3,7 @@
 import torch
 
 import llmft
+from llmft.model.experts.layers import use_grouped_products
 from llmft.model.loading.weights import empty_model
 from llmft.model.lora.adapter import add_adapter
 
@@ -23,6 +24,7 @@ def quick_random_model(recipe: llmft.Recipe) -> llmft.CausalLM:
             for part in values.view(-1).split(_POOL - 1009 * number):
                 part.copy_(pool[-len(part) :])
         torch.utils.swap_tensors(weight, torch.nn.Parameter(values))
+    use_grouped_products(model)
     if config.peft_config is not None:
         add_adapter(model, config, llmft.CausalLM.kind, dtype, hardware.device)
     return llmft.CausalLM(model)

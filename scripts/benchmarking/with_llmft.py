@@ -11,7 +11,7 @@ import llmft
 from benchmarking.random_model import quick_random_model
 from benchmarking.stopwatch import Stopwatch
 from benchmarking.with_composer import TimeSteps
-from benchmarking.work import LEARNING_RATE, LORA, Work
+from benchmarking.work import LEARNING_RATE, Work
 
 
 class TimeLastSave(composer.Callback):
@@ -72,7 +72,7 @@ def train(
 
     work.architecture().save_pretrained(folder / "model")
     (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in work.rows(total_steps)))
-    adapter = {"peft_config": {"peft_type": "LORA", **LORA}} if work.trains_adapter else {}
+    adapter = {"peft_config": {"peft_type": "LORA", **work.lora}} if work.trains_adapter else {}
     config = {
         "model": {"pretrained_model_name_or_path": str(folder / "model"), "pretrained": False, **adapter},
         "max_seq_len": work.max_seq_len,

@@ -14,7 +14,7 @@ import trl
 from torch.nn.utils import parametrize
 
 from benchmarking.stopwatch import Stopwatch
-from benchmarking.work import LEARNING_RATE, LORA, Work
+from benchmarking.work import LEARNING_RATE, Work
 
 _DEFAULT_MICROBATCH = 8
 
@@ -95,14 +95,17 @@ def train(
             # Rounded up, in TRL's favour: it spreads the optimizer's time over more tokens.
             "gradient_accumulation_steps": math.ceil(tokens_per_step / work.microbatch_tokens),
         }
+    if tuned and not work.packs_anywhere:
+        # Its packed rows would be wrong, so it pads examples of about one length.
+        settings |= {"packing": False, "padding_free": False, "train_sampling_strategy": "group_by_length"}
 
     class TimeSteps(transformers.TrainerCallback):
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             stopwatch.step_ended(trainer.tokens)
 
     vocabulary = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "<s>": 1, "</s>": 2}))
-    model = work.model(attn_implementation=_fastest_attention() if tuned else None)
-    if tuned:
+    model = work.model(attn_implementation=_fastest_attention() if tuned and work.packs_anywhere else None)
+    if tuned and not work.trains_adapter:
         _multiply_experts_in_bf16(model)
     trainer = _TimedTrainer(
         model=model,
@@ -112,7 +115,7 @@ def train(
         # Without a fingerprint, datasets pickles the table to make one, which fails on some pyarrow releases.
         train_dataset=datasets.Dataset(pyarrow.Table.from_pylist(rows), fingerprint="benchmark"),
         callbacks=[TimeSteps()],
-        peft_config=peft.LoraConfig(task_type="CAUSAL_LM", **LORA) if work.trains_adapter else None,
+        peft_config=peft.LoraConfig(task_type="CAUSAL_LM", **work.lora) if work.trains_adapter else None,
         args=trl.SFTConfig(
             output_dir=str(folder),
             max_steps=steps,

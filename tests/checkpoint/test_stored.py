@@ -98,6 +98,21 @@ def test_a_stored_text_part_exports_whole_with_its_source_and_says_so_without(st
     assert_is_its_source(Path("run/hf"), Path("model"))
 
 
+@pytest.mark.sweep(ci="experts")
+@needs_current
+@pytest.mark.parametrize("stored", ["v1-experts", "v1-towers", "v1-tower-adapters"], indirect=True)
+def test_a_stored_run_keeps_its_towers_and_leaves_its_experts_frozen(stored):
+    assert export("run", "--out", "out", "--base", "model") == 0
+    names = json.loads(Path("run/checkpoints/ba2/state.json").read_text())["weights"]
+    job = train_until(None, "train.yaml", ranks=2)
+
+    assert {f"model.{name}" for name in job.probe.first if ":" not in name} == set(names.values())
+    assert_same_records(job.records, unbroken_records(), 1e-4)
+    assert ("would adapt the stacked experts too" in job.output) == ("mixtral" in Path("model/config.json").read_text())
+    for folder in ("out", "run/hf"):
+        assert stored_tensors(Path(folder)).keys() == stored_tensors(Path("model")).keys()
+
+
 @pytest.mark.parametrize("stored", ["v1-chats"], indirect=True)
 def test_a_stored_run_whose_targets_are_corrected_says_so_and_can_go_on(stored):
     assert export("run", "--out", "out") == 0

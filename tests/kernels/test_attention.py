@@ -16,7 +16,6 @@ CASES = {
     "windows": [(LENGTHS, 1, size, window) for size in (64, 128) for window in (3, TILE, TILE + 43)],
     "sinks": [(LENGTHS, 1, 64, None, None, True), (LENGTHS, 1, 64, TILE, None, True)],
     "soft caps": [(LENGTHS, 1, 128, None, 1.5), (LENGTHS, 2, 256, 70, 50.0)],
-    "wide heads": [(LENGTHS[:3], 1, 512)],
 }
 
 

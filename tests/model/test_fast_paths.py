@@ -1,6 +1,7 @@
 """The start-up checks keep what is right for a model, and catch what is not, even below bf16's rounding."""
 
 import functools
+import time
 import types
 
 import pytest
@@ -11,6 +12,8 @@ from llmft import CausalLM, ConfigError
 from llmft.batches.microbatch import Layout
 from llmft.kernels import cross_entropy
 from llmft.kernels.cross_entropy import LogitTransform
+from llmft.model.checks import choose as choose_module
+from llmft.model.checks import compiler
 from llmft.model.checks.choose import choose_fast_paths
 from llmft.model.checks.probe import Probe
 from llmft.model.forward.fast_paths import FastPaths
@@ -18,6 +21,7 @@ from llmft.model.forward.predictions import Predictions
 from llmft.runtime import compat
 from llmft.sharding.blocks import find_blocks
 from tests.support.models import tiny_config, tiny_model
+from tests.support.ranks import run_ranks
 
 BOTH_PRECISIONS = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 
@@ -85,6 +89,21 @@ def test_a_faint_leak_outside_attention_is_caught(dtype):
     _, paths = choose(model, dtype)
 
     assert paths.description.startswith("padded (no packing: packed examples leak into each other)")
+
+
+def _verdict_on_a_compiler_that_never_ends():
+    choose_module._SECONDS_TO_COMPILE = 0.2
+    compiler.compiled = lambda forward: lambda *arguments, **options: time.sleep(500)
+    model = CausalLM(tiny_model("llama"))
+    probe, blocks = Probe(model, torch.device("cpu"), FastPaths()), list(find_blocks(model.model).values())
+    probe, words = choose_module._choose_compile(probe, "auto", blocks, choose_module._usual(probe, [9], 64))
+    return probe.paths.compiled, words
+
+
+def test_compiling_that_takes_too_long_is_given_up():
+    [verdict] = run_ranks(1, _verdict_on_a_compiler_that_never_ends)
+
+    assert verdict == (False, "not compiled (compiling a block took over 0.2 s; set compile=true to wait for it)")
 
 
 def _one_later(states):

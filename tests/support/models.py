@@ -53,7 +53,7 @@ ODD_FAMILIES = {
     "gpt_oss": _LLAMA | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8},
     "llama4_text": _LLAMA
     | {"head_dim": 8, "intermediate_size_mlp": 40, "num_local_experts": 2, "attention_chunk_size": 8}
-    | {"no_rope_layers": [1, 0], "floor_scale": 12, "attn_scale": 1.0},
+    | {"no_rope_layers": [1, 0], "floor_scale": 50, "attn_scale": 1.0},
     "rwkv": {"hidden_size": 32, "num_hidden_layers": 3, "rescale_every": 1},
     "xglm": {
         "d_model": 32,

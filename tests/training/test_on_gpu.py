@@ -14,13 +14,15 @@ from llmft.batches.microbatch import Layout, packed
 from llmft.batches.sample import TokenSequence
 from llmft.model.forward.packed_attention import packed_attention, packing_arguments
 from llmft.runtime import compat
+from tests.model.lora.test_lora import with_lora
 from tests.model.test_last_mlp import examples_with_long_prompts
 from tests.support.jobs import LR, RecordingRecipe, assert_equals_plain_loop, batches_of, job_config, token_rows, train
-from tests.support.models import CORE_FAMILIES, tiny_model
+from tests.support.models import CORE_FAMILIES, needs_current, tiny_model
 from tests.support.ranks import run_ranks
 from tests.support.reference import load_plain, plain_loss, plain_steps, relative_distance, unshifted_loss
 from tests.support.resuming import assert_bit_equal, assert_same_records, train_until
 from tests.support.shards import with_data, write_mds
+from tests.training.test_equalities import PADDED_FAMILIES
 
 pytestmark = pytest.mark.gpu
 # As a long run is by default.
@@ -53,7 +55,7 @@ def test_the_default_path_is_fast_and_tracks_the_plain_loop(family, saved_model,
     assert_close_to_plain_loop(job, saved_model(family))
     assert job.fast_paths.fused_loss
     assert job.fast_paths.compiled, job.fast_paths.description
-    has_flash = compat.HAS_VARLEN_ATTENTION and family not in ("bloom", "codegen", "gemma2")
+    has_flash = compat.HAS_VARLEN_ATTENTION and family not in {*PADDED_FAMILIES, "gemma2"}
     assert ("with flash attention" in job.fast_paths.description) == has_flash
 
 
@@ -94,6 +96,43 @@ def test_our_own_attention_kernels_track_the_plain_loop(head_size, ranks, tmp_pa
     assert_close_to_plain_loop(job, tmp_path / "model")
     assert job.fast_paths.description == "packed, with flash attention; fused loss; compiled"
     assert job.probe == (torch.cuda.get_device_capability()[0] == 9)
+
+
+@needs_current
+@pytest.mark.parametrize(
+    ("family", "sizes", "ranks"),
+    [
+        # Every token goes to every expert, as below.
+        ("gpt_oss", {"head_dim": 64, "num_experts_per_tok": 4, "intermediate_size": 36}, 1),
+        ("gemma2", {"head_dim": 256, "query_pre_attn_scalar": 256}, 1),
+        ("gemma4_text", {"head_dim": 256, "global_head_dim": 512}, 2),
+        ("llama4_text", {"head_dim": 128, "num_experts_per_tok": 2}, 1),
+        ("qwen3_5_text", {}, 1),
+        ("granitemoehybrid", {"num_experts_per_tok": 4}, 1),
+    ],
+)
+def test_every_kind_of_layer_is_packed_and_compiled(family, sizes, ranks, tmp_path):
+    tiny_model(family, **sizes).save_pretrained(tmp_path / "model")
+    job = train(job_config(tmp_path, tmp_path / "model"), COMPILED, ranks=ranks, gpu=True)
+
+    kernel = (
+        " (no variable-length flash attention with this head size)"
+        if 512 in sizes.values()
+        else ", with flash attention"
+    )
+    assert job.fast_paths.description == f"packed{kernel}; fused loss; compiled"
+    assert_close_to_plain_loop(job, tmp_path / "model")
+
+
+@needs_current
+@pytest.mark.parametrize(("family", "quantization", "ranks"), [("gpt_oss", "nf4", 2), ("mixtral", None, 1)])
+def test_adapters_on_experts_track_a_cpus_run(family, quantization, ranks, tmp_path):
+    tiny_model(family, num_local_experts=4, num_experts_per_tok=4).save_pretrained(tmp_path / "model")
+    config = with_lora(job_config(tmp_path, tmp_path / "model"), quantization, init_lora_weights=False)
+    job, exact = train(config, COMPILED, ranks=ranks, gpu=True), train(config, f"save_folder={tmp_path / 'cpu'}")
+
+    assert [step["loss"] for step in job.steps] == pytest.approx([step["loss"] for step in exact.steps], rel=5e-3)
+    assert relative_distance(job.gradients[0], exact.gradients[0]) < 5e-2
 
 
 def test_long_prompts_whose_positions_the_last_mlp_skips_track_the_plain_loop(saved_model, tmp_path):

@@ -26,7 +26,7 @@ def recurrent_layers(model: nn.Module) -> list[Any]:
 def keep_examples_apart(model: nn.Module) -> None:
     for layer in recurrent_layers(model):
         if not isinstance(layer, _KeepsExamplesApart):
-            layer.__class__ = _subclass_of(type(layer))
+            layer.__class__ = _subclass_of(layer.__class__)
 
 
 @functools.cache

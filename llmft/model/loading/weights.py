@@ -129,10 +129,9 @@ def _require_exact_match(report: dict[str, Any], config: ModelConfig) -> None:
 
 
 def _matrices_as_stored(config: ModelConfig) -> contextlib.AbstractContextManager[Any]:
-    """transformers 5 gives each tensor the type of the parameter that it replaces, and copies none that has it."""
     stored = (tensor for file in weight_files(config) for tensor in mapped_tensors(file).values())
     dtypes = {tensor.dtype for tensor in stored if tensor.ndim > 1 and tensor.is_floating_point()}
-    if dtypes not in ({torch.bfloat16}, {torch.float16}) or transformers.__version__ < "5":
+    if dtypes not in ({torch.bfloat16}, {torch.float16}) or not compat.MAPS_WEIGHTS:
         return contextlib.nullcontext()
 
     def narrowed(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:

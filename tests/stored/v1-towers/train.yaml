@@ -1,0 +1,9 @@
+# run/ is this job after step 2 on two ranks, and unbroken.jsonl its metrics without a stop. The weights and the rows
+# are random. Its checkpoint holds the vision tower.
+model:
+  pretrained_model_name_or_path: model
+train_loader: {dataset: {path: rows.jsonl}}
+global_train_batch_size: 4
+max_duration: 4ba
+optimizer: {lr: 0.01}
+save_folder: run

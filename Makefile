@@ -9,7 +9,10 @@ STOCK_TESTS ?= $(addprefix tests/,test_architecture.py runtime objectives checkp
 # A file's tests share fixtures, so each file stays with one worker.
 WORKERS ?= --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup demo test test-ci test-all test-slow test-stock test-fp8 test-newest lint lock
+# Or each process of the tests would compile torch and transformers anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: setup demo test test-ci test-all test-slow test-stock test-fp8 test-bitsandbytes test-newest lint lock
 
 setup: $(READY)
 
@@ -17,7 +20,7 @@ setup: $(READY)
 $(READY): requirements.lock pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(None if (3, 11) <= sys.version_info < (3, 13) else "llmft needs Python 3.11 or 3.12; name one, as in: make PYTHON=python3.12")'
 	if command -v uv >/dev/null; then \
-		uv venv --quiet --allow-existing --python $(PYTHON) .venv && install="uv pip install --quiet --python .venv --compile-bytecode"; \
+		uv venv --quiet --allow-existing --python $(PYTHON) .venv && install="uv pip install --quiet --python .venv"; \
 	else \
 		$(PYTHON) -m venv .venv && install="$(BIN)/python -m pip install --quiet"; \
 	fi && $$install --no-deps -r requirements.lock && $$install --no-deps --no-build-isolation --editable .
@@ -34,7 +37,7 @@ test-ci: $(READY) $(STOCK)/.ready
 	$(BIN)/pytest $(WORKERS) -m ci
 	$(STOCK)/bin/pytest $(WORKERS) -m quick tests/runtime tests/checkpoint/test_stored.py
 
-test-all: test test-slow test-stock test-fp8
+test-all: test test-slow test-stock test-fp8 test-bitsandbytes
 
 test-slow: $(READY) $(STOCK)/.ready
 	$(BIN)/pytest $(WORKERS) -m "not quick"
@@ -52,6 +55,11 @@ test-stock: $(STOCK)/.ready
 test-fp8: $(READY)
 	$(BIN)/uv pip install --quiet --python .venv --no-deps --target .venv/torchao torchao==0.18.0
 	PYTHONPATH=$(CURDIR)/.venv/torchao $(BIN)/pytest tests/kernels/test_fp8.py
+
+# peft would import it in every run.
+test-bitsandbytes: $(READY)
+	$(BIN)/uv pip install --quiet --python .venv --no-deps --target .venv/bitsandbytes bitsandbytes==0.51.0
+	PYTHONPATH=$(CURDIR)/.venv/bitsandbytes $(BIN)/pytest tests/model/test_quantized_sources.py -k bitsandbytes
 
 # The current stack, but for the newest torch.
 test-newest: $(READY)

@@ -16,7 +16,7 @@ def main() -> int:
         sys.exit("error: llmft is not in this environment; run `pip install --no-deps` on its wheel or git URL first.")
     # In a wheel, or in a clone.
     lock = next(filter(Path.exists, (folder / "requirements.lock" for folder in Path(spec.origin).parents)))
-    with_uv = ["uv", "pip", "install", "--compile-bytecode", "--python", sys.executable]
+    with_uv = ["uv", "pip", "install", "--python", sys.executable]
     install = with_uv if shutil.which("uv") else [sys.executable, "-m", "pip", "install"]
     # The lock is complete, and goes beyond Composer's own pins on purpose.
     return subprocess.call([*install, "--no-deps", "--requirement", str(lock)])

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
-from llmft.hardware.precision import H100_FLOPS
+from llmft.hardware.gpu_speeds import H100_FLOPS
 from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import Forecast
 

@@ -1,4 +1,4 @@
-"""The settings that `auto` leaves to the hardware."""
+"""The precision that a run computes in, which `auto` leaves to the hardware."""
 
 import importlib.util
 from dataclasses import dataclass
@@ -15,10 +15,6 @@ PRECISIONS = {"fp32": torch.float32, "amp_bf16": torch.bfloat16, "amp_fp16": tor
 _ROW_MULTIPLE = {"cuda": 128, "cpu": 1}
 # The compute capabilities from which a GPU multiplies in these types at speed.
 _FP16_FROM, _BF16_FROM, _FP8_FROM = (7, 0), (8, 0), (8, 9)
-# What one multiprocessor gets done in training, by compute capability. Other cards are taken to be slow.
-_FLOPS_A_MULTIPROCESSOR = {(8, 0): 1.6e12, (9, 0): 3.4e12, (10, 0): 6e12}
-_OTHER_FLOPS = 0.6e12
-H100_FLOPS = 132 * _FLOPS_A_MULTIPROCESSOR[9, 0]
 
 
 @dataclass(frozen=True)
@@ -47,14 +43,6 @@ class Hardware:
     def describe(self, world_size: int) -> str:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
         return f"{world_size} x {name}, {self.precision}"
-
-
-def usual_flops(device: torch.device) -> float:
-    """From a table: timing would make the choices that rest on it vary, and a run's rounding with them. 0 for a CPU."""
-    if device.type != "cuda":
-        return 0
-    card = torch.cuda.get_device_properties(device)
-    return card.multi_processor_count * _FLOPS_A_MULTIPROCESSOR.get((card.major, card.minor), _OTHER_FLOPS)
 
 
 def _require_fp8(device: torch.device, capability: tuple[int, int]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from llmft.hardware.device_memory import outside_the_allocator
-from llmft.hardware.precision import H100_FLOPS
+from llmft.hardware.gpu_speeds import H100_FLOPS
 from llmft.kernels import cross_entropy
 from llmft.memory.budget import Budget
 from llmft.memory.shapes import Shapes, Weights

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from llmft.config import Config
 from llmft.config.units import GIB
-from llmft.hardware.precision import H100_FLOPS
+from llmft.hardware.gpu_speeds import H100_FLOPS
 from llmft.memory.budget import HOST_SECONDS_A_BLOCK, MOST_TOKENS, Budget, Choices, room_within
 from llmft.memory.footprint import Footprint
 from llmft.memory.shapes import Shapes

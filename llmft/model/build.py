@@ -6,11 +6,13 @@ import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
 from llmft.config import ModelConfig
+from llmft.config.adapter import lora_settings
 from llmft.kinds import Kind, usual_kind
 from llmft.model.experts.layers import use_grouped_products
 from llmft.model.loading.towers import drop_towers
 from llmft.model.loading.weights import load_model
 from llmft.model.lora.adapter import add_adapter
+from llmft.model.lora.targets import require_named_modules
 from llmft.parallel import ranks
 
 
@@ -31,11 +33,27 @@ def build_model(
     """
     dtype = torch.float32 if config.peft_config is None else compute_dtype
     model = load_model(config, architecture, kind, seed, new_token_ids, dtype, maps_matrices)
-    if config.pretrained and kind is usual_kind(architecture):
+    if config.peft_config is not None:
+        torch.manual_seed(seed)
+    with ranks.together():
+        prepare_model(model, config, kind, compute_dtype, device, new_token_ids, stored)
+    return model
+
+
+def prepare_model(
+    model: PreTrainedModel,
+    config: ModelConfig,
+    kind: Kind,
+    frozen_dtype: torch.dtype,
+    device: torch.device,
+    new_token_ids: Sequence[int] = (),
+    stored: Collection[str] = (),
+) -> None:
+    """All that follows loading. The model may be on the meta device."""
+    # While the towers are there, which `exclude_modules` may name.
+    require_named_modules(model, lora_settings(config.peft_config or {}))
+    if config.pretrained and kind is usual_kind(model.config):
         drop_towers(model, stored)
     use_grouped_products(model)
     if config.peft_config is not None:
-        torch.manual_seed(seed)
-        with ranks.together():
-            add_adapter(model, config, kind, compute_dtype, device, new_token_ids, stored)
-    return model
+        add_adapter(model, config, kind, frozen_dtype, device, new_token_ids, stored)

@@ -136,6 +136,10 @@ mark_static = torch._dynamo.mark_static
 multiply_each = torch._foreach_mul_
 
 
+def block_classes(module: Any) -> Iterable[str]:
+    return getattr(module, "_no_split_modules", None) or ()
+
+
 def apply_gate(experts: Any, gate_and_up: torch.Tensor) -> torch.Tensor:
     return experts._apply_gate(gate_and_up)
 

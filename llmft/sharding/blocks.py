@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
-from llmft.runtime import ConfigError, listed, nearest
+from llmft.runtime import ConfigError, compat, listed, nearest
 
 Blocks = dict[str, nn.Module]
 
@@ -16,7 +16,7 @@ def find_blocks(model: nn.Module) -> Blocks:
         {f"{name}.{index}": layer for index, layer in stack.named_children() if _can_be_a_block(layer)}
         for name, stack in _outermost(model, lambda module: isinstance(module, nn.ModuleList))
     ]
-    declared = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    declared = {name for module in model.modules() for name in compat.block_classes(module)}
     blocks = [stack for stack in stacks if any(type(layer).__name__ in declared for layer in stack.values())]
     # A quarter of transformers' models declare nothing.
     count = 2 if getattr(getattr(model, "config", None), "is_encoder_decoder", False) else 1

@@ -13,10 +13,9 @@ from llmft.data.sets import Data, read_dataset
 from llmft.data.shape.answers import ObjectiveKeys
 from llmft.data.tokenize.loading import borrowed_token_ids
 from llmft.kinds import KINDS, usual_kind
+from llmft.model.build import prepare_model
 from llmft.model.loading.architecture import SOURCE_KEY, load_architecture, resolve_max_seq_len
-from llmft.model.loading.towers import drop_towers
 from llmft.model.loading.weights import empty_model
-from llmft.model.lora.adapter import add_adapter
 from llmft.objectives.base import Objective
 from llmft.objectives.language_model import CausalLM, LanguageModel, MaskedLM, Seq2SeqLM
 from llmft.objectives.supervised import Supervised
@@ -47,10 +46,7 @@ class Blueprint:
         """On the meta device, with its adapter."""
         with muted("transformers"):
             model = empty_model(copy.deepcopy(self.architecture), self.kind, settings.trust_remote_code)
-        if settings.pretrained:
-            drop_towers(model, ())
-        if settings.peft_config is not None:
-            add_adapter(model, settings, self.kind, dtype, torch.device("meta"), borrowed_token_ids(tokenizer))
+        prepare_model(model, settings, self.kind, dtype, torch.device("meta"), borrowed_token_ids(tokenizer))
         return model
 
 

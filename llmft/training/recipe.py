@@ -28,7 +28,8 @@ from llmft.data.tokenize.loading import (
 )
 from llmft.export.base_model import stored_weights
 from llmft.hardware.device_memory import prepare_allocator
-from llmft.hardware.precision import Hardware, usual_flops
+from llmft.hardware.gpu_speeds import usual_flops
+from llmft.hardware.precision import Hardware
 from llmft.kinds import CAUSAL
 from llmft.memory.advice import require_room, tokens_for_checks
 from llmft.memory.footprint import Footprint

@@ -3,9 +3,8 @@
 import torch
 
 import llmft
-from llmft.model.experts.layers import use_grouped_products
+from llmft.model.build import prepare_model
 from llmft.model.loading.weights import empty_model
-from llmft.model.lora.adapter import add_adapter
 
 # A prime, so that no two rows are alike.
 _POOL = 16_777_259
@@ -24,7 +23,5 @@ def quick_random_model(recipe: llmft.Recipe) -> llmft.CausalLM:
             for part in values.view(-1).split(_POOL - 1009 * number):
                 part.copy_(pool[-len(part) :])
         torch.utils.swap_tensors(weight, torch.nn.Parameter(values))
-    use_grouped_products(model)
-    if config.peft_config is not None:
-        add_adapter(model, config, llmft.CausalLM.kind, dtype, hardware.device)
+    prepare_model(model, config, llmft.CausalLM.kind, dtype, hardware.device)
     return llmft.CausalLM(model)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+import transformers
 from rich.console import Console
 
 from llmft import ConfigError, cli, load_config
@@ -35,11 +36,15 @@ def project(tmp_path):
     return tmp_path / "project", f"model.pretrained_model_name_or_path={model}"
 
 
-FAMILIES = dict.fromkeys(["quickstart", "lora", "qlora"], "llama") | {
-    "offload": "opt",
-    "nvme": "opt",
-    "bert": "distilbert",
-}
+FAMILIES = (
+    {"gemma4": "gemma4_text", "gpt-oss": "gpt_oss", "qwen3.5": "qwen3_5_text"}
+    | dict.fromkeys(["quickstart", "lora", "qlora"], "llama")
+    | {
+        "offload": "opt",
+        "nvme": "opt",
+        "bert": "distilbert",
+    }
+)
 
 
 @pytest.mark.sweep(ci="llama")
@@ -47,6 +52,8 @@ FAMILIES = dict.fromkeys(["quickstart", "lora", "qlora"], "llama") | {
 def test_every_shipped_yaml_trains_a_tiny_model_of_its_family(path, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     family = FAMILIES.get(path.stem, path.stem)
+    if family not in transformers.CONFIG_MAPPING or (family == "gpt_oss" and transformers.__version__ < "5"):
+        pytest.skip("it is of the current stack")
     model = save_with_tokenizer(family, tmp_path / "model", CHATML if family == "llama" else None)
 
     files = [f"fsdp_config.offload_path={tmp_path}"] if path.stem == "nvme" else []

@@ -65,6 +65,7 @@ def locked(package):
     return re.search(rf"^{package}==(\S+)", (ROOT / "requirements.lock").read_text(), re.MULTILINE)[1]
 
 
+@pytest.mark.slow(ci="wheel-install_current")
 @pytest.mark.parametrize(
     ("source", "install"),
     [(wheel, install_current_stack), (git_url, install_current_stack), (wheel, install_stock_stack)],

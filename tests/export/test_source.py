@@ -93,6 +93,7 @@ def test_a_multimodal_model_tuned_on_text_keeps_its_towers_even_once_its_source_
     ("family", "settings"),
     [
         *((family, {}) for family in FAMILIES),
+        ("gemma3", {"target_modules": ["q_proj", "fc1"], "exclude_modules": ["vision_tower", "out_proj"]}),
         (
             "qwen3_5",
             {"target_modules": r"model\.layers\.1\..*_proj", "rank_pattern": {"model.layers.1.mlp.up_proj": 2}},

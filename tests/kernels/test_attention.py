@@ -49,7 +49,7 @@ def _all_errors(device, dtype, kind):
     return [error for case in CASES[kind] for error in _errors(torch.device(device), dtype, *case)]
 
 
-@pytest.mark.slow
+@pytest.mark.slow(ci="sinks")
 @pytest.mark.parametrize("kind", CASES)
 def test_the_kernels_are_exact_in_the_interpreter(kind, monkeypatch):
     errors = interpreted(monkeypatch, _all_errors, "cpu", torch.float32, kind)

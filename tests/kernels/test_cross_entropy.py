@@ -30,6 +30,7 @@ def _worst_errors(device, dtype):
     return torch.tensor([_errors(device, dtype, *case) for case in cases]).amax(0).tolist()
 
 
+@pytest.mark.ci
 @pytest.mark.slow
 def test_it_is_exact_in_the_interpreter(monkeypatch):
     losses, gradient = interpreted(monkeypatch, _worst_errors, "cpu", torch.float32)

@@ -64,6 +64,7 @@ def test_two_nodes_lose_one_and_finish_with_the_losses_of_one_process(launch, pr
     project.assert_equals_one_process()
 
 
+@pytest.mark.ci
 def test_ctrl_c_saves_and_stops_all_nodes_and_a_secret_is_on_no_command_line(launch, project):
     project.hold(3)
     job = launch("callbacks.gate:Gate.text=${oc.env:MY_SECRET}", variables={"MY_SECRET": "not-for-the-log"})

@@ -90,6 +90,7 @@ def start(saved_model, tmp_path):
         job.process.wait()
 
 
+@pytest.mark.slow(ci="python SIGTERM")
 @pytest.mark.parametrize(
     ("launcher", "send", "number"),
     [

@@ -40,6 +40,7 @@ class Submitted:
         assert self.field("JobState") == state, self.log()
 
 
+@pytest.mark.ci
 def test_a_job_saves_before_its_time_limit_is_requeued_and_finishes(network, project):
     project.hold(3)
     options = ["--nodes", "2", "--save-seconds", "300", "--sbatch", "time=20", "--sbatch", f"comment={AWKWARD} #"]

@@ -14,6 +14,7 @@ SPREAD = {
 }
 
 
+@pytest.mark.slow(ci="deepseek_v3")
 @pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind, names in SPREAD.items() for name in names.split()])
 def test_an_architecture_is_right_from_end_to_end(kind, name, tmp_path):
     result = examine(name, kind, tmp_path)

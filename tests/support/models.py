@@ -80,7 +80,7 @@ HYBRID_FAMILIES = {
     | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 8}
     # The norms scale its scores. With the usual epsilon, a plain loop in fp32 ends 8e-5 from one in fp64.
     | {"head_dim": 8, "global_head_dim": 16, "num_kv_shared_layers": 2, "rms_norm_eps": 0.5}
-    | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCAB_SIZE},
+    | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 320},
     "lfm2": _LLAMA | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8, "conv_bias": True},
     "nemotron_h": _LLAMA
     | {"num_hidden_layers": 4, "layers_block_type": ["mamba", "attention", "moe", "mlp"], "head_dim": 8}

@@ -30,10 +30,15 @@ _SIZES = {
     r"(mamba_)?n_?groups": 1,
     r"sliding_window|attention_chunk_size|attention_window": 16,
     r"max_(source_|target_|encoder_|decoder_)?position(s|_embeddings)|n_positions": 256,
-    r"num_kv_shared_layers|num_nextn_predict_layers": 0,
+    r"num_nextn_predict_layers": 0,
 }
 _ALWAYS_SET = re.compile(r"num_experts_per_tok|n_routed_experts|n_shared_experts|vocab_size")
 _LEFT_OUT = ("transformers_version", "model_type", "_name_or_path", "output_attentions", "per_layer_config")
+# The default configs of these lack a kind of layer that the published models have.
+_REAL_LAYERS = {
+    **{name: ["conv", "full_attention"] for name in ("lfm2", "lfm2_moe")},
+    "granitemoehybrid": ["mamba", "attention"],
+}
 _CHANCE = re.compile(r".*(drop|jitter).*")
 # One after another, until a model runs.
 _ATTEMPTS = [
@@ -80,12 +85,19 @@ def _shrunk(config, attempt, keeps_derived):
         (value for key, value in values.items() if re.fullmatch(_LAYERS, key) and type(value) is int), default=0
     )
     patterns = {key: value for key, value in values.items() if isinstance(value, list) and len(value) == layers > 3}
+    if config.model_type in _REAL_LAYERS:
+        patterns = {"layer_types": _REAL_LAYERS[config.model_type]}
+        values |= patterns
     kept = _layers_of_each_kind(patterns)
+    sharing = kept if "num_kv_shared_layers" in values else []
+    kept = kept + sharing
     for key, value in values.items():
         if isinstance(part := vars(config).get(key), transformers.PretrainedConfig):
             values[key] = _shrunk(part, attempt, keeps_derived).to_dict()
         elif key in patterns:
             values[key] = [value[at] for at in kept]
+        elif key == "num_kv_shared_layers":
+            values[key] = len(sharing)
         elif re.fullmatch(_LAYERS, key) and type(value) is int:
             values[key] = len(kept)
         else:

@@ -28,7 +28,6 @@ from llmft.model.lora.targets import (
     has_tied_head,
     linear_names,
     require_effect,
-    require_named_modules,
 )
 from llmft.model.lora.token_rows import frozen_token_layers, train_rows
 from llmft.runtime import ConfigError, first_line, listed, say
@@ -70,7 +69,6 @@ def add_adapter(
     settings = lora_settings(config.peft_config)
     if settings.setdefault("task_type", kind.peft_task) != kind.peft_task:
         raise ConfigError(f"{KEY}.task_type: {settings['task_type']} is not for {kind.words} models; remove the key.")
-    require_named_modules(model, settings)
     experts = list(grouped_layers(model).values())
     if config.quantization and has_stacked_experts(model) and not experts:
         raise ConfigError(
@@ -113,8 +111,8 @@ def _inject(model: PreTrainedModel, settings: dict[str, Any], stored: Collection
     embedding = model.get_input_embeddings()
     try:
         with warnings.catch_warnings():
-            # We untie what comes apart, and peft finds the layout by itself.
-            warnings.filterwarnings("ignore", ".*(tie_word_embeddings|fan_in_fan_out)")
+            # We untie what comes apart, peft finds the layout by itself, and what is excluded may be gone already.
+            warnings.filterwarnings("ignore", ".*(tie_word_embeddings|fan_in_fan_out|exclude_modules)")
             targets = full_targets(model, settings, stored)
             config = peft.LoraConfig(**copy.deepcopy(settings | targets))
             peft.inject_adapter_in_model(config, model, NAME)

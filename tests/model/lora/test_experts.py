@@ -10,8 +10,9 @@ from safetensors.torch import load_file
 from llmft import ConfigError
 from llmft.config import ModelConfig
 from llmft.kinds import CAUSAL
+from llmft.model.build import prepare_model
 from llmft.model.experts.layers import grouped_layers
-from llmft.model.lora.adapter import adapter_of, add_adapter
+from llmft.model.lora.adapter import adapter_of
 from tests.model.lora.test_lora import LORA, Observed, assert_gives_the_live_logits, plain_peft_steps, with_lora
 from tests.support.jobs import export, job_config, train
 from tests.support.models import needs_current, tiny_model
@@ -81,7 +82,7 @@ def test_it_resumes_exactly_from_two_ranks_on_three(saved_model, tmp_path):
 def adapted(family, quantization=None, **settings):
     model = tiny_model(family)
     config = ModelConfig(pretrained_model_name_or_path="m", peft_config=LORA | settings, quantization=quantization)
-    add_adapter(model, config, CAUSAL, torch.float32, torch.device("cpu"))
+    prepare_model(model, config, CAUSAL, torch.float32, torch.device("cpu"))
     stacks = adapter_of(model).config.target_parameters
     assert sum(".experts." in name and "lora_A" in name for name, _ in model.named_parameters()) == len(stacks)
     return [".".join(name.split(".")[2::3]) for name in stacks]

@@ -113,6 +113,7 @@ class Traced(Observed):
         return super().build_optimizer(model)
 
 
+@pytest.mark.ci
 @pytest.mark.slow
 def test_a_compiled_sharded_run_equals_plain_peft(saved_model, tmp_path):
     config = with_lora(job_config(tmp_path, saved_model("llama")))

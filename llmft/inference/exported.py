@@ -14,7 +14,7 @@ from llmft.export.folder import ADAPTER_MARK, ADAPTER_WEIGHTS, MODEL_MARK
 from llmft.inference.answers import answer, text_of
 from llmft.kinds import KINDS, Kind, usual_kind
 from llmft.model.loading.architecture import length_limit
-from llmft.model.loading.quantized import load_decoded, require_decodable
+from llmft.model.loading.quantized import DECODED_DTYPE, load_decoded, quantization_of, require_decodable
 from llmft.runtime import ConfigError, first_line, muted
 
 
@@ -88,6 +88,7 @@ class ExportedModel:
     def _load_weights(self, source: str, kind: Kind, revision: str | None = None) -> Any:
         architecture = AutoConfig.from_pretrained(source, revision=revision, **self._options)
         require_decodable(architecture, source)
-        dtype = torch.float32 if self._device.type == "cpu" else architecture.dtype or torch.float32
+        stored = DECODED_DTYPE if quantization_of(architecture) else "auto"
+        dtype = torch.float32 if self._device.type == "cpu" else stored
         options = self._options | {"revision": revision, "dtype": dtype, "output_loading_info": True}
         return load_decoded(kind.auto_class(architecture), source, architecture, **options)[0]

@@ -6,7 +6,7 @@ from composer.utils import dist
 
 from llmft.config import Config
 from llmft.config.units import shown
-from llmft.hardware.device_memory import host_memory_a_rank, tensor_limit
+from llmft.hardware.device_memory import tensor_limit
 from llmft.memory.budget import Budget, room_within
 from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import Machine, budget_choices, remedies
@@ -16,13 +16,11 @@ from llmft.runtime import ConfigError, listed
 _ENOUGH_TO_TUNE_KERNELS = 16384
 
 
-def require_room(config: Config, footprint: Footprint) -> None:
-    """Only what is certain counts: weights, gradients and optimizer state."""
+def require_room(config: Config, footprint: Footprint, host: float) -> None:
+    """Only what is certain counts: weights, gradients and optimizer state. `host` is a rank's, before loading."""
     if footprint.device.type != "cuda":
         return
     leanest = budget_choices(config, footprint, footprint.longest).leanest
-    # Rank 0 lets go of the loaded model as it is sharded.
-    host = host_memory_a_rank() + footprint.shapes.total.size() / dist.get_local_world_size()
     sides = {
         "the GPU": (footprint.resident, tensor_limit(footprint.device)),
         "the host": (footprint.on_host(leanest), host),

@@ -96,15 +96,12 @@ class Shapes:
 
 
 def _loaded_bytes(model: PreTrainedModel) -> float:
-    """Matrices stay in their files, unless loading stacks, decodes or casts them."""
-    adapter = adapter_of(model)
-    plain, dtype = (model, torch.float32) if adapter is None else (adapter.merged_structure, adapter.frozen_dtype)
-    if quantization_of(model.config) or dtype == torch.float16 or not compat.MAPS_WEIGHTS:
-        return plain.num_parameters() * dtype.itemsize
-    codes = (
-        part for module in model.modules() if isinstance(module, NF4Linear | NF4Stack) for part in module.parameters()
-    )
-    return 2 * sum(weight.numel() for weight in plain.parameters() if weight.ndim == 3) + Weights.of(codes).size()
+    """An adapter's base may need casting. For full training, only experts are copied, as they are stacked."""
+    if (adapter := adapter_of(model)) is not None:
+        return adapter.merged_structure.num_parameters() * adapter.frozen_dtype.itemsize
+    if quantization_of(model.config) or not compat.MAPS_WEIGHTS:
+        return Weights.of(model.parameters()).size()
+    return 2 * sum(weight.numel() for weight in model.parameters() if weight.ndim == 3)
 
 
 def _layers(block: nn.Module, config: Any) -> Iterable[tuple[int, int, float]]:

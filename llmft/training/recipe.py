@@ -27,7 +27,7 @@ from llmft.data.tokenize.loading import (
     tokenizer_fingerprint,
 )
 from llmft.export.base_model import stored_weights
-from llmft.hardware.device_memory import prepare_allocator
+from llmft.hardware.device_memory import host_memory_a_rank, prepare_allocator
 from llmft.hardware.gpu_speeds import usual_flops
 from llmft.hardware.precision import Hardware
 from llmft.kinds import CAUSAL
@@ -170,6 +170,7 @@ class Recipe:
             inputs = self.config, self.kind, self.tokenizer, self.steps, self.folder
             samples = Samples(*inputs) if self.config.samples else None
 
+        host_memory = host_memory_a_rank()
         model = self.build_model()
         if self.config.objective.name != SUPERVISED:
             model.train_for(self.blueprint.objective)
@@ -185,7 +186,7 @@ class Recipe:
 
             train_in_float8(plan.blocks_of(model.model), self.hardware.device)
         self._footprint = self._expected_footprint(model, plan)
-        require_room(self.config, self._footprint)
+        require_room(self.config, self._footprint, host_memory)
         is_overwritten = start.weights is not None and self.config.model.peft_config is None
         apply_fsdp_plan(model, plan, self.hardware.device, journal := Journal(), self._maps_matrices, is_overwritten)
         if start.weights is not None:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from llmft import ConfigError
 from llmft.config import ModelConfig
 from llmft.model.loading.architecture import load_architecture
+from llmft.model.loading.quantized import split_quantized
 from tests.export.test_source import files_of
 from tests.model.lora.test_lora import INPUT_IDS, Observed, assert_gives_the_live_logits, with_lora
 from tests.support.jobs import batches_of, export, job_config, token_rows, train
@@ -114,6 +115,29 @@ def test_it_starts_from_its_decoded_weights_and_exports_as_bf16(save, adapts, tm
         adapter = peft.PeftModel.from_pretrained(plain, tmp_path / "adapter")
         assert_gives_the_live_logits(adapter, job)
         assert peft.PeftConfig.from_pretrained(tmp_path / "adapter").base_model_name_or_path == str(tmp_path / "model")
+
+
+def test_scales_that_transformers_passes_over_are_refused_even_if_unused_weights_are_allowed(tmp_path):
+    settings = {"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]}
+
+    def quantize(name, stack):
+        return {name: stack.to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.full((len(stack), 1, 1), 2.0)}, stack
+
+    _save(tiny_model("gpt_oss"), tmp_path, settings, quantize, lambda name: name.endswith("_proj"), {})
+
+    with pytest.raises(ConfigError, match=r"does not apply .*_scale_inv to its weight; name the unquantized"):
+        train(job_config(tmp_path, tmp_path / "model"), "model.allow_unused_weights=true")
+
+
+def test_each_spelling_of_a_scale_belongs_to_its_weight_and_codes_without_one_are_refused():
+    codes, scale = torch.ones(2, 2).to(torch.float8_e4m3fn), torch.ones(())
+    tensors = {"a.weight": codes, "a.scale": scale, "b.weight": codes, "b.qscale_weight": scale, "router.scale": scale}
+
+    plain, quantized = split_quantized(tensors)
+
+    assert (list(plain), list(quantized)) == (["router.scale"], ["a.weight", "b.weight"])
+    with pytest.raises(ConfigError, match=r"c\.weight is in FP8, and llmft finds no scale"):
+        split_quantized({"c.weight": codes, "c.factor": scale})
 
 
 @pytest.mark.parametrize(

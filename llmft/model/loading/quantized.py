@@ -17,7 +17,8 @@ _BITSANDBYTES = "bitsandbytes"
 _METHODS = ("fp8", "mxfp4", _BITSANDBYTES)
 # What a file holds beside a weight's codes, or in place of them, is named by the weight and one of these.
 _PART = re.compile(r"(.*?)(_scale_inv|_blocks|_scales|\.(?:nested_)?(?:absmax|quant_map)|\.quant_state\.\w+)?")
-_FOR_ACTIVATIONS = ("activation_scale", "input_scale")
+_FOR_ACTIVATIONS = ("activation_scale", "input_scale", "qscale_act")
+_OTHER_SCALES = ("scale", "qscale_weight")
 
 Parts = dict[str, torch.Tensor]
 
@@ -39,6 +40,11 @@ def require_decodable(architecture: Any, place: str) -> None:
         )
     if transformers.__version__ < "5":
         raise ConfigError(f"{place} is quantized; name the unquantized model, or upgrade: {compat.GET_CURRENT_STACK}.")
+    text = architecture.get_text_config()
+    if method == _BITSANDBYTES and getattr(text, "num_experts_per_tok", None):
+        raise ConfigError(
+            f"{place} has experts, which transformers cannot decode from {method}; name the unquantized model."
+        )
     if method == _BITSANDBYTES and importlib.util.find_spec(method) is None:
         raise ConfigError(f"{place} needs {method} to be decoded; run `pip install {method}`.")
 
@@ -54,8 +60,11 @@ def load_decoded(auto_class: Any, name: str, config: Any, **options: Any) -> tup
     else:
         setattr(config, KEY, settings | {"dequantize": True})
         model, report = auto_class.from_pretrained(name, config=config, **options)
-    # MXFP4 is decoded to bf16, whatever was asked for.
-    for weight in (weight for weight in model.parameters() if weight.dtype == DECODED_DTYPE):
+    weights = dict(model.named_parameters())
+    if coded := sorted(key for key in report["unexpected_keys"] if key.removesuffix("_scale_inv") in weights):
+        raise ConfigError(f"{name}: transformers does not apply {coded[0]} to its weight; name the unquantized model.")
+    # Some come in 16 bits, whatever was asked for.
+    for weight in (weight for weight in weights.values() if weight.itemsize == 2):
         weight.data = weight.data.to(options["dtype"])
     return model, report
 
@@ -73,9 +82,14 @@ def split_quantized(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torc
     weights: dict[str, Parts] = defaultdict(dict)
     for name in (name for name in tensors if not name.endswith(_FOR_ACTIVATIONS)):
         weight, suffix = _PART.fullmatch(name).groups("")  # type: ignore[union-attr]
+        layer, _, last = name.rpartition(".")
+        if last in _OTHER_SCALES and (codes := tensors.get(f"{layer}.weight")) is not None and codes.itemsize == 1:
+            weight, suffix = f"{layer}.weight", "_scale_inv"
         weights[weight][suffix] = tensors[name]
     quantized = {name: parts for name, parts in weights.items() if len(parts) > 1}
     plain = {name + suffix: part for name in weights.keys() - quantized for suffix, part in weights[name].items()}
+    if coded := sorted(name for name, tensor in plain.items() if tensor.is_floating_point() and tensor.itemsize == 1):
+        raise ConfigError(f"model: {coded[0]} is in FP8, and llmft finds no scale for it; name the unquantized model.")
     return plain, quantized
 
 

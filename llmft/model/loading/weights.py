@@ -136,7 +136,8 @@ def _matrices_as_stored(config: ModelConfig) -> contextlib.AbstractContextManage
 
     def narrowed(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
         # Others may be constants that the model works out in fp32.
-        is_learned = type(module) in (nn.Linear, nn.Embedding) or hasattr(module, "num_experts")
+        is_table = type(module) is nn.Embedding or type(module).__name__.endswith("WordEmbedding")
+        is_learned = is_table or type(module) is nn.Linear or hasattr(module, "num_experts")
         if parameter is None or not (is_learned and parameter.is_meta and parameter.ndim > 1):
             return parameter
         parameter.data = parameter.data.to(next(iter(dtypes)))

@@ -56,8 +56,13 @@ def full_targets(model: nn.Module, settings: dict[str, Any], stored: Collection[
     modules = [path for path in paths if names and check_target_module_exists(config, path)]
     stacks = [name for name in stacks if wanted is None or f".{name}".endswith(tuple(f".{end}" for end in wanted))]
     stacks = [name for name in stacks if _is_in_reach(config, name)]
-    if adapted := {name.partition(".lora_")[0] for name in stored if ".lora_" in name}:
-        if stacks and not (stacks := [name for name in stacks if name.rpartition(".")[0] in adapted]):
+    # What all-linear means is settled when a run begins.
+    if is_all and (adapted := {name.partition(".lora_")[0] for name in stored if ".lora_" in name}):
+        if (
+            wanted is None
+            and stacks
+            and not (stacks := [name for name in stacks if name.rpartition(".")[0] in adapted])
+        ):
             say("LoRA: a new run would adapt the stacked experts too; this one goes on as it began.")
         modules = [
             path for path in paths if path in adapted and not any(name.startswith(f"{path}.") for name in stacks)

@@ -89,8 +89,8 @@ def _shrunk(config, attempt, keeps_derived):
         patterns = {"layer_types": _REAL_LAYERS[config.model_type]}
         values |= patterns
     kept = _layers_of_each_kind(patterns)
-    sharing = kept if "num_kv_shared_layers" in values else []
-    kept = kept + sharing
+    sharing = _layers_of_each_kind({"": values["layer_types"]}) if "num_kv_shared_layers" in values else []
+    kept = (sharing * 2) or kept
     for key, value in values.items():
         if isinstance(part := vars(config).get(key), transformers.PretrainedConfig):
             values[key] = _shrunk(part, attempt, keeps_derived).to_dict()

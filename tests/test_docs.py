@@ -45,7 +45,7 @@ def test_every_config_is_valid(page, text):
     rest = {
         "model": {"pretrained_model_name_or_path": "m"},
         "train_loader": data,
-        "eval_loader": data,
+        "eval_loader": None if "holdout" in text else data,
         "save_folder": "r",
     }
 

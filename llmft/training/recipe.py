@@ -171,7 +171,7 @@ class Recipe:
             samples = Samples(*inputs) if self.config.samples else None
 
         host_memory = host_memory_a_rank()
-        model = self.build_model()
+        model = self._build_model(maps_matrices=True) if self._maps_matrices else self.build_model()
         if self.config.objective.name != SUPERVISED:
             model.train_for(self.blueprint.objective)
         self._outputs = Outputs(self.config, self.folder, start, self.architecture, model, self.steps, samples)
@@ -241,13 +241,7 @@ class Recipe:
 
     def build_model(self) -> LanguageModel:
         """Not yet sharded, and with real weights on rank 0 alone."""
-        config, hardware = self.config, self.hardware
-        source = config.model, self.architecture, self.kind, config.seed, borrowed_token_ids(self.tokenizer)
-        stored = stored_weights(self.start.weights)
-        model = build_model(*source, hardware.compute_dtype, hardware.device, stored, self._maps_matrices)
-        if self.kind is CAUSAL and config.model.peft_config is not None:
-            train_unlearned_tokens(model, self.train_steps.dataset, self.tokenizer, self.start)
-        return self.blueprint.model_class(model, self.tokenizer)
+        return self._build_model(maps_matrices=False)
 
     def build_fsdp_plan(self, model: LanguageModel) -> FSDPPlan:
         return build_fsdp_plan(
@@ -304,6 +298,15 @@ class Recipe:
             trainer.fit()
         else:
             self._outputs.end_without_training(trainer)
+
+    def _build_model(self, maps_matrices: bool) -> LanguageModel:
+        config, hardware = self.config, self.hardware
+        source = config.model, self.architecture, self.kind, config.seed, borrowed_token_ids(self.tokenizer)
+        stored = stored_weights(self.start.weights)
+        model = build_model(*source, hardware.compute_dtype, hardware.device, stored, maps_matrices)
+        if self.kind is CAUSAL and config.model.peft_config is not None:
+            train_unlearned_tokens(model, self.train_steps.dataset, self.tokenizer, self.start)
+        return self.blueprint.model_class(model, self.tokenizer)
 
     @property
     def _maps_matrices(self) -> bool:

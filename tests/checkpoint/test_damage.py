@@ -2,6 +2,7 @@
 
 import resource
 import signal
+import sys
 
 import pytest
 import yaml
@@ -91,10 +92,13 @@ def test_whole_checkpoints_make_up_for_a_damaged_status(content, config, tmp_pat
 
 def _on_a_full_disk(most_bytes, *arguments):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    # Python would leave half a .pyc for later tests.
+    sys.dont_write_bytecode = True
     resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
     return jobs._command_here(*arguments)
 
 
+@pytest.mark.sweep(ci="prepare-1000")
 @pytest.mark.parametrize("most_bytes", [0, 1000])
 @pytest.mark.parametrize("name", ["inspect", "prepare"])
 def test_a_full_disk_gets_one_message(name, most_bytes, saved_model, tmp_path):

@@ -89,6 +89,7 @@ def test_a_run_goes_on_from_the_checkpoint_before_a_damaged_one(config, newest, 
     assert job.checkpoints == ["ba2", "ba5", "ba6"]
 
 
+@pytest.mark.ci
 def test_a_run_with_no_whole_checkpoint_stops_and_changes_nothing(config, newest):
     truncate(newest / "__0_0.distcp")
     (newest.with_name("ba2") / "manifest.json").unlink()
@@ -99,6 +100,7 @@ def test_a_run_with_no_whole_checkpoint_stops_and_changes_nothing(config, newest
     assert {path: path.read_bytes() for path in before} == before
 
 
+@pytest.mark.ci
 def test_a_newer_format_is_refused_and_not_passed_over(newest):
     (newest / "manifest.json").write_text(json.dumps({"format_version": FORMAT_VERSION + 1}))
 
@@ -121,6 +123,7 @@ def replace_with_valid_checksum(path, content):
     path.with_name("manifest.json").write_text(json.dumps(manifest))
 
 
+@pytest.mark.ci
 def test_loading_runs_no_code_from_the_index(newest, tmp_path):
     replace_with_valid_checksum(newest / ".metadata", pickle.dumps(MakesFolder(tmp_path / "ran")))
 
@@ -129,6 +132,7 @@ def test_loading_runs_no_code_from_the_index(newest, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.ci
 def test_an_entry_that_torch_would_unpickle_is_refused(newest):
     index = read_index(newest / ".metadata")
     index.state_dict_metadata["model.model.model.norm.weight"] = "bytes"
@@ -138,6 +142,7 @@ def test_an_entry_that_torch_would_unpickle_is_refused(newest):
         Checkpoint(LocalStorage(newest))
 
 
+@pytest.mark.ci
 def test_loading_runs_no_code_from_a_shard(newest, tmp_path):
     name, index = "model.model.model.norm.weight", read_index(newest / ".metadata")
     torch.save(MakesFolder(tmp_path / "ran"), tmp_path / "payload")
@@ -152,6 +157,7 @@ def test_loading_runs_no_code_from_a_shard(newest, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.ci
 def test_torch_itself_reads_a_checkpoint(newest, stopped_run):
     tensors = {"model.model.model.embed_tokens.weight": torch.zeros(131, 32)}
     dcp.load(tensors, checkpoint_id=newest)
@@ -162,6 +168,8 @@ def test_torch_itself_reads_a_checkpoint(newest, stopped_run):
 class FillsTheDisk(ProbedRecipe):
     def build_callbacks(self):
         if ranks.rank() == 1:
+            # Python would leave half a .pyc for later tests.
+            sys.dont_write_bytecode = True
             resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
         return super().build_callbacks()
 

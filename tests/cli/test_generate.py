@@ -106,7 +106,7 @@ def test_a_masked_model_fills_in_its_masks(tmp_path):
         (["x " * 300], "the model takes 256"),
         (["hello", "--base", "other"], "--base: this is a whole model"),
         (["hello", "--raw", "--system", "x"], "--system: --raw adds nothing"),
-        (["hello", "--temperature", "nan"], "--temperature: nan is not valid"),
+        (["hello", "--temperature", "nan"], "--temperature: NaN is not valid"),
     ],
 )
 def test_a_wrong_argument_is_one_line_and_status_2(arguments, message, job):

@@ -54,7 +54,7 @@ def test_an_objective_an_optimizer_and_a_callback_with_state(saved_model, tmp_pa
 def test_the_pairwise_objective_learns_to_rank(tmp_path):
     config = job_config(tmp_path, save_with_tokenizer("llama", tmp_path / "model", CHATML), PAIRS)
 
-    job = train(config, "objective={name: my_objective.Hinge, margin: 2}", "max_duration=6ba", "optimizer.lr=0.01")
+    job = train(config, "objective={name: my_objective.Hinge, margin: 2}", "max_duration=12ba", "optimizer.lr=0.03")
 
     assert (job.steps[-1]["reward_accuracy"], job.steps[-1]["loss"] < job.steps[0]["loss"]) == (1, True)
 

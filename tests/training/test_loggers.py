@@ -58,6 +58,7 @@ def test_tensorboard_shows_one_curve_with_each_step_once(job):
     assert_are_the_records(lambda name: [(point.step, point.value) for point in events.Scalars(name)], job)
 
 
+@pytest.mark.sweep
 def test_mlflow_holds_one_finished_run_with_each_step_once(job, monkeypatch):
     import mlflow
 
@@ -82,6 +83,7 @@ def wandb_records(path):
     return [Record.FromString(data) for data in iter(store.scan_data, None)]
 
 
+@pytest.mark.sweep
 def test_wandb_offline_writes_each_job_under_one_id(job):
     files = sorted(job.folder.glob("wandb/offline-run-*/*.wandb"))
     jobs = list(map(read_wandb, files))
@@ -108,6 +110,7 @@ def read_wandb(file):
     }
 
 
+@pytest.mark.sweep
 def test_no_secret_reaches_a_file(job):
     files = [path for path in job.folder.rglob("*") if path.is_file()]
 

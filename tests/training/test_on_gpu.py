@@ -12,7 +12,8 @@ import transformers
 import llmft
 from llmft.batches.microbatch import Layout, packed
 from llmft.batches.sample import TokenSequence
-from llmft.model.forward.packed_attention import packed_attention, packing_arguments
+from llmft.model.forward.packed_attention import packed_attention
+from llmft.model.forward.packing import packing_arguments
 from llmft.runtime import compat
 from tests.model.lora.test_lora import with_lora
 from tests.model.test_last_mlp import examples_with_long_prompts

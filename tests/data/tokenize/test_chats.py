@@ -55,7 +55,7 @@ def test_every_spelling_of_a_tool_call_gives_the_templates_own_rendering(encode)
     for example in dataset:
         assert example.input_ids.tolist() == expected
         assert trained_texts(example, tokenizer) == [f"{RENDERED_CALL}<|im_end|>", "A<|im_end|>"]
-    assert not dataset.summary.findings.rows
+    assert not dataset.summary.findings
 
 
 def test_a_template_may_want_null_beside_a_call_and_gets_a_result_as_json(encode):

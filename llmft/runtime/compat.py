@@ -140,6 +140,10 @@ def block_classes(module: Any) -> Iterable[str]:
     return getattr(module, "_no_split_modules", None) or ()
 
 
+def experts_of(model: Any) -> str | None:
+    return getattr(model.config.get_text_config(), "_experts_implementation", None)
+
+
 def apply_gate(experts: Any, gate_and_up: torch.Tensor) -> torch.Tensor:
     return experts._apply_gate(gate_and_up)
 

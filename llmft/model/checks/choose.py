@@ -15,6 +15,7 @@ from llmft.model.checks.adapters import require_adapters_to_run
 from llmft.model.checks.attention_audit import AttentionAudit
 from llmft.model.checks.compile_cache import compile_cache
 from llmft.model.checks.compiler import check_compiler
+from llmft.model.checks.experts import require_grouped_products
 from llmft.model.checks.fused_loss import check_fused_loss
 from llmft.model.checks.kernels import check_tiled_attention
 from llmft.model.checks.last_mlp import check_last_mlp, largest_part
@@ -62,6 +63,7 @@ def choose_fast_paths(
         torch.random.fork_rng([probe.device] * is_gpu),
         explaining_dtype_errors(probe),
     ):
+        require_grouped_products(probe)
         require_adapters_to_run(probe, short)
         if probe.paths.compute_dtype == torch.bfloat16 and not isinstance(model, FSDPModule):
             probe = probe.on(narrows_stream=not problem_of(lambda: check_narrow_stream(probe, blocks, short)))

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from llmft.model.experts.forward import grouped_experts, stack_names
+from llmft.runtime import compat
 
 _GROUPED = "llmft_grouped"
 _WIDTH, _INNER, _TOKENS = 6, 5, 7
@@ -30,6 +31,10 @@ def use_grouped_products(model: Any) -> None:
 
         ExpertsInterface.register(_GROUPED, grouped_experts)
         model.set_experts_implementation(_GROUPED)
+
+
+def uses_grouped_products(model: Any) -> bool:
+    return compat.experts_of(model) == _GROUPED
 
 
 @torch.no_grad()

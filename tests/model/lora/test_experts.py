@@ -11,9 +11,10 @@ from llmft import ConfigError
 from llmft.config import ModelConfig
 from llmft.kinds import CAUSAL
 from llmft.model.build import prepare_model
-from llmft.model.experts.layers import grouped_layers
+from llmft.model.experts.layers import grouped_layers, uses_grouped_products
 from llmft.model.lora.adapter import adapter_of
 from tests.model.lora.test_lora import LORA, Observed, assert_gives_the_live_logits, plain_peft_steps, with_lora
+from tests.model.test_fast_paths import choose
 from tests.support.jobs import export, job_config, train
 from tests.support.models import needs_current, tiny_model
 from tests.support.reference import load_plain, nf4_rounded
@@ -133,3 +134,23 @@ def test_a_layer_that_does_more_than_its_products_keeps_its_own_code():
     layer.__class__ = type("Scaled", (type(layer),), {"forward": lambda *arguments: 1.01 * own(*arguments)})
 
     assert not grouped_layers(model)
+
+
+@pytest.mark.parametrize("peft_config", [None, LORA])
+def test_a_device_whose_grouped_products_are_wrong_is_caught(peft_config, monkeypatch):
+    model, right = tiny_model("mixtral"), torch.nn.functional.grouped_mm
+    config = ModelConfig(pretrained_model_name_or_path="m", peft_config=peft_config)
+    prepare_model(model, config, CAUSAL, torch.float32, torch.device("cpu"))
+
+    def with_stale_memory(left, other, offs):
+        product = right(left, other, offs=offs)
+        return product if product.ndim == 2 else torch.where(product == 0, 9.0, product)
+
+    monkeypatch.setattr(torch.nn.functional, "grouped_mm", with_stale_memory)
+
+    if peft_config:
+        with pytest.raises(ConfigError, match="here they differ from a loop's; set target_parameters"):
+            choose(model)
+    else:
+        assert uses_grouped_products(model)
+        assert not uses_grouped_products(choose(model)[0].model)

@@ -1,5 +1,6 @@
 """Maps a function over a stream of items in forked processes, in order and with few items in memory."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -56,6 +57,8 @@ def map_in_order(function: Callable[[Item], Result], items: Iterator[Item], work
 
 def _start(function: Callable[[Any], Any], parent: int) -> None:
     vars(multiprocessing.current_process())["task"] = function
+    # Or each full collection walks over all that the parent has imported, and copies its pages.
+    gc.freeze()
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
     # An orphan would hold the cache's lock.

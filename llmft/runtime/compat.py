@@ -17,6 +17,7 @@ import torch.distributed as dist
 import torch.fx.experimental._config
 import transformers
 from torch.distributed.tensor import DTensor
+from transformers.utils import chat_template_utils
 
 from llmft.runtime.errors import ConfigError
 
@@ -132,6 +133,7 @@ def compiler_settings(usual_tokens: int) -> Iterator[None]:
 
 attention_of = operator.attrgetter("config._attn_implementation")
 has_sdpa = operator.attrgetter("_supports_sdpa")
+compile_chat_template = chat_template_utils._compile_jinja_template
 mark_static = torch._dynamo.mark_static
 multiply_each = torch._foreach_mul_
 

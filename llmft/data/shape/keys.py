@@ -36,7 +36,7 @@ def parse_row(record: Mapping[str, Any], columns: Mapping[Any, str], ignored: Co
             "the row has chosen and rejected, which are for preference objectives such as DPO, and supervised training "
             f"would use neither; to train on one, set columns: {{response: chosen}}, or else list both {_WAY_OUT}."
         )
-    row = _shape_of(fields, columns, listed(record, "and")).parse(rest)
+    row = _shape_of(fields, columns, record).parse(rest)
     for name in rest.keys() & _KNOWN:
         _require_no_loss(row, name, rest[name], is_chosen=name in columns, has_columns=bool(columns))
     if isinstance(row, ChatRow):
@@ -57,7 +57,7 @@ def _renamed(record: Mapping[str, Any], columns: Mapping[Any, str]) -> Fields:
     return fields | {ours: record[theirs] for ours, theirs in columns.items()}
 
 
-def _shape_of(fields: Fields, columns: Mapping[Any, str], keys: str) -> Shape:
+def _shape_of(fields: Fields, columns: Mapping[Any, str], keys: Collection[str]) -> Shape:
     shapes = [shape for shape in SHAPES if columns.keys() <= shape.required | shape.optional]
     if not shapes:
         raise RowError(
@@ -65,6 +65,8 @@ def _shape_of(fields: Fields, columns: Mapping[Any, str], keys: str) -> Shape:
             "use prompt and response, or instruction, input and output."
         )
     present = {name for name, value in fields.items() if value is not None}
+    if len(whole := [shape for shape in shapes if shape.required <= present]) == 1 and "text" not in present:
+        return whole[0]
     # A table has no null, and fills the other shapes' cells with nothing.
     shapes.sort(
         key=lambda shape: (all(fields.get(name) == "" for name in shape.required), shape.required.isdisjoint(columns))
@@ -78,8 +80,9 @@ def _shape_of(fields: Fields, columns: Mapping[Any, str], keys: str) -> Shape:
     if empty := [name for shape in SHAPES for name in sorted(shape.required) if fields.get(name, "") is None]:
         raise RowError(f"{empty[0]} is null; give it a value or remove the row.")
     raise RowError(
-        f"the keys ({keys}) match no known shape: text, prompt with response, instruction with output, messages or "
-        "input_ids. Say which key is which in the dataset's section, as in columns: {prompt: KEY, response: KEY}."
+        f"the keys ({listed(keys, 'and')}) match no known shape: text, prompt with response, instruction with output, "
+        "messages or input_ids. Say which key is which in the dataset's section, as in "
+        "columns: {prompt: KEY, response: KEY}."
     )
 
 

@@ -51,6 +51,9 @@ def parse_tools(value: Any) -> list[dict[str, Any]]:
 
 
 def _message(turn: Mapping[str, Any], name: str) -> Message:
+    # Most are as we would write them.
+    if len(turn) == 2 and type(turn.get("role")) is type(turn.get("content")) is str and turn["role"] in ROLES:
+        return {"role": turn["role"], "content": _content(turn["content"], name)}
     message = {key: value for key, value in with_plain_keys(turn, _KEYS).items() if value is not None}
     written = message.pop("role" if "role" in message else "from", None)
     role = _OTHER_ROLES.get(plain_key(written), plain_key(written))

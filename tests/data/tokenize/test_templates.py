@@ -133,3 +133,16 @@ def test_a_fitted_model_writes_each_reply_from_the_generation_prompt_and_stops(n
 
     assert [chat for chat in CHATS if isinstance(outcomes[chat], str)] == refused
     assert [text for chat in CHATS.keys() - refused for text, is_right in outcomes[chat] if not is_right] == []
+
+
+def test_a_tokenizer_with_a_rendering_of_its_own_is_not_bypassed():
+    tokenizer = tokenizer_for(TEMPLATES["chatml"][0])
+    chat, own = [{"role": "user", "content": "hello"}], type(tokenizer)
+    assert Template(tokenizer).render(chat) == tokenizer.apply_chat_template(chat, tokenize=False)
+
+    def renamed(self, *arguments, **options):
+        return own.apply_chat_template(self, *arguments, **options).replace("hello", "hi")
+
+    tokenizer.__class__ = type("Own", (own,), {"apply_chat_template": renamed})
+
+    assert Template(tokenizer).render(chat) == "<|im_start|>user\nhi<|im_end|>\n"

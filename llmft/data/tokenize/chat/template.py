@@ -16,7 +16,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from llmft.config.schema import OWN_TEMPLATE
 from llmft.data.read.values import RowError
 from llmft.data.shape.messages import REASONING_KEYS, Message, reasoning_field
-from llmft.runtime import first_line, nearest
+from llmft.runtime import compat, first_line, nearest
 
 ARGUMENTS = "chat_template_kwargs"
 """Also the key in the tokenizer's own settings, through which an export keeps them."""
@@ -55,6 +55,15 @@ class Template:
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] = (), prompts: bool = False) -> str:
         """With `prompts`, it ends in the generation prompt."""
+        if (
+            messages
+            and not tools
+            and self._is_direct
+            and all(len(each) == 2 and type(each["content"]) is str for each in messages)
+        ):
+            # What fails is left for the usual way to word.
+            with contextlib.suppress(jinja2.TemplateError, TypeError, ValueError):
+                return self._render_directly(messages, prompts)
         spelled = [message if len(message) == 2 else self._spelled(message) for message in messages]
         return self._render(spelled, tools, prompts)
 
@@ -76,6 +85,31 @@ class Template:
             raise RowError(
                 f"the chat template refuses this row ({first_line(error)}); mend the row, or {USE_OURS}."
             ) from None
+
+    def _render_directly(self, messages: Sequence[Message], prompts: bool) -> str:
+        """transformers copies the messages three times first, which takes longer than most templates do."""
+        template, variables = self._compiled
+        context = template.new_context(
+            variables | {"messages": messages, "add_generation_prompt": prompts}, shared=True
+        )
+        return "".join(template.root_render_func(context))
+
+    @functools.cached_property
+    def _compiled(self) -> tuple[jinja2.Template, dict[str, Any]]:
+        template, unset = compat.compile_chat_template(self._source), {"tools": None, "documents": None}
+        return template, {**template.globals, **unset, **self.tokenizer.special_tokens_map, **self.arguments}
+
+    @functools.cached_property
+    def _is_direct(self) -> bool:
+        """Whether plain chats render the same without the tokenizer's method."""
+        if type(self.tokenizer).apply_chat_template is not PreTrainedTokenizerBase.apply_chat_template:
+            return False
+        chats = ([QUESTION], True), ([QUESTION, REPLY], False)
+        with contextlib.suppress(jinja2.TemplateError, TypeError, ValueError):
+            return all(
+                self._render_directly(chat, prompts) == self._render(chat, (), prompts) for chat, prompts in chats
+            )
+        return False
 
     def _spelled(self, message: Message) -> Message:
         if reasoning := reasoning_field(message):

@@ -5,6 +5,7 @@ The tokenizers library spends most of its time on splitting and aligning text, w
 
 import itertools
 import json
+import operator
 import re
 import string
 from array import array
@@ -14,8 +15,10 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 # A single space, with no kind of blank on either side.
-_CUT = re.compile(r" (?<=[!-~\w] )(?=[!-~\w])")
-_MOST_WORDS, _LONGEST_WORD = 2**17, 24
+_CUT = re.compile(r" (?<=[!-~\w] )(?=[!-~\w\0])")
+# Put before an added token, so that the markup between two turns is a word of its own. It stands for no character.
+_GAP = " \0"
+_MOST_WORDS, _LONGEST_WORD = 2**17, 80
 _LOCAL_STEPS = {"Sequence", "NFC", "ByteLevel", "Digits", "Metaspace", "Split"}
 _LOOKS_AROUND = re.compile(r"\(\?(<|=|!(?!\\S\)))|(?<!\\)\$|(?<![\[\\])\^|\\[bBAzZG]")
 _SPANS_A_CUT = re.compile(r"[^▁\s][▁ ]")
@@ -35,6 +38,10 @@ class WordMemo:
         self._tokenizer = tokenizer
         self._known: dict[str, bytes] = {}
         """For a word and the space before it, each token's id, its end after the last one's, and its width."""
+        added = [token for token in tokenizer.added_tokens_decoder.values() if not token.normalized]
+        spellings = sorted((token.content for token in added), key=len, reverse=True)
+        are_plain = added and not any(token.lstrip or token.single_word for token in added)
+        self._added = re.compile("|".join(map(re.escape, spellings)) if are_plain else "(?!)")
 
     @classmethod
     def if_exact(cls, tokenizer: PreTrainedTokenizerBase) -> Self | None:
@@ -46,15 +53,15 @@ class WordMemo:
         return memo if all(map(np.array_equal, memo.tokens_of(trial), tokens_of(tokenizer, trial))) else None
 
     def tokens_of(self, text: str) -> Tokens:
-        first, *words = _CUT.split(text)
-        if not words:
+        first, *words = _CUT.split(self._added.sub(lambda found: _GAP + found[0], text))
+        if not words or "\0" in text:
             return tokens_of(self._tokenizer, text)
         if len(self._known) > _MOST_WORDS:
             self._known.clear()
         # The last may end in a blank, so that it cannot stand before another.
         last = words.pop()
         records: list[Any] = list(map(self._known.get, words))
-        unknown = [at for at, record in enumerate(records) if record is None]
+        unknown = list(itertools.compress(itertools.count(), map(operator.not_, records)))
         if (made := self._records(first, [*map(words.__getitem__, unknown), last])) is None:
             return tokens_of(self._tokenizer, text)
         opening, *found, closing = made
@@ -72,9 +79,10 @@ class WordMemo:
         # Whoever called the tokenizer last may have left these on.
         backend.no_truncation()
         backend.no_padding()
-        encoding = backend.encode(" ".join([first, *words]), add_special_tokens=False)
+        parts = [part.replace(_GAP, "") for part in (first, *(f" {word}" for word in words))]
+        encoding = backend.encode("".join(parts), add_special_tokens=False)
         records, record, reached = [], array("i"), 0
-        limits = itertools.accumulate((len(word) + 1 for word in words), initial=len(first))
+        limits = itertools.accumulate(map(len, parts))
         limit = next(limits)
         for id_, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             if end > limit:
@@ -104,7 +112,7 @@ def _trial_text(tokenizer: PreTrainedTokenizerBase) -> str:
         "x  y",
         "x\t\U0001f600!",
     ]
-    words += list(tokenizer.get_added_vocab())[:8]
+    words += [word for token in list(tokenizer.get_added_vocab())[:4] for word in (token, f"a{token}\n{token}b")]
     return " ".join(word for pair in itertools.product(words, repeat=2) for word in pair)
 
 

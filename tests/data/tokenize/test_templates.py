@@ -6,6 +6,7 @@ import pytest
 
 from llmft import ConfigError
 from llmft.data.tokenize.chat import splitting
+from llmft.data.tokenize.chat.template import Template
 from tests.support.chats import (
     TOOLS,
     assert_holds_the_definition,

@@ -17,6 +17,7 @@ from llmft.runtime import ConfigError
 MAX_ROW_CHARACTERS = 2**24
 CHUNK = 2**20
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_PROSE = re.compile(r"\.(md|txt)(\.\w+)?$", re.IGNORECASE)
 
 Records = Iterator[tuple[str, dict[str, Any] | RowError]]
 """Each with its place. A row that cannot be read, but can be passed over, stands as its error."""
@@ -50,6 +51,10 @@ def read_pieces(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
                 if "\0" in piece:
                     raise ConfigError(
                         f"{path} line {number}: there is a NUL byte; remove it, or name the file's dataset.encoding."
+                    )
+                if number == 1 and piece.startswith("```") and not _PROSE.search(path.name):
+                    raise ConfigError(
+                        f"{path} line 1: this is Markdown's code fence; remove it, and the one at the end."
                     )
                 if not piece.isascii() and _UNDECODED.search(piece):
                     raise UnicodeError

@@ -197,3 +197,9 @@ def test_a_folder_of_several_splits_is_asked_which_is_meant(names, tmp_path):
     with pytest.raises(ConfigError, match=f"holds both {names[0]} and {names[1]}; which is meant"):
         find_files(str(tmp_path), "path")
     assert len(find_files(str(tmp_path / "**/*.*"), "path")) == 2
+
+
+@pytest.mark.parametrize(("name", "content"), [("rows.csv", CSV), ("rows.jsonl", JSONL)])
+def test_a_code_fence_that_was_pasted_with_the_rows_is_named(name, content, read):
+    with pytest.raises(ConfigError, match="line 1: this is Markdown's code fence"):
+        read(name, f"```{name[5:]}\n{content}```\n")

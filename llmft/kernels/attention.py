@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 TILE = 128
-_HEAD_SIZES = (64, 128, 256)
+_HEAD_SIZES = (64, 128, 256, 512)
 _AMPERE, _HOPPER = 8, 9
 
 

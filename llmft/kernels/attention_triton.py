@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-# By head size; 64 and 128 as tuned on an H200. At 512, backward would not fit the registers.
+# By head size; 64 and 128 as tuned on an H200.
 # A program has ROWS of a tile, and takes STEP positions of the other side at a time.
 _LAUNCHES = {
     64: {
@@ -31,7 +31,14 @@ _LAUNCHES = {
         "queries": {"ROWS": 64, "STEP": 32, "num_warps": 4, "num_stages": 2},
         "keys": {"ROWS": 64, "STEP": 32, "num_warps": 8, "num_stages": 2},
     },
+    512: {
+        "forward": {"ROWS": 64, "STEP": 32, "num_warps": 4, "num_stages": 2},
+        "queries": {"ROWS": 64, "STEP": 16, "num_warps": 4, "num_stages": 2},
+        "keys": {"ROWS": 64, "STEP": 16, "num_warps": 8, "num_stages": 2},
+    },
 }
+# More would not fit the registers. The halves of a larger head run as two heads, whose scores are summed.
+_LARGEST_PART = 256
 _LOG2_E = math.log2(math.e)
 _CHANGING = ["tokens", "window"]
 
@@ -45,7 +52,7 @@ def attend(
     output, normalizer = torch.empty_like(query), query.new_empty(heads, tokens, dtype=torch.float32)
     launch = _launch("forward", query, key, tile, *scoring)
     inputs = *_readers(launch["ROWS"], query), *_readers(launch["STEP"], key, value)
-    programs = len(tiles) * tile // launch["ROWS"] * heads
+    programs = len(tiles) * tile // launch["ROWS"] * launch["HEADS"]
     _forward[(programs,)](*inputs, None if sinks is None else sinks * _LOG2_E, output, normalizer, tiles, **launch)
     return output, normalizer
 
@@ -59,12 +66,12 @@ def gradients(
 
     launch = _launch("queries", query, key, tile, *scoring)
     inputs = *_readers(launch["ROWS"], query, d_output), *_readers(launch["STEP"], key, value)
-    programs = len(tiles) * tile // launch["ROWS"] * query.shape[1]
+    programs = len(tiles) * tile // launch["ROWS"] * launch["HEADS"]
     _query_gradient[(programs,)](d_query, output, *inputs, *shared, **launch)
 
     launch = _launch("keys", query, key, tile, *scoring)
     inputs = *_readers(launch["STEP"], query, d_output), *_readers(launch["ROWS"], key, value)
-    programs = len(tiles) * tile // launch["ROWS"] * key.shape[1]
+    programs = len(tiles) * tile // launch["ROWS"] * launch["KEY_HEADS"]
     _key_gradients[(programs,)](d_key, d_value, *inputs, *shared, **launch)
     if sinks is None:
         return d_query, d_key, d_value, mean.new_empty(query.shape[1])
@@ -78,12 +85,17 @@ def _launch(
     """With a soft cap, a score is `factor * tanh(squash * product)`, and else `factor * product`."""
     tokens, heads, size = query.shape
     scoring = {"factor": (cap or scale) * _LOG2_E, "squash": cap and scale / cap, "window": window, "tokens": tokens}
-    return {"HEADS": heads, "KEY_HEADS": key.shape[1], "SIZE": size, "TILE": tile, **_LAUNCHES[size][kernel], **scoring}
+    parts = triton.cdiv(size, _LARGEST_PART)
+    sizes = {"HEADS": heads * parts, "KEY_HEADS": key.shape[1] * parts, "SIZE": size // parts, "PARTS": parts}
+    return {**sizes, "TILE": tile, **_LAUNCHES[size][kernel], **scoring}
 
 
 def _readers(rows: int, *tensors: torch.Tensor) -> list[TensorDescriptor]:
     """Each loads `rows` tokens of one head by Hopper's copy engine. Past an example's end those are the next one's."""
-    return [TensorDescriptor.from_tensor(states.flatten(1), [rows, states.shape[2]]) for states in tensors]
+    return [
+        TensorDescriptor.from_tensor(states.flatten(1), [rows, min(states.shape[2], _LARGEST_PART)])
+        for states in tensors
+    ]
 
 
 @triton.jit
@@ -104,8 +116,26 @@ def _at(
 
 
 @triton.jit
+def _load(reader: tl.tensor, row: tl.tensor, column: tl.tensor, PARTS: tl.constexpr) -> Any:
+    """The program's own part of a head, and then any other."""
+    if PARTS == 1:
+        parts = (reader.load([row, column]),)
+    else:
+        parts = reader.load([row, column]), reader.load([row, column ^ reader.block_shape[1]])
+    return parts
+
+
+@triton.jit
+def _products(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    products = tl.dot(left[0], right[0].T)
+    if len(left) == 2:
+        products = tl.dot(left[1], right[1].T, products)
+    return products
+
+
+@triton.jit
 def _scores(left: tl.tensor, right: tl.tensor, squash: tl.tensor) -> tl.tensor:
-    products = tl.dot(left, right.T)
+    products = _products(left, right)
     if squash is not None:
         products = 2 * tl.sigmoid(products * (2 * squash)) - 1
     return products
@@ -155,6 +185,7 @@ def _forward(
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    PARTS: tl.constexpr,
     TILE: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
@@ -164,27 +195,28 @@ def _forward(
     if first >= length:
         return
     head = tl.program_id(0) % HEADS
-    key_column = head // (HEADS // KEY_HEADS) * SIZE
+    key_column = (head // PARTS // (HEADS // KEY_HEADS) * PARTS + head % PARTS) * SIZE
     rows, steps = first + tl.arange(0, ROWS), tl.arange(0, STEP)
-    query = queries.load([start + first, head * SIZE])
+    query = _load(queries, start + first, head * SIZE, PARTS)
     total, weight_sum = tl.zeros([ROWS, SIZE], tl.float32), tl.zeros([ROWS], tl.float32)
     # Finite, since a query may see no key of a step at the window's edge.
     highest = tl.full([ROWS], -1e30, tl.float32)
     if sinks is not None:
-        weight_sum, highest = weight_sum + 1, weight_sum + tl.load(sinks + head)
+        weight_sum, highest = weight_sum + 1, weight_sum + tl.load(sinks + head // PARTS)
     for phase in tl.static_range(1 if window is None else 0, 3):
         begin, end = _keys_of(first, length, window, phase, ROWS, STEP)
         for at in range(begin, end, STEP):
-            key, value = keys.load([start + at, key_column]), values.load([start + at, key_column])
+            key, value = _load(keys, start + at, key_column, PARTS), _load(values, start + at, key_column, PARTS)
             scores = _scores(query, key, squash)
             if phase != 1:
                 scores = tl.where(_visible(rows[:, None] - (at + steps)[None, :], window), scores, -float("inf"))
             new_highest = tl.maximum(highest, tl.max(scores, 1) * factor)
             weights, decay = tl.exp2(scores * factor - new_highest[:, None]), tl.exp2(highest - new_highest)
-            total = tl.dot(weights.to(value.dtype), value, total * decay[:, None])
+            total = tl.dot(weights.to(value[0].dtype), value[0], total * decay[:, None])
             weight_sum, highest = weight_sum * decay + tl.sum(weights, 1), new_highest
     tl.store(_at(outputs, start, head, rows, HEADS, SIZE), total / weight_sum[:, None], (rows < length)[:, None])
-    tl.store(normalizers + head * tokens + start + rows, highest + tl.log2(weight_sum), rows < length)
+    if head % PARTS == 0:
+        tl.store(normalizers + head // PARTS * tokens + start + rows, highest + tl.log2(weight_sum), rows < length)
 
 
 @triton.jit(do_not_specialize=_CHANGING)
@@ -206,6 +238,7 @@ def _query_gradient(
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    PARTS: tl.constexpr,
     TILE: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
@@ -215,28 +248,30 @@ def _query_gradient(
     if first >= length:
         return
     head = tl.program_id(0) % HEADS
-    key_column = head // (HEADS // KEY_HEADS) * SIZE
+    key_column = (head // PARTS // (HEADS // KEY_HEADS) * PARTS + head % PARTS) * SIZE
     rows, steps = first + tl.arange(0, ROWS), tl.arange(0, STEP)
     is_row = rows < length
-    query = queries.load([start + first, head * SIZE])
-    d_output = d_outputs.load([start + first, head * SIZE])
-    output = tl.load(_at(outputs, start, head, rows, HEADS, SIZE), is_row[:, None], 0)
-    normalizer = tl.load(normalizers + head * tokens + start + rows, is_row, 0)[:, None]
-    mean = tl.sum(output.to(tl.float32) * d_output.to(tl.float32), 1)
-    tl.store(means + head * tokens + start + rows, mean, is_row)
+    query = _load(queries, start + first, head * SIZE, PARTS)
+    d_output = _load(d_outputs, start + first, head * SIZE, PARTS)
+    normalizer = tl.load(normalizers + head // PARTS * tokens + start + rows, is_row, 0)[:, None]
+    mean = tl.zeros([ROWS], tl.float32)
+    for part in tl.static_range(PARTS):
+        output = tl.load(_at(outputs, start, head ^ part, rows, HEADS, SIZE), is_row[:, None], 0)
+        mean += tl.sum(output.to(tl.float32) * d_output[part].to(tl.float32), 1)
+    tl.store(means + head // PARTS * tokens + start + rows, mean, is_row)
     total = tl.zeros([ROWS, SIZE], tl.float32)
     for phase in tl.static_range(1 if window is None else 0, 3):
         begin, end = _keys_of(first, length, window, phase, ROWS, STEP)
         for at in range(begin, end, STEP):
-            key, value = keys.load([start + at, key_column]), values.load([start + at, key_column])
+            key, value = _load(keys, start + at, key_column, PARTS), _load(values, start + at, key_column, PARTS)
             scores = _scores(query, key, squash)
             weights = tl.exp2(scores * factor - normalizer)
             if phase != 1:
                 weights = tl.where(_visible(rows[:, None] - (at + steps)[None, :], window), weights, 0)
-            d_scores = weights * (tl.dot(d_output, value.T) - mean[:, None])
+            d_scores = weights * (_products(d_output, value) - mean[:, None])
             if squash is not None:
                 d_scores *= 1 - scores * scores
-            total = tl.dot(d_scores.to(key.dtype), key, total)
+            total = tl.dot(d_scores.to(key[0].dtype), key[0], total)
     tl.store(_at(d_queries, start, head, rows, HEADS, SIZE), total * scale, is_row[:, None])
 
 
@@ -277,6 +312,7 @@ def _key_gradients(
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    PARTS: tl.constexpr,
     TILE: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
@@ -287,29 +323,33 @@ def _key_gradients(
     key_head = tl.program_id(0) % KEY_HEADS
     rows, steps = first + tl.arange(0, ROWS), tl.arange(0, STEP)
     is_row = (rows < length)[:, None]
-    key = keys.load([start + first, key_head * SIZE])
-    value = values.load([start + first, key_head * SIZE])
+    key = _load(keys, start + first, key_head * SIZE, PARTS)
+    value = _load(values, start + first, key_head * SIZE, PARTS)
     d_key, d_value = tl.zeros([ROWS, SIZE], tl.float32), tl.zeros([ROWS, SIZE], tl.float32)
     GROUP: tl.constexpr = HEADS // KEY_HEADS
     for phase in tl.static_range(2 if window is None else 3):
         begin, end = _queries_of(first, length, window, phase, ROWS, STEP)
         for turn in range(tl.cdiv(end - begin, STEP) * GROUP):
-            head, at = key_head * GROUP + turn % GROUP, begin + turn // GROUP * STEP
-            query, d_output = queries.load([start + at, head * SIZE]), d_outputs.load([start + at, head * SIZE])
+            head, at = (
+                (key_head // PARTS * GROUP + turn % GROUP) * PARTS + key_head % PARTS,
+                begin + turn // GROUP * STEP,
+            )
+            query = _load(queries, start + at, head * SIZE, PARTS)
+            d_output = _load(d_outputs, start + at, head * SIZE, PARTS)
             columns = at + steps
             # An infinite normalizer takes all weight from the queries past the example's end.
             exists = columns < length
-            normalizer = tl.load(normalizers + head * tokens + start + columns, exists, float("inf"))
-            mean = tl.load(means + head * tokens + start + columns, exists, 0)
+            normalizer = tl.load(normalizers + head // PARTS * tokens + start + columns, exists, float("inf"))
+            mean = tl.load(means + head // PARTS * tokens + start + columns, exists, 0)
             scores = _scores(key, query, squash)
             weights = tl.exp2(scores * factor - normalizer[None, :])
             if phase != 1:
                 weights = tl.where(_visible(columns[None, :] - rows[:, None], window), weights, 0)
-            d_weights = tl.dot(value, d_output.T)
-            d_value = tl.dot(weights.to(key.dtype), d_output, d_value)
+            d_weights = _products(value, d_output)
+            d_value = tl.dot(weights.to(key[0].dtype), d_output[0], d_value)
             d_scores = weights * (d_weights - mean[None, :])
             if squash is not None:
                 d_scores *= 1 - scores * scores
-            d_key = tl.dot(d_scores.to(key.dtype), query, d_key)
+            d_key = tl.dot(d_scores.to(key[0].dtype), query[0], d_key)
     tl.store(_at(d_keys, start, key_head, rows, KEY_HEADS, SIZE), d_key * scale, is_row)
     tl.store(_at(d_values, start, key_head, rows, KEY_HEADS, SIZE), d_value, is_row)

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import inspect
 import operator
 import os
 import types
@@ -15,6 +16,7 @@ import torch._functorch.config
 import torch._inductor.config
 import torch.distributed as dist
 import torch.fx.experimental._config
+import torch.utils._pytree
 import transformers
 from torch.distributed.tensor import DTensor
 from transformers.utils import chat_template_utils
@@ -52,6 +54,9 @@ HAS_VARLEN_ATTENTION = varlen_attn is not None and torch.__version__ >= "2.11"
 
 # transformers 5 gives each tensor the type of the parameter that it replaces, and copies none that has it.
 MAPS_WEIGHTS = transformers.__version__ >= "5"
+
+# transformers 5 has its recurrent layers call functions of fixed names, with their own keyword arguments.
+HAS_RECURRENT_FUNCTIONS = transformers.__version__ >= "5"
 
 RUNS_TORCHAO = torch.__version__ >= "2.11"
 
@@ -134,6 +139,7 @@ def compiler_settings(usual_tokens: int) -> Iterator[None]:
 attention_of = operator.attrgetter("config._attn_implementation")
 has_sdpa = operator.attrgetter("_supports_sdpa")
 compile_chat_template = chat_template_utils._compile_jinja_template
+map_leaves = torch.utils._pytree.tree_map_only
 mark_static = torch._dynamo.mark_static
 multiply_each = torch._foreach_mul_
 
@@ -148,6 +154,13 @@ def experts_of(model: Any) -> str | None:
 
 def apply_gate(experts: Any, gate_and_up: torch.Tensor) -> torch.Tensor:
     return experts._apply_gate(gate_and_up)
+
+
+def torch_version_of(function: Any) -> Callable[..., Any]:
+    """Of one that transformers hands to another package where that is installed."""
+    if isinstance(function, torch.nn.Module):
+        function = inspect.getclosurevars(function.forward).nonlocals["func"]
+    return inspect.unwrap(function)
 
 
 def commit_of(config: Any) -> str | None:

@@ -12,7 +12,7 @@ from llmft.runtime.redaction import redacted
 
 _HARMLESS_WARNINGS = (
     r"barrier\(\): using the device under current context|Attempting to run cuBLAS, but there was no current"
-    r"|TypedStorage is deprecated|\s*Online softmax is disabled"
+    r"|TypedStorage is deprecated|\s*Online softmax is disabled|Triton is not supported on current platform"
 )
 
 

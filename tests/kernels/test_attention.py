@@ -15,6 +15,7 @@ CASES = {
     "plain": [(LENGTHS, 1, 64), (LENGTHS, 2, 128), ([5], 1, 64)],
     "windows": [(LENGTHS, 1, size, window) for size in (64, 128) for window in (3, TILE, TILE + 43)],
     "sinks": [(LENGTHS, 1, 64, None, None, True), (LENGTHS, 1, 64, TILE, None, True)],
+    "wide heads": [(LENGTHS, 1, 512), (LENGTHS, 2, 512, 70, None, True)],
     "soft caps": [(LENGTHS, 1, 128, None, 1.5), (LENGTHS, 2, 256, 70, 50.0)],
 }
 

@@ -9,9 +9,9 @@ import torch
 
 from llmft.config.units import GIB
 from llmft.hardware.device_memory import outside_the_allocator
+from llmft.kernels import nf4
 from llmft.memory.budget import Budget
 from llmft.memory.trials import TRAINING
-from llmft.model.lora import nf4
 from llmft.parallel import ranks
 from llmft.runtime import ConfigError
 from tests.model.lora.test_lora import Observed, assert_gives_the_live_logits, with_lora

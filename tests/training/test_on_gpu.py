@@ -108,20 +108,15 @@ def test_our_own_attention_kernels_track_the_plain_loop(head_size, ranks, tmp_pa
         ("gemma2", {"head_dim": 256, "query_pre_attn_scalar": 256}, 1),
         ("gemma4_text", {"head_dim": 256, "global_head_dim": 512}, 2),
         ("llama4_text", {"head_dim": 128, "num_experts_per_tok": 2}, 1),
-        ("qwen3_5_text", {}, 1),
-        ("granitemoehybrid", {"num_experts_per_tok": 4}, 1),
+        ("qwen3_5_text", {"linear_key_head_dim": 64, "linear_value_head_dim": 64}, 1),
+        ("granitemoehybrid", {"num_experts_per_tok": 4, "mamba_d_state": 64, "mamba_expand": 8}, 1),
     ],
 )
 def test_every_kind_of_layer_is_packed_and_compiled(family, sizes, ranks, tmp_path):
     tiny_model(family, **sizes).save_pretrained(tmp_path / "model")
     job = train(job_config(tmp_path, tmp_path / "model"), COMPILED, ranks=ranks, gpu=True)
 
-    kernel = (
-        " (no variable-length flash attention with this head size)"
-        if 512 in sizes.values()
-        else ", with flash attention"
-    )
-    assert job.fast_paths.description == f"packed{kernel}; fused loss; compiled"
+    assert job.fast_paths.description == "packed, with flash attention; fused loss; compiled"
     assert_close_to_plain_loop(job, tmp_path / "model")
 
 

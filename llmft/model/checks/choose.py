@@ -22,9 +22,11 @@ from llmft.model.checks.last_mlp import check_last_mlp, largest_part
 from llmft.model.checks.layout import SHORT, check_layout, check_positions, check_same_as_eager, is_causal, probe_length
 from llmft.model.checks.precision import check_narrow_stream, explaining_dtype_errors
 from llmft.model.checks.probe import Probe, problem_of
-from llmft.model.forward.compiling import fast_loss_kernel
+from llmft.model.checks.recurrent import check_recurrent_kernels, suits_recurrent_kernels
+from llmft.model.forward.compiling import MOST_GRAPHS, fast_loss_kernel, kinds_to_compile
 from llmft.model.forward.fast_paths import FastPaths
 from llmft.model.forward.last_mlp import LastMlp
+from llmft.model.forward.recurrent import recurrent_layers
 from llmft.model.loading.architecture import caps_attention_scores
 from llmft.parallel import ranks
 from llmft.runtime import ConfigError, compat, muted, say
@@ -71,7 +73,8 @@ def choose_fast_paths(
         probe, loss_words = _choose_loss(probe, fused_loss, short)
         probe, layout_words = _choose_layout(probe, packing, probe_length(model.config, longest), compiles)
         # Padded batches need several compiled graphs, and this would double them.
-        if probe.paths.fused_loss and blocks and probe.paths.layout is Layout.PACKED:
+        has_a_graph_to_spare = 0 < len(kinds_to_compile(blocks)) < MOST_GRAPHS
+        if probe.paths.fused_loss and has_a_graph_to_spare and probe.paths.layout is Layout.PACKED:
             probe = _choose_last_mlp(probe, blocks[-1], short)
         compile_words = "not compiled" + " (the run is too short to repay it)" * goes_by_length
         if compiles:
@@ -119,7 +122,10 @@ def _choose_layout(probe: Probe, switch: Switch, length: int, compiles: bool) ->
         obstacle = problem_of(lambda: check_tiled_attention(probe, shapes))
         probe = probe.on(tiled_attention=bool(shapes) and obstacle is None)
         kernel_words = f" (not by llmft's own kernels: {obstacle})" if obstacle else ""
-    problem = problem or problem_of(lambda: check_layout(probe, Layout.PACKED, length))
+        probe, recurrent_words = _choose_recurrent_kernels(probe, length)
+        kernel_words += recurrent_words
+    if not probe.paths.recurrent_kernels:
+        problem = problem or problem_of(lambda: check_layout(probe, Layout.PACKED, length))
     problem = problem or problem_of(lambda: check_positions(probe, min(length, SHORT)))
     if problem is None:
         words = _packed_words(audit.untiled_obstacle if probe.paths.tiled_attention else audit.flash_obstacle)
@@ -128,6 +134,16 @@ def _choose_layout(probe: Probe, switch: Switch, length: int, compiles: bool) ->
     if padding_problem := problem_of(lambda: check_layout(probe, Layout.PADDED, length)):
         return probe.on(layout=Layout.SINGLE), f"one example at a time ({padding_problem})"
     return probe.on(layout=Layout.PADDED), f"padded (no packing: {problem})"
+
+
+def _choose_recurrent_kernels(probe: Probe, length: int) -> tuple[Probe, str]:
+    if not recurrent_layers(probe.model) or not suits_recurrent_kernels(probe):
+        return probe, ""
+    trial = probe.on(recurrent_kernels=True)
+    problem = problem_of(lambda: check_recurrent_kernels(trial, min(length, SHORT)))
+    if problem := problem or problem_of(lambda: check_layout(trial, Layout.PACKED, length)):
+        return probe, f" (recurrent layers in transformers' own code, since with kernels {problem})"
+    return trial, ""
 
 
 def _choose_padded_attention(probe: Probe, audit: AttentionAudit, length: int) -> Probe:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from llmft.batches.microbatch import Microbatch
 from llmft.kernels import cross_entropy
 from llmft.model.checks.kernels import check_float8_casts
 from llmft.model.checks.probe import Probe, difference, require
-from llmft.model.forward.compiling import Forward, compiled, fast_loss_kernel, outer_norms
+from llmft.model.forward.compiling import Forward, compiled, fast_loss_kernel, kinds_to_compile, outer_norms
 from llmft.model.lora.adapter import adapter_of
 from llmft.model.lora.fused_layer import finding_siblings, fuse_adapters, unfuse_adapters
 from llmft.runtime import compat, first_line
@@ -33,9 +33,9 @@ def check_compiler(probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch,
         with finding_siblings(blocks):
             probe.logits([probe.example(2)])
     # The first of each kind, and the last, whose MLP or adapters may be unlike the others'.
-    tried = {_kind_of(block): block for block in reversed(blocks)}.values()
+    tried = {block for kind in kinds_to_compile(blocks) for block in kind if block in (kind[0], blocks[-1])}
     with contextlib.ExitStack() as stack:
-        for block in {*tried, *blocks[-1:], *norms}:
+        for block in {*tried, *norms}:
             owner = forward_owner(block)
             stack.callback(setattr, owner, "forward", owner.forward)
             owner.forward = functools.partial(_try_block, block, owner.forward, rounding, seconds, problems)
@@ -47,10 +47,6 @@ def check_compiler(probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch,
         check_float8_casts(probe.device)
     if probe.paths.uses_loss_kernel:
         _check_loss_kernel(probe, len(batch["target_positions"]))
-
-
-def _kind_of(block: nn.Module) -> tuple:
-    return tuple((type(part), getattr(part, "sliding_window", None)) for part in block.modules())
 
 
 def _try_block(
@@ -89,7 +85,9 @@ def _try_block(
 def _results(block: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """The block's output, its gradient by the input, and the norm of each of its gradients."""
     hidden = (args[0] if args else kwargs["hidden_states"]).detach().requires_grad_()
-    output = forward(hidden, *args[1:], **kwargs) if args else forward(**kwargs | {"hidden_states": hidden})
+    others, kwargs = [_as_in_training(value, hidden) for value in args[1:]], dict(kwargs)
+    kwargs |= {name: _as_in_training(value, hidden) for name, value in kwargs.items() if isinstance(value, Mapping)}
+    output = forward(hidden, *others, **kwargs) if args else forward(**kwargs | {"hidden_states": hidden})
     output = output if torch.is_tensor(output) else output[0]
     direction = torch.randn(output.shape, device=output.device, generator=torch.Generator(output.device).manual_seed(0))
     weights = [weight for weight in block.parameters() if weight.requires_grad]
@@ -97,6 +95,18 @@ def _results(block: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: 
     with torch.autocast(output.device.type, enabled=False):
         gradients = torch.autograd.grad(output, [hidden, *weights], direction.to(output.dtype), materialize_grads=True)
     return [output.detach(), gradients[0], torch.stack([gradient.float().norm() for gradient in gradients])]
+
+
+def _as_in_training(value: Any, hidden: torch.Tensor) -> Any:
+    """Other states and shared keys take a gradient there, and the block would be compiled again for that."""
+    if isinstance(value, Mapping):
+        return type(value)(compat.map_leaves(torch.Tensor, _with_gradient, dict(value)))  # type: ignore[call-arg]
+    is_states = torch.is_tensor(value) and value.shape[:-1] == hidden.shape[:-1]
+    return _with_gradient(value) if is_states else value
+
+
+def _with_gradient(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_(tensor.is_floating_point())
 
 
 def _check_loss_kernel(probe: Probe, num_targets: int) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import nn
 from llmft.model.experts.forward import grouped_experts, stack_names
 from llmft.runtime import compat
 
-_GROUPED = "llmft_grouped"
+_GROUPED, _IN_TRITON = "llmft_grouped", "llmft_grouped_in_triton"
 _WIDTH, _INNER, _TOKENS = 6, 5, 7
 
 
@@ -30,11 +31,16 @@ def use_grouped_products(model: Any) -> None:
         from transformers.integrations.moe import ExpertsInterface
 
         ExpertsInterface.register(_GROUPED, grouped_experts)
+        ExpertsInterface.register(_IN_TRITON, functools.partial(grouped_experts, in_triton=True))
         model.set_experts_implementation(_GROUPED)
 
 
+def use_triton_products(model: Any) -> None:
+    model.set_experts_implementation(_IN_TRITON)
+
+
 def uses_grouped_products(model: Any) -> bool:
-    return compat.experts_of(model) == _GROUPED
+    return compat.experts_of(model) in (_GROUPED, _IN_TRITON)
 
 
 @torch.no_grad()

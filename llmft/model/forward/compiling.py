@@ -1,5 +1,6 @@
 """Compiles the blocks, the final norm and the loss."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,14 +12,29 @@ from llmft.model.lora.fused_layer import fuse_adapters
 from llmft.sharding.activation_checkpointing import forward_owner
 
 Forward = Callable[..., Any]
+# Each takes 10 to 30 seconds to compile.
+MOST_GRAPHS = 4
 
 
 def compile_blocks(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
-    for block in [*blocks, *outer_norms(model, blocks)]:
+    for block in [*itertools.chain(*kinds_to_compile(blocks)), *outer_norms(model, blocks)]:
         fuse_adapters(block)
         owner = forward_owner(block)
         # The method alone, so that FSDP's hooks stay outside the graph and all blocks of a class share it.
         owner.forward = compiled(owner.forward)
+
+
+def kinds_to_compile(blocks: Sequence[nn.Module]) -> list[list[nn.Module]]:
+    """The blocks that share each graph, for the commonest kinds."""
+    kinds: dict[tuple, list[nn.Module]] = {}
+    for block in blocks:
+        kinds.setdefault(tuple(map(_settings_of, block.modules())), []).append(block)
+    return sorted(kinds.values(), key=len, reverse=True)[:MOST_GRAPHS]
+
+
+def _settings_of(part: nn.Module) -> tuple:
+    switches = (value for name, value in vars(part).items() if type(value) is bool and not name.startswith("_"))
+    return type(part), getattr(part, "sliding_window", None), *switches
 
 
 def outer_norms(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:

@@ -22,6 +22,7 @@ class FastPaths:
     """None for the one that the model came with."""
     packed_attention: str = PACKED_ATTENTION
     tiled_attention: bool = False
+    recurrent_kernels: bool = False
     logit_transform: LogitTransform | None = None
     """Set where the head is known to be all that stands between the hidden states and the logits, but for this."""
     narrows_stream: bool = False

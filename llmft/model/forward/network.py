@@ -148,7 +148,7 @@ class Network(ComposerModel):
         paths, is_packed, head_inputs = self._paths, "boundaries" in batch, []
         self._use_attention(paths.packed_attention if is_packed else paths.padded_attention)
         if is_packed:
-            inputs = packing_arguments(batch, paths.tiled_attention, self._attention_chunk)
+            inputs = packing_arguments(batch, paths.tiled_attention, self._attention_chunk, paths.recurrent_kernels)
         else:
             inputs = {"attention_mask": batch.get("attention_mask")}
         inputs |= {"input_ids": batch["input_ids"], "return_dict": True} | self.kind.model_inputs(self.model, batch)

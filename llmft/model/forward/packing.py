@@ -9,16 +9,21 @@ from torch import nn
 
 from llmft.batches.microbatch import Microbatch
 from llmft.kernels.attention import tiles_of
+from llmft.kernels.delta_rule import scan_of
 
 PACKING_KEYS = frozenset(["cu_seq_lens_q", "max_length_q", "example_lengths", "example_positions", "tiles", "chunks"])
 
 
-def packing_arguments(batch: Microbatch, with_tiles: bool = False, chunk: int | None = None) -> dict[str, Any]:
+def packing_arguments(
+    batch: Microbatch, with_tiles: bool = False, chunk: int | None = None, with_scan: bool = False
+) -> dict[str, Any]:
     """`chunk` is the size of the parts that some layers cut an example into."""
     lengths, device = batch["example_lengths"], batch["input_ids"].device
     # A block keeps `position_ids` to itself.
     arguments: dict[str, Any] = dict.fromkeys(["position_ids", "example_positions"], batch["position_ids"])
     arguments |= _segments(lengths, batch["boundaries"], with_tiles)
+    if with_scan:
+        arguments["scan"] = scan_of(lengths, batch["position_ids"], batch["boundaries"])
     if chunk is not None:
         parts = [min(chunk, length - start) for length in lengths for start in range(0, length, chunk)]
         boundaries = torch.tensor([0, *itertools.accumulate(parts)], dtype=torch.int32).to(device, non_blocking=True)

@@ -5,6 +5,7 @@ transformers' own would carry it from one packed example into the next.
 
 import functools
 import itertools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,8 @@ import torch
 from torch import nn
 
 from llmft.model.forward.packing import PACKING_KEYS
+from llmft.model.forward.recurrent_kernels import stand_in
+from llmft.runtime import compat
 
 
 def recurrent_layers(model: nn.Module) -> list[Any]:
@@ -31,11 +34,15 @@ def keep_examples_apart(model: nn.Module) -> None:
 
 @functools.cache
 def _subclass_of(own: type) -> Any:
+    if compat.HAS_RECURRENT_FUNCTIONS and own.__module__.startswith("transformers."):
+        stand_in(sys.modules[own.__module__])
     return type(own.__name__, (_KeepsExamplesApart, own), {"__module__": own.__module__})
 
 
 class _KeepsExamplesApart(nn.Module):
     def forward(self, hidden_states: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+        if "scan" in options:
+            return super().forward(hidden_states, *arguments, **options)
         return _by_own_code(super().forward, hidden_states, arguments, options)
 
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import llmft
-from llmft.model.lora.nf4 import NF4Linear, levels
+from llmft.kernels.nf4 import levels
+from llmft.model.lora.nf4 import NF4Linear
 from llmft.parallel import ranks
 from tests.model.lora.test_lora import with_lora
 from tests.support.jobs import job_config, train

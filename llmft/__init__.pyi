@@ -1,5 +1,6 @@
 from .config import Config as Config
 from .config import load_config as load_config
+from .from_python import train as train
 from .model.forward.predictions import Predictions as Predictions
 from .objectives.base import Objective as Objective
 from .objectives.language_model import CausalLM as CausalLM
@@ -7,6 +8,8 @@ from .objectives.language_model import LanguageModel as LanguageModel
 from .objectives.language_model import MaskedLM as MaskedLM
 from .objectives.language_model import Seq2SeqLM as Seq2SeqLM
 from .objectives.supervised import Supervised as Supervised
+from .report.results import Result as Result
+from .report.results import compare as compare
 from .runtime.errors import ConfigError as ConfigError
 from .sharding.apply import apply_fsdp_plan as apply_fsdp_plan
 from .sharding.plan import FSDPPlan as FSDPPlan

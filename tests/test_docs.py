@@ -75,6 +75,8 @@ STAND_INS = {
     "DIR": "model",
     "ba500": "ba4",
     "--out s3://bucket/": "--out ",
+    # They have tests of their own.
+    r"--out \S+\.gguf.*|--push .*": "--out my-model",
     r"(yamls/\w+\.yaml)": r"\1 model.pretrained_model_name_or_path=model",
     "(?=--mcli)": "save_folder=s3://bucket/run ",
     "(?=--(hosts|slurm|mcli))": "--dry-run ",

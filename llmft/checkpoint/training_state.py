@@ -30,12 +30,17 @@ def stored_names(weights: Mapping[str, torch.Tensor]) -> dict[str, str]:
 
 
 def saved_weights(model: nn.Module) -> Tensors:
-    """With an adapter only what trains, since the base's files have the rest."""
+    """With an adapter only its own, since the base's files have the rest."""
     reshard(model)
     weights = model.state_dict(keep_vars=True)
-    if adapter_of(model) is None:
+    if (adapter := adapter_of(model)) is None:
         return weights
-    return {name: weight for name, weight in weights.items() if getattr(weight, "requires_grad", False)}
+    own = tuple(f".{name}" for name in adapter.frozen_names)
+    return {
+        name: weight
+        for name, weight in weights.items()
+        if getattr(weight, "requires_grad", False) or f".{name}".endswith(own)
+    }
 
 
 def capture_weights(model: nn.Module, tensors: Tensors) -> dict[str, str]:

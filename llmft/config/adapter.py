@@ -1,17 +1,18 @@
 """The keys of `model.peft_config`, and what LoRA and quantization need of the other settings."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from llmft.config.convert import checked
 from llmft.config.schema import Config
-from llmft.config.types import Count, Rule, Text, Weight
+from llmft.config.types import Count, Natural, Rule, Text, Weight
 from llmft.runtime import ConfigError, listed, nearest
 
 KEY = "model.peft_config"
 
 _Names = Annotated[list[Text], Rule("a list of module names", bool)]
 # Those of peft's LoraConfig that leave the base as it is and add one low-rank product, which shards and merges.
-_TYPES = {
+TYPES = {
     "peft_type": Literal["LORA"],
     "task_type": Literal["CAUSAL_LM", "SEQ_2_SEQ_LM"],
     "r": Count,
@@ -21,9 +22,10 @@ _TYPES = {
     **dict.fromkeys(["exclude_modules", "layers_pattern"], _Names | Text),
     **dict.fromkeys(["target_parameters", "modules_to_save"], list[Text]),
     "bias": Literal["none", "all", "lora_only"],
-    **dict.fromkeys(["use_rslora", "fan_in_fan_out", "ensure_weight_tying"], bool),
+    **dict.fromkeys(["use_rslora", "use_dora", "fan_in_fan_out", "ensure_weight_tying"], bool),
     "init_lora_weights": bool | Literal["gaussian"],
     "layers_to_transform": int | Annotated[list[int], Rule("a list of layer numbers", bool)],
+    "trainable_token_indices": list[Natural] | dict[str, list[Natural]],
     "rank_pattern": dict[str, Count],
     "alpha_pattern": dict[str, Weight],
 }
@@ -38,8 +40,15 @@ def lora_settings(peft_config: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_adapter(config: Config) -> None:
+    """What depends on an earlier adapter's own settings waits until those have been read."""
     merges = config.export is None or config.export.merge_adapter
+    if config.model.pretrained_lora_id_or_path is not None and config.first_adapter is None:
+        _check_keys(lora_settings(config.model.peft_config or {}))
+        return
     if config.model.peft_config is None:
+        folder = Path(config.model.pretrained_model_name_or_path)
+        if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+            return
         example = f"'{KEY}={{peft_type: LORA, r: 16, lora_alpha: 32, target_modules: all-linear}}'"
         if config.model.quantization is not None:
             raise ConfigError(f"model.quantization: quantized weights cannot train, only an adapter; add {example}.")
@@ -48,12 +57,7 @@ def check_adapter(config: Config) -> None:
         return
     if not (settings := lora_settings(config.model.peft_config)):
         raise ConfigError(f"{KEY}: it is empty; set peft_type: LORA in it, or set it to null to train all weights.")
-    for name, value in settings.items():
-        if name not in _TYPES:
-            close = nearest(name, _TYPES)
-            advice = f"Did you mean {close}?" if close else f"The keys are {listed(_TYPES, 'and', len(_TYPES))}."
-            raise ConfigError(f"{KEY}.{name}: llmft does not support this key; remove it. {advice}")
-        checked(value, _TYPES[name], f"{KEY}.{name}")
+    _check_keys(settings)
     if settings.get("target_modules") == [] and not settings.get("target_parameters"):
         raise ConfigError(f"{KEY}.target_modules: it is empty, so nothing would train; name modules, or all-linear.")
     if not merges and not config.model.pretrained:
@@ -61,3 +65,12 @@ def check_adapter(config: Config) -> None:
             "export.merge_adapter: with model.pretrained=false no file holds the base that the adapter needs; "
             "set it to true."
         )
+
+
+def _check_keys(settings: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        if name not in TYPES:
+            close = nearest(name, TYPES)
+            advice = f"Did you mean {close}?" if close else f"The keys are {listed(TYPES, 'and', len(TYPES))}."
+            raise ConfigError(f"{KEY}.{name}: llmft does not support this key; remove it. {advice}")
+        checked(value, TYPES[name], f"{KEY}.{name}")

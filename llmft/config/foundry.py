@@ -39,7 +39,6 @@ _LACKING: dict[str, dict[str, tuple[str, list[Any]]]] = {
     "model": {
         "adapt_vocab_for_denoising": ("denoising", [False]),
         "load_in_8bit": ("8-bit weights", [False]),
-        "pretrained_lora_id_or_path": ("starting from another's adapter", []),
         "z_loss": ("the z-loss", [0]),
     },
     "dataset": {"epoch_size": ("a set size of an epoch", []), "target_prompts": ("training on prompts", ["none"])},

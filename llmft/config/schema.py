@@ -14,6 +14,7 @@ from llmft.config.types import (
     KeepCount,
     Margin,
     Natural,
+    Repository,
     RunLength,
     SaveInterval,
     Seed,
@@ -21,6 +22,7 @@ from llmft.config.types import (
     Share,
     Size,
     Text,
+    Token,
     Weight,
 )
 
@@ -59,17 +61,21 @@ class ModelConfig:
     config_overrides: dict[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
     allow_unused_weights: bool = False
+    pretrained_lora_id_or_path: Text | None = None
     peft_config: dict[str, Any] | None = None
     quantization: Literal["nf4"] | None = None
 
     def __post_init__(self) -> None:
         self.pretrained_model_name_or_path = os.path.expanduser(self.pretrained_model_name_or_path)
+        if self.pretrained_lora_id_or_path is not None:
+            self.pretrained_lora_id_or_path = os.path.expanduser(self.pretrained_lora_id_or_path)
 
 
 @dataclass(kw_only=True)
 class TokenizerConfig:
     name: Text | None = None
     kwargs: dict[str, Any] = field(default_factory=dict)
+    add_tokens: list[Token] = field(default_factory=list)
     chat_template: Text = "auto"
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
@@ -148,6 +154,8 @@ class FSDPConfig:
 class ExportConfig:
     dtype: ExportDtype = "auto"
     merge_adapter: bool = True
+    push_to_hub: Repository | None = None
+    public: bool = False
 
 
 @dataclass(kw_only=True)
@@ -226,6 +234,8 @@ class Config(SavingConfig, TrainingConfig):
         self.references: dict[Place, Reference] = {}
         self.commits: dict[str, str] = {}
         """Of each hub repository that the run reads, by its name."""
+        self.first_adapter: Path | None = None
+        """The files of `model.pretrained_lora_id_or_path`, on this machine."""
 
     def loaders(self) -> dict[str, LoaderConfig]:
         """The loaders that are set, by their keys."""

@@ -13,7 +13,7 @@ class Rule:
     """A limit on a value, and the words for it in an error."""
 
     description: str
-    holds: Callable[[Any], bool]
+    holds: Callable[[Any], Any]
 
 
 @dataclass
@@ -45,6 +45,8 @@ def _is_save_interval(text: str) -> bool:
 
 
 Text = Annotated[str, Rule("text", lambda text: bool(text.strip()))]
+Token = Annotated[str, Rule("text", bool)]
+Repository = Annotated[str, Rule("a name such as OWNER/NAME", re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII).fullmatch)]
 Count = Annotated[int, Rule("a whole number above 0", lambda number: number > 0)]
 Weight = Annotated[float, Rule("a number above 0", lambda number: 0 < number < float("inf"))]
 Margin = Annotated[float, Rule("a number from 0", lambda number: 0 <= number < float("inf"))]

@@ -4,6 +4,7 @@ import os
 import re
 
 from llmft.config.adapter import check_adapter
+from llmft.config.optimizer import frozen_patterns, group_settings
 from llmft.config.schema import Config, FSDPConfig
 from llmft.config.sources import check_sources
 from llmft.runtime import ConfigError
@@ -13,6 +14,8 @@ from llmft.runtime.redaction import is_secret
 def validate(config: Config) -> None:
     _check_offload(config.fsdp_config)
     check_adapter(config)
+    frozen_patterns(config.optimizer)
+    group_settings(config.optimizer)
     for key, loader in config.loaders().items():
         check_sources(loader.dataset, f"{key}.dataset")
     for name, value in config.tokenizer.kwargs.items():
@@ -28,6 +31,8 @@ def validate(config: Config) -> None:
         check_location(config.load_path, "load_path")
     elif config.load_weights_only:
         raise ConfigError("load_weights_only: there is nothing to load; set load_path, or remove load_weights_only.")
+    if config.export is not None and config.export.public and config.export.push_to_hub is None:
+        raise ConfigError("export.public: nothing is uploaded; set export.push_to_hub, or remove the key.")
     _check_evaluation(config)
     _check_best(config)
 

@@ -19,7 +19,7 @@ from llmft.data.shards.source import Shards
 from llmft.data.steps.dealing import BaseSteps, Steps
 from llmft.data.steps.mixture import MixedSteps, Mixture, Source
 from llmft.data.store.dataset import Dataset
-from llmft.data.tokenize.loading import borrowed_token_ids
+from llmft.data.tokenize.loading import new_tokens
 from llmft.data.tokenize.other_kinds import MAKERS
 from llmft.kinds import Kind
 from llmft.kinds.masked import Masking
@@ -41,7 +41,7 @@ def read_dataset(
     if loader.dataset.mlm_probability is not None and not kind.hides_tokens:
         raise ConfigError(f"{key}.dataset.mlm_probability: {kind.words} models hide no tokens; remove it.")
     assert config.max_seq_len is not None
-    vocab_size = max([architecture.get_text_config().vocab_size, *(id_ + 1 for id_ in borrowed_token_ids(tokenizer))])
+    vocab_size = max([architecture.get_text_config().vocab_size, *(id_ + 1 for id_ in new_tokens(tokenizer))])
     shared: dict[str, Any] = {"max_seq_len": config.max_seq_len, "vocab_size": vocab_size, "keys": keys}
 
     def read(section: DatasetConfig, key: str) -> Dataset | Shards:

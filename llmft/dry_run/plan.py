@@ -15,8 +15,10 @@ from llmft.dry_run.step_time import Speeds, step_time
 from llmft.hardware.precision import PRECISIONS
 from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import Forecast, Machine, expected_footprint, forecast, remedies
+from llmft.optim.groups import describe_groups
 from llmft.optim.optimizers import check_optimizer, state_bytes
 from llmft.optim.streamed import require_row_by_row
+from llmft.run.first_adapter import find_first_adapter, take_adapter_as_model
 from llmft.runtime import ConfigError
 from llmft.sharding.plan import build_fsdp_plan
 from llmft.training.blueprint import Blueprint
@@ -29,9 +31,12 @@ Report = dict[str, Any]
 
 def plan_memory(config: Config, gpus: int, machine: Machine, speeds: Speeds | None = None) -> Report:
     """It takes every example to be of `max_seq_len`, and the GPUs to have bf16 and flash attention."""
-    blueprint = Blueprint(config := copy.copy(config))
+    take_adapter_as_model(config := copy.copy(config))
+    find_first_adapter(config)
+    blueprint = Blueprint(config)
     machine = dataclasses.replace(machine, flops=speeds.usual_flops) if speeds else machine
-    footprint = _footprint(config, blueprint, gpus, machine)
+    model = _empty_model(config, blueprint)
+    footprint = _footprint(config, model, gpus, machine)
     share = math.ceil(config.global_train_batch_size / gpus) * footprint.longest
     given = forecast(config, footprint, machine, share)
     ways = [] if given.fits else remedies(config, footprint, machine, share)
@@ -42,6 +47,9 @@ def plan_memory(config: Config, gpus: int, machine: Machine, speeds: Speeds | No
         "modelled_step_seconds": step_time(fitting[0], share, speeds) if speeds and fitting else None,
         "assumed_tflops": speeds.flops / 1e12 if speeds else None,
         "model": config.model.pretrained_model_name_or_path,
+        "first_adapter": config.model.pretrained_lora_id_or_path,
+        "trained_parameters": footprint.shapes.total.trained,
+        "parameter_groups": describe_groups(model, config.optimizer) or None,
         "gpus": gpus,
         "gpu_memory": int(machine.gpu_memory),
         "max_seq_len": footprint.longest,
@@ -58,6 +66,9 @@ def as_text(report: Report) -> str:
         "A checkpoint": report["checkpoint"],
     }
     lines = [f"{heading}, with examples of {report['max_seq_len']:,} tokens:"]
+    start = f", from the adapter {report['first_adapter']}" if report["first_adapter"] else ""
+    groups = f": {report['parameter_groups']}" if report["parameter_groups"] else ""
+    lines.append(f"  {report['trained_parameters']:,} parameters train{start}{groups}")
     lines += [f"  {name:<26}{shown(size):>12}" for name, size in rows.items() if size]
     if report["fits"]:
         return "\n".join([*lines, f"It fits, with {_microbatches(report)}.", *_step_time(report, "A step")])
@@ -73,11 +84,17 @@ def as_text(report: Report) -> str:
     return "\n".join([*lines, *_step_time(report, "With the first, a step")])
 
 
-def _footprint(config: Config, blueprint: Blueprint, gpus: int, machine: Machine) -> Footprint:
+def _empty_model(config: Config, blueprint: Blueprint) -> Any:
+    settings, dtype = config.tokenizer, PRECISIONS.get(config.precision, torch.bfloat16)
+    adds_tokens = settings.add_tokens or settings.name or settings.chat_template not in ("auto", "none")
+    return blueprint.empty_model(
+        config.model, dtype, load_tokenizer(config) if adds_tokens or config.first_adapter else None
+    )
+
+
+def _footprint(config: Config, model: Any, gpus: int, machine: Machine) -> Footprint:
     assert config.max_seq_len is not None
     dtype = PRECISIONS.get(config.precision, torch.bfloat16)
-    adds_tokens = config.model.peft_config is not None and config.tokenizer.chat_template not in ("auto", "none")
-    model = blueprint.empty_model(config.model, dtype, load_tokenizer(config) if adds_tokens else None)
     plan = build_fsdp_plan(
         model, config.fsdp_config, world_size=gpus, ranks_per_node=machine.ranks_per_node, compute_dtype=dtype
     )
@@ -98,7 +115,7 @@ def _with_an_adapter(config: Config, blueprint: Blueprint, gpus: int, machine: M
             settings: Any = {"peft_config": config.model.peft_config or _LORA, "quantization": quantization}
             changed = dataclasses.replace(config, model=dataclasses.replace(config.model, **settings))
             with contextlib.suppress(ConfigError):
-                footprint = _footprint(changed, blueprint, gpus, machine)
+                footprint = _footprint(changed, _empty_model(changed, blueprint), gpus, machine)
                 alone = forecast(changed, footprint, machine, share)
                 for way in [alone] if alone.fits else remedies(changed, footprint, machine, share)[:1]:
                     ways.append(dataclasses.replace(way, overrides=(*overrides, *way.overrides)))

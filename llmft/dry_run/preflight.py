@@ -3,12 +3,15 @@
 import torch
 
 from llmft.config import Config
+from llmft.config.optimizer import FROZEN, GROUPS
 from llmft.config.units import Duration
 from llmft.data.sets import build_datasets, steps_of
 from llmft.data.tokenize.loading import load_tokenizer
+from llmft.optim.groups import describe_groups
 from llmft.optim.optimizers import check_optimizer
 from llmft.optim.schedules import build_schedule, require_warmup_to_end
 from llmft.optim.streamed import require_row_by_row
+from llmft.run.first_adapter import find_first_adapter, take_adapter_as_model
 from llmft.run.folder import RunFolder
 from llmft.runtime.console import quieten_libraries
 from llmft.sharding.blocks import blocks_of_classes
@@ -22,6 +25,8 @@ class DryRun(Blueprint):
         quieten_libraries()
         for notice in config.notices:
             print(notice)
+        take_adapter_as_model(config)
+        find_first_adapter(config)
         super().__init__(config)
         self.tokenizer = load_tokenizer(config)
         self.datasets = build_datasets(config, lambda loader, key: self.read_dataset(loader, key, self.tokenizer))
@@ -44,7 +49,9 @@ class DryRun(Blueprint):
                 dataset.open()
             Samples(config, self.kind, self.tokenizer, steps, RunFolder(config.save_folder))
 
-        if config.model.peft_config is not None or config.fsdp_config.wrap != "auto":
+        picks_weights = config.optimizer.arguments.keys() & {FROZEN, GROUPS}
+        if config.model.peft_config is not None or config.fsdp_config.wrap != "auto" or picks_weights:
             model = self.empty_model(config.model, torch.float32, self.tokenizer)
+            describe_groups(model, config.optimizer)
             if config.fsdp_config.wrap != "auto":
                 blocks_of_classes(model, config.fsdp_config.wrap)

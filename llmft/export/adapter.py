@@ -11,6 +11,7 @@ from llmft.export.folder import ADAPTER_MARK, ADAPTER_WEIGHTS
 from llmft.export.settings_files import Values, editing
 from llmft.export.weights import Reader, Target, require_finite, writing
 from llmft.model.lora.adapter import NAME
+from llmft.model.lora.dora import MAGNITUDE
 from llmft.model.lora.token_rows import ROWS
 
 
@@ -31,9 +32,9 @@ def write_adapter(names: Mapping[str, str], read: Reader, target: Target) -> Non
         if prefixes := target.files.prefixes:
             with editing(draft / ADAPTER_MARK) as settings:
                 tensors = _for_both_classes(tensors, settings, prefixes)
-        stored = {_peft_name(name): tensors[name] for name in tensors}
+        stored = {peft_name(name): tensors[name] for name in tensors}
         # transformers' own loading of an adapter looks for a token's rows under this name.
-        stored |= {f"{_peft_name(name)}.{NAME}": tensors[name].clone() for name in tensors if name.endswith(ROWS)}
+        stored |= {f"{peft_name(name)}.{NAME}": tensors[name].clone() for name in tensors if name.endswith(ROWS)}
         save_file(stored, draft / ADAPTER_WEIGHTS, {"format": "pt"})
         shutil.copymode(draft / ADAPTER_MARK, draft / ADAPTER_WEIGHTS)
         folder.publish(ADAPTER_MARK)
@@ -65,7 +66,8 @@ def _for_both_classes(tensors: Tensors, settings: Values, prefixes: Mapping[str,
     return {twin(name): tensor.clone() for name, tensor in tensors.items()} | tensors
 
 
-def _peft_name(name: str) -> str:
+def peft_name(name: str) -> str:
     parts = name.split(".")
     kept = [part for before, part in zip(["", *parts], parts, strict=False) if part != NAME or "lora_" not in before]
-    return ".".join(["base_model.model", *kept]).replace(f".{ROWS}", ".token_adapter.trainable_tokens_delta")
+    path = ".".join(["base_model.model", *kept]).replace(f"{MAGNITUDE}.weight", MAGNITUDE)
+    return path.replace(f".{ROWS}", ".token_adapter.trainable_tokens_delta")

@@ -1,6 +1,7 @@
 """The model that a checkpoint's run started from: what is noted of an adapter's base, and how it is found again."""
 
 import dataclasses
+import itertools
 import os
 from typing import Any
 
@@ -13,6 +14,7 @@ from llmft.kinds import CAUSAL, KINDS, Kind
 from llmft.model.build import build_model
 from llmft.model.loading.architecture import load_architecture
 from llmft.model.loading.fingerprint import model_fingerprint
+from llmft.model.loading.new_tokens import NewTokens
 from llmft.model.lora.adapter import Adapter, train_token_rows
 from llmft.runtime import ConfigError
 
@@ -23,7 +25,8 @@ def describe_base(config: Config, adapter: Adapter) -> dict[str, Any]:
         "model": dataclasses.asdict(config.model) | source,
         "seed": config.seed,
         "dtype": str(adapter.frozen_dtype).removeprefix("torch."),
-        "new_token_ids": adapter.new_token_ids,
+        "new_token_ids": list(adapter.new_tokens),
+        "new_token_pieces": list(adapter.new_tokens.values()),
         "row_token_ids": adapter.row_token_ids,
     }
 
@@ -34,6 +37,12 @@ def stored_kind(checkpoint: Checkpoint) -> Kind:
 
 def stored_row_tokens(checkpoint: Checkpoint | None) -> list[int]:
     return [] if checkpoint is None else checkpoint.state.get("base", {}).get("row_token_ids", [])
+
+
+def stored_new_tokens(checkpoint: Checkpoint) -> NewTokens:
+    """An adapter's."""
+    ids, pieces = checkpoint.state["base"]["new_token_ids"], checkpoint.state["base"].get("new_token_pieces", [])
+    return dict(itertools.zip_longest(ids, pieces, fillvalue=[]))  # type: ignore[arg-type]
 
 
 def stored_weights(checkpoint: Checkpoint | None) -> list[str]:
@@ -78,6 +87,6 @@ def rebuild_model(checkpoint: Checkpoint, source: ModelConfig) -> PreTrainedMode
     base, host = checkpoint.state["base"], torch.device("cpu")
     kind, dtype = stored_kind(checkpoint), getattr(torch, base["dtype"])
     architecture, stored = load_architecture(source), stored_weights(checkpoint)
-    model = build_model(source, architecture, kind, base["seed"], base["new_token_ids"], dtype, host, stored)
+    model = build_model(source, architecture, kind, base["seed"], stored_new_tokens(checkpoint), dtype, host, stored)
     train_token_rows(model, stored_row_tokens(checkpoint))
     return model

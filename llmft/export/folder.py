@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from llmft.checkpoint.manifest import Entry, entry_of
 from llmft.runtime import say
@@ -18,6 +19,10 @@ _WEIGHT_FILE = re.compile(r"(adapter_model|model(-\d{5}-of-\d{5})?)\.safetensors
 _THREADS = 8
 
 
+def is_model_file(name: str) -> bool:
+    return name in (MODEL_MARK, ADAPTER_MARK, INDEX) or bool(_WEIGHT_FILE.fullmatch(name))
+
+
 class ExportFolder:
     """`run` is the folder that keeps the record of what was written. Without one, `storage` must be empty."""
 
@@ -29,8 +34,13 @@ class ExportFolder:
 
     def model_files(self) -> set[str]:
         """Those by which a model or an adapter is loaded from it, whoever wrote them."""
-        marks = (MODEL_MARK, ADAPTER_MARK, INDEX)
-        return {name for name in self.storage.names() if name in marks or _WEIGHT_FILE.fullmatch(name)}
+        return set(filter(is_model_file, self.storage.names()))
+
+    def own_files(self) -> dict[str, Path]:
+        """On this machine. Without a record of what llmft wrote, all that are not hidden or set aside."""
+        present = (name for name in self.storage.files() if not re.search(r"(^|/)\.|\.kept\d*$", name))
+        record = self._record()
+        return {name: self.storage.fetch(name) for name in present if record is None or name in record}
 
     def is_complete(self) -> bool:
         """Whether no file that loading needs is missing or empty."""

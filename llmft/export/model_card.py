@@ -42,6 +42,9 @@ def describe_origin(config: Config) -> Origin:
             {
                 "max_seq_len": config.max_seq_len,
                 "model.config_overrides": model.config_overrides,
+                "model.pretrained_lora_id_or_path": model.pretrained_lora_id_or_path,
+                "tokenizer.name": config.tokenizer.name,
+                "tokenizer.add_tokens": config.tokenizer.add_tokens,
                 "tokenizer.chat_template_kwargs": config.tokenizer.chat_template_kwargs,
             }
         ),

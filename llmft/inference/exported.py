@@ -78,8 +78,9 @@ class ExportedModel:
         kind = {kind.peft_task: kind for kind in KINDS.values()}[settings.get("task_type")]
         revision = None if base else settings.get("revision")
         model = self._load_weights(base or settings["base_model_name_or_path"], kind, revision)
-        # A borrowed chat template may have added tokens, whose rows the adapter brings.
-        if settings.get("modules_to_save") and len(self._tokenizer) > model.get_input_embeddings().weight.shape[0]:
+        # The adapter brings the rows of any new tokens.
+        has_rows = settings.get("modules_to_save") or settings.get("trainable_token_indices")
+        if has_rows and len(self._tokenizer) > model.get_input_embeddings().weight.shape[0]:
             model.resize_token_embeddings(len(self._tokenizer), mean_resizing=False)
         if (folder / "generation_config.json").exists():
             model.generation_config = GenerationConfig.from_pretrained(folder)

@@ -121,7 +121,7 @@ def _load(reader: tl.tensor, row: tl.tensor, column: tl.tensor, PARTS: tl.conste
     if PARTS == 1:
         parts = (reader.load([row, column]),)
     else:
-        parts = reader.load([row, column]), reader.load([row, column ^ reader.block_shape[1]])
+        parts = reader.load([row, column]), reader.load([row, column ^ reader.block_shape[1]])  # type: ignore[assignment]
     return parts
 
 

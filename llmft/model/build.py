@@ -1,6 +1,6 @@
 """From a config to the transformers model that trains: loaded, and with its adapter if it has one."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import torch
 from transformers import PretrainedConfig, PreTrainedModel
@@ -9,6 +9,7 @@ from llmft.config import ModelConfig
 from llmft.config.adapter import lora_settings
 from llmft.kinds import Kind, usual_kind
 from llmft.model.experts.layers import use_grouped_products
+from llmft.model.loading.new_tokens import NewTokens
 from llmft.model.loading.towers import drop_towers
 from llmft.model.loading.weights import load_model
 from llmft.model.lora.adapter import add_adapter
@@ -21,7 +22,7 @@ def build_model(
     architecture: PretrainedConfig,
     kind: Kind,
     seed: int,
-    new_token_ids: Sequence[int],
+    new_tokens: NewTokens,
     compute_dtype: torch.dtype,
     device: torch.device,
     stored: Collection[str] = (),
@@ -32,11 +33,11 @@ def build_model(
     What trains is fp32, unless it `maps_matrices`. A frozen base needs no master copy, so is in `compute_dtype`.
     """
     dtype = torch.float32 if config.peft_config is None else compute_dtype
-    model = load_model(config, architecture, kind, seed, new_token_ids, dtype, maps_matrices)
+    model = load_model(config, architecture, kind, seed, new_tokens, dtype, maps_matrices)
     if config.peft_config is not None:
         torch.manual_seed(seed)
     with ranks.together():
-        prepare_model(model, config, kind, compute_dtype, device, new_token_ids, stored)
+        prepare_model(model, config, kind, compute_dtype, device, new_tokens, stored)
     return model
 
 
@@ -46,7 +47,7 @@ def prepare_model(
     kind: Kind,
     frozen_dtype: torch.dtype,
     device: torch.device,
-    new_token_ids: Sequence[int] = (),
+    new_tokens: NewTokens | None = None,
     stored: Collection[str] = (),
 ) -> None:
     """All that follows loading. The model may be on the meta device."""
@@ -56,4 +57,4 @@ def prepare_model(
         drop_towers(model, stored)
     use_grouped_products(model)
     if config.peft_config is not None:
-        add_adapter(model, config, kind, frozen_dtype, device, new_token_ids, stored)
+        add_adapter(model, config, kind, frozen_dtype, device, new_tokens or {}, stored)

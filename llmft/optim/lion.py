@@ -18,7 +18,9 @@ class DecoupledLionW(torch.optim.Optimizer):
     ):
         if lr <= 0 or not all(0 <= share <= 1 for share in (*betas, weight_decay)):
             raise ValueError("lr must be above 0, and betas and weight_decay from 0 to 1")
-        super().__init__(params, {"lr": lr, "initial_lr": lr, "betas": betas, "weight_decay": weight_decay})
+        super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
+        for group in self.param_groups:
+            group["initial_lr"] = group["lr"]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():

@@ -15,8 +15,9 @@ from llmft.runtime.redaction import REDACTED
 
 # What a later start of the run takes over, and so never differs in.
 TEMPLATE_DATE, COMMITS = "tokenizer.template_date", "commits"
+FIRST_ADAPTER = "model.pretrained_lora_id_or_path"
 # Compared by their content, so that files may move.
-_FINGERPRINTED = ("model", "tokenizer", "train_loader.dataset", "eval_loader.dataset", "max_seq_len")
+_FINGERPRINTED = ("model", FIRST_ADAPTER, "tokenizer", "train_loader.dataset", "eval_loader.dataset", "max_seq_len")
 # With any of these changed, the saved state or the data's position would mean something else.
 _FIXED = (
     "model",
@@ -30,6 +31,8 @@ _FIXED = (
     "seed",
     "objective.name",
     "optimizer.name",
+    "optimizer.disable_grad",
+    FIRST_ADAPTER,
 )
 _FIXED_SECTIONS = ("model.peft_config", "model.quantization")
 # These change the speed, a name or how often the run saves, and never the result.
@@ -44,6 +47,8 @@ _NEUTRAL = (
     "device_train_microbatch_tokens",
     "dist_timeout",
     "eval_loader.num_workers",
+    "export.public",
+    "export.push_to_hub",
     "fsdp_config",
     "fused_loss",
     "loggers",

@@ -30,13 +30,28 @@ def local_result(location: str, key: str, base: str | None, trust_remote_code: b
     """A Hugging Face folder on this machine, and `base` unless that has been merged into it."""
     with storage_errors(ConfigError, f"{key}: cannot read {location}", _FIX):
         if (export := _usable_export(location)) is not None:
-            return _on_this_machine(export), base
-    checkpoint, folder = result_checkpoint(location, key), _new_folder() / "hf"
+            return on_this_machine(export), base
+    checkpoint, folder = result_checkpoint(location, key), scratch_export()
     print(f"Reading {checkpoint}")
-    export_checkpoint(
-        checkpoint, ExportFolder(LocalStorage(folder)), None, trust_remote_code, merge_adapter=True, base=base
-    )
-    return folder, None
+    export_checkpoint(checkpoint, folder, None, trust_remote_code, merge_adapter=True, base=base)
+    return on_this_machine(folder.storage), None
+
+
+def existing_export(location: str, key: str, is_merged: bool | None) -> ExportFolder | None:
+    """`location` itself, or the export of the run that has finished there, if it is of the wanted kind."""
+    storage, run = open_storage(location), RunFolder(location)
+    with storage_errors(ConfigError, f"{key}: cannot read {location}", _FIX):
+        if storage.names() & {MODEL_MARK, ADAPTER_MARK}:
+            export = ExportFolder(storage)
+        elif (status := run.status()) is not None and status.is_finished and run.export.is_whole():
+            export = run.export
+        else:
+            return None
+        return export if is_merged in (None, ADAPTER_WEIGHTS not in export.storage.names()) else None
+
+
+def scratch_export() -> ExportFolder:
+    return ExportFolder(LocalStorage(_new_folder() / "hf"))
 
 
 def _usable_export(location: str) -> Storage | None:
@@ -50,7 +65,7 @@ def _usable_export(location: str) -> Storage | None:
     return run.export.storage if (status.is_finished and is_whole) or not saved_steps(run.checkpoints) else None
 
 
-def _on_this_machine(storage: Storage) -> Path:
+def on_this_machine(storage: Storage) -> Path:
     if isinstance(storage, LocalStorage):
         return storage.path
     folder = _new_folder()

@@ -15,6 +15,7 @@ from llmft.data.steps.dealing import BaseSteps
 from llmft.parallel import ranks
 from llmft.run.folder import RunFolder, Status
 from llmft.run.identity import Change, Identity, changes
+from llmft.run.records import read_records
 from llmft.runtime import ConfigError, listed, say
 from llmft.storage import open_storage
 from llmft.storage.lock import require_shared
@@ -54,7 +55,7 @@ class Start:
         """Whether the checkpoint was saved before the evaluation of its step."""
         if self.state is None or not (self.state.state["owes_evaluation"] or self.step == total_steps):
             return False
-        return "eval_loss" not in json.loads(self.metrics.splitlines()[-1])
+        return not any("eval_loss" in line and line["step"] == self.step for line in read_records(self.metrics)[0])
 
 
 def find_start(folder: RunFolder, config: SavingConfig, identity: Identity, total_steps: int) -> Start:

@@ -13,6 +13,7 @@ from llmft.runtime.redaction import redacted
 _HARMLESS_WARNINGS = (
     r"barrier\(\): using the device under current context|Attempting to run cuBLAS, but there was no current"
     r"|TypedStorage is deprecated|\s*Online softmax is disabled|Triton is not supported on current platform"
+    r"|IProgress not found"
 )
 
 
@@ -34,10 +35,10 @@ def muted(logger_name: str) -> Iterator[None]:
 
 
 def quieten_libraries() -> None:
-    import transformers
-
     warnings.showwarning = _show_warning
     warnings.filterwarnings("ignore", _HARMLESS_WARNINGS)
+    import transformers
+
     transformers.logging.disable_progress_bar()
 
 

@@ -28,7 +28,7 @@ class Retry(Exception):
 def nearest(word: str, choices: Iterable[str]) -> str | None:
     """The choice that `word` most likely misspells, if any is close."""
     by_lowercase = {choice.lower(): choice for choice in choices}
-    matches = difflib.get_close_matches(word.lower(), by_lowercase, n=1)
+    matches = difflib.get_close_matches(word.lower(), by_lowercase, n=1, cutoff=0.72)
     return by_lowercase[matches[0]] if matches else None
 
 

@@ -11,7 +11,9 @@ def commit_of(name: str, revision: str | None) -> str | None:
     """None for a folder, and for what cannot be fetched, which is for the loading to report."""
     from transformers.utils import cached_file
 
-    for filename in () if Path(name).expanduser().exists() else ("config.json", "tokenizer_config.json"):
+    for filename in (
+        () if Path(name).expanduser().exists() else ("config.json", "tokenizer_config.json", "adapter_config.json")
+    ):
         with contextlib.suppress(OSError, ValueError):
             # The cache keeps each commit in a folder of that name, and so knows it offline too.
             return Path(str(cached_file(name, filename, revision=revision))).parent.name

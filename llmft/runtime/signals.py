@@ -63,6 +63,17 @@ def stop_between_steps() -> Iterator[None]:
             signal.signal(number, handler)
 
 
+@contextlib.contextmanager
+def keeping_handlers() -> Iterator[None]:
+    before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            if signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
+
+
 def _exit(number: int, frame: FrameType | None) -> None:
     # Not an exception, which a library that is half imported may swallow or garble.
     os._exit(STOPPED)

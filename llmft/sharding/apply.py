@@ -32,7 +32,8 @@ def apply_fsdp_plan(
     """Shard `model` in place. Only rank 0's values count: other ranks may hold it on the meta device.
 
     Build the optimizer afterwards. One built before would hold weights that no longer train.
-    If it `widens`, each weight becomes fp32. One that `is_overwritten` by a checkpoint next is neither read nor sent.
+    If it `widens`, each weight becomes fp32, but for a frozen one in the type that the run computes in.
+    One that `is_overwritten` by a checkpoint next is neither read nor sent.
     """
     blocks = plan.blocks_of(model.model)
     for block in blocks:
@@ -43,7 +44,10 @@ def apply_fsdp_plan(
     # Only rank 0 has read the source's. With other stop tokens it would end an answer alone.
     if (generation := ranks.from_rank_zero(getattr(model.model, "generation_config", None))) is not None:
         model.model.generation_config = generation
-    receive = functools.partial(_receive, device=device, widens=widens, is_overwritten=is_overwritten)
+
+    def receive(weights: Iterable[torch.Tensor]) -> None:
+        _receive(weights, device, plan.compute_dtype if widens else None, is_overwritten)
+
     if plan.strategy is None:
         receive(model.parameters())
     else:
@@ -109,9 +113,15 @@ def _finish_average(replicas: Any, gradients: torch.Tensor) -> None:
 
 
 def _receive(
-    tensors: Iterable[torch.Tensor], device: torch.device, widens: bool = False, is_overwritten: bool = False
+    tensors: Iterable[torch.Tensor],
+    device: torch.device,
+    frozen_dtype: torch.dtype | None = None,
+    is_overwritten: bool = False,
 ) -> None:
-    """Give each tensor rank 0's value on `device`. It stays the same object, so that tied weights stay tied."""
+    """Give each tensor rank 0's value on `device`. It stays the same object, so that tied weights stay tied.
+
+    With a `frozen_dtype`, all become fp32 but the frozen ones of that type.
+    """
     tensors = list(tensors)
     for tensor, dtype in zip(tensors, ranks.from_rank_zero([tensor.dtype for tensor in tensors]), strict=True):
         received = torch.empty(tensor.shape, dtype=dtype, device=device)
@@ -120,7 +130,7 @@ def _receive(
         if ranks.world_size() > 1 and not is_overwritten:
             # Through an alias: the backend's thread holds its tensor a moment longer, and a held one cannot be swapped.
             dist.broadcast(received.data, src=0)
-        if widens and dtype.is_floating_point:
+        if frozen_dtype and dtype.is_floating_point and (tensor.requires_grad or dtype != frozen_dtype):
             received = received.float()
         if isinstance(tensor, nn.Parameter):
             received = nn.Parameter(received, tensor.requires_grad)

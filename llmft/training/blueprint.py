@@ -11,15 +11,18 @@ from llmft.config.components import instantiate, resolve
 from llmft.config.schema import SUPERVISED
 from llmft.data.sets import Data, read_dataset
 from llmft.data.shape.answers import ObjectiveKeys
-from llmft.data.tokenize.loading import borrowed_token_ids
+from llmft.data.tokenize.loading import new_tokens
 from llmft.kinds import KINDS, usual_kind
 from llmft.model.build import prepare_model
 from llmft.model.loading.architecture import SOURCE_KEY, load_architecture, resolve_max_seq_len
+from llmft.model.loading.new_tokens import add_token_rows
 from llmft.model.loading.weights import empty_model
+from llmft.model.lora.adapter import adapter_of, train_token_rows
 from llmft.objectives.base import Objective
 from llmft.objectives.language_model import CausalLM, LanguageModel, MaskedLM, Seq2SeqLM
 from llmft.objectives.supervised import Supervised
 from llmft.runtime import ConfigError, listed, muted
+from llmft.training.freezing import freeze
 
 OBJECTIVES = {SUPERVISED: Supervised}
 OWN_CLASSES = {model.kind: model for model in (CausalLM, Seq2SeqLM, MaskedLM)}
@@ -43,10 +46,14 @@ class Blueprint:
         return read_dataset(self.config, loader, key, tokenizer, self.architecture, self.kind, self.keys)
 
     def empty_model(self, settings: ModelConfig, dtype: torch.dtype, tokenizer: Any) -> PreTrainedModel:
-        """On the meta device, with its adapter."""
+        """On the meta device, with its adapter and its frozen weights."""
         with muted("transformers"):
             model = empty_model(copy.deepcopy(self.architecture), self.kind, settings.trust_remote_code)
-        prepare_model(model, settings, self.kind, dtype, torch.device("meta"), borrowed_token_ids(tokenizer))
+        add_token_rows(model, tokens := new_tokens(tokenizer))
+        prepare_model(model, settings, self.kind, dtype, torch.device("meta"), tokens)
+        if adapter_of(model) is not None:
+            train_token_rows(model, list(tokens))
+        freeze(model, self.config.optimizer, dtype)
         return model
 
 

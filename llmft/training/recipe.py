@@ -3,9 +3,7 @@
 import contextlib
 import copy
 import dataclasses
-import datetime
 import functools
-from typing import Any
 
 import composer
 import torch
@@ -20,34 +18,27 @@ from llmft.config.units import Duration
 from llmft.data.sets import Data, build_datasets, masking_of, steps_of
 from llmft.data.steps.dealing import BaseSteps, StepLoader
 from llmft.data.tokenize.loading import (
-    borrowed_token_ids,
     load_tokenizer,
-    set_template_date,
-    template_date,
-    tokenizer_fingerprint,
 )
-from llmft.export.base_model import stored_weights
 from llmft.hardware.device_memory import host_memory_a_rank, prepare_allocator
 from llmft.hardware.gpu_speeds import usual_flops
 from llmft.hardware.precision import Hardware
-from llmft.kinds import CAUSAL
 from llmft.memory.advice import require_room, tokens_for_checks
 from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import expected_footprint, keeps_attention_scores
-from llmft.model.build import build_model
 from llmft.model.checks.choose import choose_fast_paths
 from llmft.model.checks.probe import Probe
 from llmft.model.forward.fast_paths import FastPaths
-from llmft.model.loading.fingerprint import model_fingerprint
 from llmft.objectives.language_model import LanguageModel
+from llmft.optim.groups import describe_groups, require_groups, weight_groups
 from llmft.optim.optimizers import build_optimizer, check_optimizer, state_bytes
 from llmft.optim.schedules import build_schedule, require_warmup_to_end
 from llmft.optim.streamed import step_on_device
 from llmft.parallel import ranks
-from llmft.parallel.nodes import require_the_same_inputs
 from llmft.run.carried_over import earlier_identity, pin_commits
+from llmft.run.first_adapter import find_first_adapter, take_adapter_as_model
 from llmft.run.folder import RunFolder
-from llmft.run.identity import COMMITS, TEMPLATE_DATE, run_identity
+from llmft.run.inputs import identify_run
 from llmft.run.start import Start, find_start, require_same_examples
 from llmft.runtime import compat, say, signals
 from llmft.sharding.apply import apply_fsdp_plan
@@ -65,12 +56,14 @@ from llmft.training.callbacks.metrics import MetricsRecorder
 from llmft.training.callbacks.progress import Progress
 from llmft.training.callbacks.samples import Samples
 from llmft.training.data_spec import build_data_spec
+from llmft.training.freezing import freeze
 from llmft.training.loggers.relay import Relay, saved_run_ids
 from llmft.training.loggers.tracker import Place
 from llmft.training.order import in_order
 from llmft.training.outputs import Outputs, result_of
+from llmft.training.pushing import Push
+from llmft.training.starting_model import starting_model
 from llmft.training.trainer import Trainer
-from llmft.training.unlearned_tokens import train_unlearned_tokens
 from llmft.training.when_to_compile import repays_compiling
 
 
@@ -85,9 +78,11 @@ class Recipe:
         self.device = ranks.start_rank(config.dist_timeout)
         with ranks.together():
             self._check_components()
+            take_adapter_as_model(config)
         self.hardware = Hardware.resolve(config, ranks.torch_device(self.device))
         self._earlier = earlier_identity(self.folder, config)
         self._commits = pin_commits(config, self._earlier)
+        find_first_adapter(config)
         with ranks.together():
             prepare_allocator(self.hardware.device, config.max_device_memory)
             self.blueprint = Blueprint(config)
@@ -96,11 +91,12 @@ class Recipe:
 
     def run(self) -> None:
         with contextlib.closing(self.folder), self._until_the_end:
-            if self.start.is_finished:
+            start, push = self.start, Push(self.config, self.folder)
+            if start.is_finished:
+                key = "early_stopping.patience" if start.stopped_early else "max_duration"
                 result = result_of(self.config, self.folder)
-                key = "early_stopping.patience" if self.start.stopped_early else "max_duration"
                 say(f"This run has finished already: see {result}. Raise {key} to train on.")
-                return
+                return push.run()
             trainer = self.build_trainer()
             checkpoints = self._outputs.checkpoints
             with signals.stop_between_steps(), self._relay.reporting_the_end(), checkpoints.finishing_its_save():
@@ -108,26 +104,13 @@ class Recipe:
                 self.train_steps.report()
                 trainer.close()
                 self._outputs.finish(trainer.state.timestamp.batch.value, self.total_steps, self.tokenizer is not None)
+            push.run()
 
     @functools.cached_property
     def start(self) -> Start:
         """Where the run starts from. All that can be wrong without the weights fails here, before they load."""
-        with ranks.together():
-            day = template_date(self.tokenizer)
-        if (day := ranks.from_rank_zero(day)) is not None:
-            # A template that writes today's date keeps the first, or a resume would be refused.
-            day = datetime.date.fromisoformat(self._earlier.get(TEMPLATE_DATE, day.isoformat()))
-            set_template_date(self.tokenizer, day)
-        with ranks.together():
-            fingerprints: dict[str, Any] = {
-                f"{key}.dataset": steps.dataset.fingerprint() for key, steps in self.steps.items()
-            }
-            fingerprints["tokenizer"] = tokenizer_fingerprint(self.tokenizer)
-            fingerprints |= {TEMPLATE_DATE: day.isoformat()} if day else {}
-            fingerprints |= {COMMITS: self._commits} if self._commits else {}
-            fingerprints["model"] = model_fingerprint(self.config.model) if ranks.rank() == 0 else None
-        require_the_same_inputs(fingerprints, self.architecture)
-        identity = ranks.from_rank_zero(run_identity(self.config, fingerprints))
+        datasets = {key: steps.dataset for key, steps in self.steps.items()}
+        identity = identify_run(self.config, self.tokenizer, datasets, self.architecture, self._earlier, self._commits)
         start = find_start(self.folder, self.config, identity, self.total_steps)
         # A run that is under way keeps the schedule that it began with.
         if start.state is None and not start.is_finished:
@@ -174,6 +157,7 @@ class Recipe:
         model = self._build_model(maps_matrices=True) if self._maps_matrices else self.build_model()
         if self.config.objective.name != SUPERVISED:
             model.train_for(self.blueprint.objective)
+        freeze(model.model, self.config.optimizer, self.hardware.compute_dtype, start.weights)
         self._outputs = Outputs(self.config, self.folder, start, self.architecture, model, self.steps, samples)
         plan = self.build_fsdp_plan(model)
         setup = {
@@ -181,6 +165,8 @@ class Recipe:
             "hardware": self.hardware.describe(ranks.world_size()),
         }
         say(f"Model: {setup['model']}\nHardware: {setup['hardware']}")
+        if groups := describe_groups(model.model, self.config.optimizer):
+            say(f"Parameters: {groups}")
         if self.hardware.precision == "amp_fp8":
             from llmft.model.float8 import train_in_float8
 
@@ -197,7 +183,7 @@ class Recipe:
         if plan.dims.shards > 1 and plan.offload == "none":
             prefetch_in_running_order(model, plan.blocks_of(model.model))
 
-        optimizer = self.build_optimizer(model)
+        require_groups(optimizer := self.build_optimizer(model), self.config.optimizer)
         if plan.offload != "none":
             step_on_device(optimizer, self.hardware.device, required=plan.offload == "nvme")
         self.microbatching = self._microbatching(model, optimizer, journal)
@@ -271,7 +257,8 @@ class Recipe:
 
     def build_optimizer(self, model: LanguageModel) -> torch.optim.Optimizer:
         """The model is already sharded."""
-        return build_optimizer(self.config.optimizer, (weight for weight in model.parameters() if weight.requires_grad))
+        groups = weight_groups(model.model, self.config.optimizer, model.parameters())
+        return build_optimizer(self.config.optimizer, groups)
 
     def build_schedule(self) -> composer.optim.ComposerScheduler:
         return build_schedule(self.config.scheduler, self.total_steps, self.train_steps.count)
@@ -300,12 +287,8 @@ class Recipe:
             self._outputs.end_without_training(trainer)
 
     def _build_model(self, maps_matrices: bool) -> LanguageModel:
-        config, hardware = self.config, self.hardware
-        source = config.model, self.architecture, self.kind, config.seed, borrowed_token_ids(self.tokenizer)
-        stored = stored_weights(self.start.weights)
-        model = build_model(*source, hardware.compute_dtype, hardware.device, stored, maps_matrices)
-        if self.kind is CAUSAL and config.model.peft_config is not None:
-            train_unlearned_tokens(model, self.train_steps.dataset, self.tokenizer, self.start)
+        inputs = self.blueprint, self.hardware, self.tokenizer, self.train_steps.dataset, self.start
+        model = starting_model(*inputs, maps_matrices)
         return self.blueprint.model_class(model, self.tokenizer)
 
     @property

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import hashlib
+import itertools
 import json
 import os
 import tempfile
@@ -43,11 +44,12 @@ def load_tokenizer(config: Config, earlier: str | None = None) -> PreTrainedToke
 def _loaded(config: Config, loader: Any) -> PreTrainedTokenizerBase | None:
     settings = config.tokenizer
     key = "tokenizer.name" if settings.name else "model.pretrained_model_name_or_path"
-    name = settings.name or config.model.pretrained_model_name_or_path
+    own = config.model.pretrained_model_name_or_path
+    name = settings.name or str(config.first_adapter if _has_vocabulary(config.first_adapter) else own)
     if Path(name).is_file():
         name = str(Path(name).parent)
     # Given only a config.json, transformers 5 makes up a tokenizer with an empty vocabulary.
-    if Path(name).is_dir() and not any(any(Path(name).glob(pattern)) for pattern in _VOCABULARY_FILES):
+    if Path(name).is_dir() and not _has_vocabulary(Path(name)):
         if settings != type(settings)():
             raise ConfigError(
                 f"{key}: {name} holds no tokenizer files; set tokenizer.name to a folder or model that does."
@@ -61,6 +63,7 @@ def _loaded(config: Config, loader: Any) -> PreTrainedTokenizerBase | None:
     with loading_errors(key, name), muted("transformers"):
         tokenizer = loader.from_pretrained(name, **arguments)
     tokenizer.loaded_with = {key: value for key, value in arguments.items() if key in _FINDING_ARGUMENTS}
+    tokenizer.new_tokens = {} if name == own else _beyond_the_models_own(tokenizer, config)
     if settings.chat_template == "none":
         tokenizer.chat_template = None
     elif settings.chat_template.endswith(".jinja"):
@@ -70,6 +73,10 @@ def _loaded(config: Config, loader: Any) -> PreTrainedTokenizerBase | None:
         _add_tokens(tokenizer, [AddedToken(text, special=True, normalized=False) for text in _OWN_TEMPLATES_TOKENS])
     elif settings.lender is not None:
         _borrow_template(tokenizer, settings.lender, config)
+    _add_tokens(
+        tokenizer,
+        [AddedToken(text, normalized=False) for text in settings.add_tokens if text not in tokenizer.get_added_vocab()],
+    )
     if problem := unread_argument(tokenizer, settings.chat_template_kwargs):
         raise ConfigError(f"tokenizer.{ARGUMENTS}: {problem}.")
     # An earlier run's export has that run's.
@@ -81,9 +88,9 @@ def _loaded(config: Config, loader: Any) -> PreTrainedTokenizerBase | None:
     return tokenizer
 
 
-def borrowed_token_ids(tokenizer: PreTrainedTokenizerBase | None) -> list[int]:
-    """Of the tokens that a borrowed chat template has brought, which the model has never seen."""
-    return getattr(tokenizer, "borrowed_token_ids", [])
+def new_tokens(tokenizer: PreTrainedTokenizerBase | None) -> dict[int, list[int]]:
+    """The ids that the model has never seen, each with those of the pieces that spelled its token before."""
+    return getattr(tokenizer, "new_tokens", {})
 
 
 def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase | None) -> str | None:
@@ -150,11 +157,36 @@ def _borrow_template(tokenizer: PreTrainedTokenizerBase, name: str, config: Conf
 
 
 def _add_tokens(tokenizer: Any, tokens: list[AddedToken]) -> None:
-    known = tokenizer.get_vocab()
-    for token in tokens:
-        tokenizer.add_tokens([token], special_tokens=token.special)
-    vocabulary = tokenizer.get_vocab()
-    tokenizer.borrowed_token_ids = [vocabulary[token.content] for token in tokens if token.content not in known]
+    known = tokenizer.get_vocab() if tokens else {}
+    pieces = {token.content: _pieces(tokenizer, token.content) for token in tokens if token.content not in known}
+    for is_special, alike in itertools.groupby(tokens, lambda token: token.special):
+        tokenizer.add_tokens(list(alike), special_tokens=is_special)
+    tokenizer.new_tokens |= {tokenizer.convert_tokens_to_ids(text): ids for text, ids in pieces.items()}
+
+
+def _beyond_the_models_own(tokenizer: Any, config: Config) -> dict[int, list[int]]:
+    """Empty unless `tokenizer` extends the model's own."""
+    model = config.model
+    if not model.pretrained or (
+        Path(name := model.pretrained_model_name_or_path).is_dir() and not _has_vocabulary(Path(name))
+    ):
+        return {}
+    # Naming another tokenizer is the way out for a model whose own does not load.
+    with contextlib.suppress(OSError, ValueError, TypeError, ImportError), muted("transformers"):
+        own = AutoTokenizer.from_pretrained(name, revision=model.revision, trust_remote_code=model.trust_remote_code)
+        known, vocabulary = own.get_vocab(), tokenizer.get_vocab()
+        if len(known) > len(own.get_added_vocab()) and known.items() <= vocabulary.items():
+            ids = sorted(vocabulary[token] for token in vocabulary.keys() - known.keys())
+            return {id_: _pieces(own, tokenizer.decode([id_])) for id_ in ids}
+    return {}
+
+
+def _pieces(tokenizer: Any, text: str) -> list[int]:
+    return [id_ for id_ in tokenizer.encode(text, add_special_tokens=False) if id_ != tokenizer.unk_token_id]
+
+
+def _has_vocabulary(folder: Path | None) -> bool:
+    return folder is not None and any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES)
 
 
 def _read_template(setting: str) -> str:

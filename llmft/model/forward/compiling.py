@@ -34,7 +34,8 @@ def kinds_to_compile(blocks: Sequence[nn.Module]) -> list[list[nn.Module]]:
 
 def _settings_of(part: nn.Module) -> tuple:
     switches = (value for name, value in vars(part).items() if type(value) is bool and not name.startswith("_"))
-    return type(part), getattr(part, "sliding_window", None), *switches
+    trains = (weight.requires_grad for weight in part.parameters(recurse=False))
+    return type(part), getattr(part, "sliding_window", None), *switches, *trains
 
 
 def outer_norms(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:

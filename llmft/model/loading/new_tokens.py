@@ -1,26 +1,34 @@
 """Gives a model rows for tokens that were added to its tokenizer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from transformers import PreTrainedModel
 
 from llmft.runtime import muted
 
+NewTokens = Mapping[int, Sequence[int]]
+"""For each one's id, those of the pieces that spelled it before."""
+
 
 @torch.no_grad()
-def add_token_rows(model: PreTrainedModel, token_ids: Sequence[int]) -> None:
-    """Each new row is the mean of the known ones, so that its token starts as no likelier than most.
+def add_token_rows(model: PreTrainedModel, tokens: NewTokens) -> None:
+    """Each new row is the mean of its pieces' rows, or without any, of all the known ones.
 
     That holds for a padded embedding's spare rows too: as they are, one can cost hundreds of nats.
     """
-    if not token_ids:
+    if not tokens:
         return
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    known = min(*token_ids, len(embedding.weight))  # type: ignore[arg-type]
-    if max(token_ids) >= len(embedding.weight):  # type: ignore[arg-type]
+    sizes = {name: weight.shape for name, weight in model.named_parameters()}
+    count = len(model.get_input_embeddings().weight)  # type: ignore[arg-type]
+    if max(tokens) >= count:
         with muted("transformers"):
-            model.resize_token_embeddings(max(token_ids) + 1, mean_resizing=False)
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    for weight in {*embedding.parameters(), *head.parameters()}:
-        weight[known : max(token_ids) + 1] = weight[:known].mean(0)
+            model.resize_token_embeddings(max(tokens) + 1, mean_resizing=False)
+    # Some models have a further table for each layer.
+    grown = (weight for name, weight in model.named_parameters() if weight.shape != sizes.get(name))
+    known = min(*tokens, count)
+    for weight in {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters(), *grown}:
+        weight[known : max(tokens) + 1] = weight[:known].mean(0)
+        for token, pieces in tokens.items():
+            if pieces := [piece for piece in pieces if piece < known]:
+                weight[token] = weight[pieces].float().mean(0)

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from llmft.config import ModelConfig
 from llmft.kinds import Kind
 from llmft.model.loading.architecture import SOURCE_KEY
-from llmft.model.loading.new_tokens import add_token_rows
+from llmft.model.loading.new_tokens import NewTokens, add_token_rows
 from llmft.model.loading.quantized import forget_quantization, load_decoded, quantization_of
 from llmft.model.loading.source_files import mapped_tensors, weight_files
 from llmft.model.loading.ties import note_untied_head, tie, tied_names
@@ -34,7 +34,7 @@ def load_model(
     architecture: PretrainedConfig,
     kind: Kind,
     seed: int,
-    new_token_ids: Sequence[int] = (),
+    new_tokens: NewTokens | None = None,
     dtype: torch.dtype = torch.float32,
     maps_matrices: bool = False,
 ) -> PreTrainedModel:
@@ -45,7 +45,7 @@ def load_model(
     """
     # Building a model writes to its config.
     architecture = copy.deepcopy(architecture)
-    maps_matrices = maps_matrices and not new_token_ids and not quantization_of(architecture)
+    maps_matrices = maps_matrices and not new_tokens and not quantization_of(architecture)
     with ranks.together(), loading_errors(SOURCE_KEY, config.pretrained_model_name_or_path), muted("transformers"):
         if ranks.rank() > 0:
             model = empty_model(architecture, kind, config.trust_remote_code)
@@ -64,7 +64,7 @@ def load_model(
         # FSDP cannot reduce an empty gradient.
         weight.requires_grad_(name not in frozen and weight.numel() > 0)
     note_untied_head(model)
-    add_token_rows(model, new_token_ids)
+    add_token_rows(model, new_tokens or {})
     return model
 
 

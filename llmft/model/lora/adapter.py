@@ -4,9 +4,9 @@ import copy
 import os
 import re
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import peft
 import torch
@@ -17,10 +17,12 @@ from transformers import PreTrainedModel
 
 from llmft.config import ModelConfig
 from llmft.config.adapter import KEY, lora_settings
-from llmft.kinds import Kind
+from llmft.kinds import CAUSAL, Kind
 from llmft.model.experts.layers import grouped_layers, has_stacked_experts
+from llmft.model.loading.new_tokens import NewTokens
 from llmft.model.loading.ties import note_untied_head, tie, tied_names
 from llmft.model.loading.towers import tower_names
+from llmft.model.lora.dora import DoraLinear, start_at_the_bases_sizes
 from llmft.model.lora.experts import ExpertsAdapter, full_targets
 from llmft.model.lora.nf4 import quantize_blocks
 from llmft.model.lora.targets import (
@@ -29,7 +31,7 @@ from llmft.model.lora.targets import (
     linear_names,
     require_effect,
 )
-from llmft.model.lora.token_rows import frozen_token_layers, train_rows
+from llmft.model.lora.token_rows import frozen_token_layers, is_plain_embedding, rows_by_layer, train_rows
 from llmft.runtime import ConfigError, first_line, listed, say
 from llmft.sharding.blocks import find_blocks
 
@@ -42,10 +44,12 @@ class Adapter:
     merged_structure: PreTrainedModel
     """The plain model that merging gives, on the meta device."""
     frozen_dtype: torch.dtype
-    new_token_ids: list[int]
+    new_tokens: NewTokens
     was_tied: bool
     row_token_ids: list[int] = field(default_factory=list)
-    """The tokens whose rows train in an embedding or a head that is frozen."""
+    """The tokens whose rows train in an embedding and a head that are frozen, since the base has never learned them."""
+    frozen_names: frozenset[str] = frozenset()
+    """Of the adapter's own weights that do not train."""
 
 
 def adapter_of(model: nn.Module) -> Adapter | None:
@@ -58,7 +62,7 @@ def add_adapter(
     kind: Kind,
     frozen_dtype: torch.dtype,
     device: torch.device,
-    new_token_ids: Sequence[int] = (),
+    new_tokens: NewTokens,
     stored: Collection[str] = (),
 ) -> None:
     """The model may be on the meta device. Quantizing uses `device` for a few rows at a time.
@@ -76,7 +80,9 @@ def add_adapter(
             "cannot be quantized; remove it, and use fsdp_config.offload if memory is short."
         )
     structure = _without_weights(model)
-    settings |= _training_embeddings(model, settings) if new_token_ids else {}
+    named_rows = settings.pop("trainable_token_indices", None)
+    if new_tokens and not (kind is CAUSAL and _can_train_rows(model, settings, stored)):
+        settings |= _training_embeddings(model, settings)
     source = config.pretrained_model_name_or_path
     was_tied = has_tied_head(model)
     lora_config = _inject(model, settings, stored)
@@ -86,6 +92,7 @@ def add_adapter(
     require_effect(model, lora_settings(config.peft_config), lora_config.target_parameters or [])
     lora_config.base_model_name_or_path = os.path.abspath(source) if os.path.isdir(source) else source
     lora_config.revision = config.revision
+    lora_config.trainable_token_indices = rows_by_layer(model, named_rows, was_tied) or None
 
     for weight in model.parameters():
         if weight.is_floating_point():
@@ -95,16 +102,23 @@ def add_adapter(
         towers = tuple(f"{name}." for name in tower_names(model))
         blocks = [block for name, block in find_blocks(model).items() if not name.startswith(towers)]
         quantize_blocks(blocks, experts, device)
-    vars(model)["llmft_adapter"] = Adapter(lora_config, structure, frozen_dtype, list(new_token_ids), was_tied)
+    start_at_the_bases_sizes(model)
+    vars(model)["llmft_adapter"] = Adapter(lora_config, structure, frozen_dtype, new_tokens, was_tied)
 
 
 def train_token_rows(model: PreTrainedModel, token_ids: list[int]) -> None:
+    """These, after those that the config names."""
     adapter = adapter_of(model)
     assert adapter is not None
-    if token_ids and (layers := frozen_token_layers(model, adapter.was_tied)):
-        train_rows(layers, token_ids)
-        names = [name for name, module in model.named_modules() if module in layers]
-        adapter.row_token_ids, adapter.config.trainable_token_indices = token_ids, dict.fromkeys(names, token_ids)
+    layers = frozen_token_layers(model, adapter.was_tied)
+    named = cast(Any, adapter.config.trainable_token_indices) or {}
+    rows = {
+        name: ids
+        for name, layer in model.named_modules()
+        if layer in layers and (ids := list(dict.fromkeys([*named.get(name, ()), *token_ids])))
+    }
+    train_rows({model.get_submodule(name): ids for name, ids in rows.items()})
+    adapter.row_token_ids, adapter.config.trainable_token_indices = token_ids * bool(layers), rows or None
 
 
 def _inject(model: PreTrainedModel, settings: dict[str, Any], stored: Collection[str]) -> peft.LoraConfig:
@@ -132,6 +146,11 @@ def _inject(model: PreTrainedModel, settings: dict[str, Any], stored: Collection
         elif can_merge(module, embedding):
             # Autocast converts the input, and without a copy in fp32.
             module.cast_input_dtype_enabled = False  # type: ignore[assignment]
+            if config.use_dora and type(module) is not lora.Linear:
+                raise ConfigError(
+                    f"{KEY}.use_dora: {name} is an embedding, and llmft has DoRA for linear layers; leave it out."
+                )
+            module.__class__ = DoraLinear if config.use_dora else type(module)
         elif isinstance(module, lora.ParamWrapper):
             module.__class__ = ExpertsAdapter
         elif isinstance(module, lora.LoraLayer):
@@ -142,6 +161,15 @@ def _inject(model: PreTrainedModel, settings: dict[str, Any], stored: Collection
     return config
 
 
+def _can_train_rows(model: Any, settings: dict[str, Any], stored: Collection[str]) -> bool:
+    """Not if the embedding or the head trains in another way, as both do in some stored runs."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    names = [name for name, module in model.named_modules() if module in (embedding, head)]
+    others = str([settings.get("target_modules"), settings.get("modules_to_save")])
+    is_taken = any(name.rpartition(".")[2] in others or f"{name}.weight" in stored for name in names)
+    return is_plain_embedding(embedding) and type(head) is nn.Linear and not is_taken
+
+
 def _training_embeddings(model: PreTrainedModel, settings: dict[str, Any]) -> dict[str, Any]:
     """A frozen model could never learn to read a new token, or to write it."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
@@ -149,7 +177,7 @@ def _training_embeddings(model: PreTrainedModel, settings: dict[str, Any]) -> di
     names = [name for name, module in model.named_modules() if module in (embedding, head)]
     if not (missing := [name for name in names if not name.endswith(tuple(given))]):
         return {}
-    say(f"LoRA: the chat template adds tokens, so all of {listed(missing, 'and')} is trained too.")
+    say(f"LoRA: there are new tokens, so all of {listed(missing, 'and')} is trained too.")
     is_tied = has_tied_head(model)
     return {"modules_to_save": [*given, *missing], "ensure_weight_tying": settings.get("ensure_weight_tying", is_tied)}
 

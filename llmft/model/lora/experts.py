@@ -75,6 +75,8 @@ def _obstacle(settings: dict[str, Any], stacks: list[str]) -> str | None:
         return "their layer is of a kind that takes no adapter"
     if settings.get("lora_dropout"):
         return "peft has no dropout for them; set lora_dropout=0 to adapt them"
+    if settings.get("use_dora"):
+        return "peft has no DoRA for them; set use_dora=false to adapt them"
     if settings.get("target_modules") != "all-linear":
         return f"target_modules is not all-linear; to adapt them, set target_parameters={_ends(stacks)}"
     return None
@@ -87,8 +89,8 @@ def _require_stacks(model: nn.Module, settings: dict[str, Any], stacks: list[str
             raise ConfigError(
                 f"{KEY}.target_parameters: {name} is no stack of experts that {type(model).__name__} can adapt; {fix}."
             )
-        if settings.get("lora_dropout"):
-            raise ConfigError(f"{KEY}.lora_dropout: peft has none for target_parameters; remove one of the two keys.")
+        for key in filter(settings.get, ("lora_dropout", "use_dora")):
+            raise ConfigError(f"{KEY}.{key}: peft has none for target_parameters; remove one of the two keys.")
 
 
 def _is_in_reach(config: peft.LoraConfig, stack: str) -> bool:

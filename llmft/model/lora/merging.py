@@ -8,6 +8,7 @@ from peft.tuners import lora
 from torch import nn
 
 from llmft.model.lora.adapter import NAME
+from llmft.model.lora.dora import DoraLinear
 from llmft.model.lora.experts import adapters_of
 from llmft.model.lora.nf4 import NF4Linear, NF4Stack
 from llmft.model.lora.token_rows import has_trained_rows
@@ -38,7 +39,12 @@ def merged_weight(model: nn.Module, name: str, whole: Callable[[torch.Tensor], t
     else:
         return weight
     left, right = (down.T, up.T) if is_transposed else (up, down)
-    return _with_product(weight, left, right.double() * layer.scaling[NAME])
+    merged = _with_product(weight, left, right.double() * layer.scaling[NAME])
+    if isinstance(layer, DoraLinear):
+        rows, count = merged.T if is_transposed else merged, max(1, _VALUES_AT_ONCE // merged.shape[1])
+        for part, sizes in zip(rows.split(count), whole(layer.magnitude).split(count), strict=True):
+            part.copy_(part * (sizes / part.double().norm(dim=1)).unsqueeze(1))
+    return merged
 
 
 def _merged_stack(stack: torch.Tensor, adapter: Any, is_transposed: bool, whole: Any) -> torch.Tensor:

@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from llmft.config.adapter import KEY
 from llmft.model.experts.layers import has_stacked_experts
+from llmft.model.lora.dora import DoraLinear
 from llmft.runtime import ConfigError, listed, nearest
 
 
@@ -32,7 +33,7 @@ def can_merge(layer: nn.Module, token_embedding: nn.Module) -> bool:
     """Some embeddings of positions are called with other things than indices."""
     if type(layer) is lora.Embedding:
         return type(layer.base_layer) is nn.Embedding or layer.base_layer is token_embedding
-    return type(layer) is lora.Linear
+    return type(layer) in (lora.Linear, DoraLinear)
 
 
 def require_named_modules(model: nn.Module, settings: dict[str, Any]) -> None:
@@ -51,7 +52,7 @@ def require_named_modules(model: nn.Module, settings: dict[str, Any]) -> None:
 
 def require_effect(model: Any, settings: dict[str, Any], stacks: list[str]) -> None:
     """After it is added, also to these stacks of experts."""
-    adapted = [name for name, module in model.named_modules() if type(module) in (lora.Linear, lora.Embedding)]
+    adapted = [name for name, module in model.named_modules() if isinstance(module, lora.Linear | lora.Embedding)]
     adapted += stacks
     for key in ("rank_pattern", "alpha_pattern"):
         for pattern in settings.get(key, ()):

@@ -1,14 +1,17 @@
-"""Trains the rows of a frozen embedding and head for tokens that the base lists but has never learned.
+"""Trains the rows of a frozen embedding and head for chosen tokens, and finds those that the base has never learned.
 
 It is peft's `trainable_token_indices`, but for peft's layers, which copy the whole matrix and take its whole gradient.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+
+from llmft.config.adapter import KEY
+from llmft.runtime import ConfigError, listed
 
 ROWS = "trained_rows"
 # Relative to a row's size. SmolLM2's unused chat tokens are 0.02 from each other, and 0.12 once it has been tuned.
@@ -24,13 +27,32 @@ def frozen_token_layers(model: Any, was_tied: bool) -> list[Any]:
     """Those of the embedding and the head that nothing else trains."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     layers = [head] if type(head) is nn.Linear and not head.weight.requires_grad else []
-    is_plain = type(embedding) is nn.Embedding or (
-        isinstance(embedding, nn.Embedding) and hasattr(embedding, "embed_scale")
-    )
+    is_frozen = is_plain_embedding(embedding) and not embedding.weight.requires_grad
     # peft would give a tied embedding's rows to the head too.
-    return (
-        [embedding, *layers] if is_plain and not embedding.weight.requires_grad and (layers or not was_tied) else layers
-    )
+    return [embedding, *layers] if is_frozen and (layers or not was_tied) else layers
+
+
+def is_plain_embedding(layer: Any) -> bool:
+    return type(layer) is nn.Embedding or (isinstance(layer, nn.Embedding) and hasattr(layer, "embed_scale"))
+
+
+def rows_by_layer(model: Any, setting: list[int] | dict[str, list[int]] | None, was_tied: bool) -> dict[str, list[int]]:
+    """`trainable_token_indices`, by whole names. As in peft, a list is for the embedding and a tied head."""
+    key, embedding = f"{KEY}.trainable_token_indices", model.get_input_embeddings()
+    names = {layer: name for name, layer in model.named_modules()}
+    layers, rows = {names[layer]: layer for layer in frozen_token_layers(model, was_tied)}, {}
+    for end, ids in ({names[embedding]: setting} if isinstance(setting, list) else setting or {}).items():
+        if (name := next((name for name in layers if f".{name}".endswith(f".{end}")), None)) is None:
+            fix = f"choose among {listed(layers, 'and')}" if layers else "remove the key"
+            raise ConfigError(f"{key}: {end} is no plain embedding or head that is otherwise frozen; {fix}.")
+        if max(ids, default=0) >= (count := len(layers[name].weight)):
+            raise ConfigError(f"{key}: {name} has no row {max(ids)}, only {count:,}; see tokenizer.add_tokens.")
+        rows[name] = ids
+    if was_tied and rows:
+        if any(ids != rows.get(names[embedding]) for ids in rows.values()):
+            raise ConfigError(f"{key}: the head is tied to the embedding and has the same rows; give one list.")
+        return dict.fromkeys(layers, rows[names[embedding]])
+    return rows
 
 
 @torch.no_grad()
@@ -60,10 +82,11 @@ def untrained_tokens(layers: Sequence[Any], used: np.ndarray | None, added: Coll
     return sorted(found - {getattr(layer, "padding_idx", None) for layer in layers})
 
 
-def train_rows(layers: Sequence[Any], token_ids: Sequence[int]) -> None:
+def train_rows(token_ids: Mapping[Any, Sequence[int]]) -> None:
     """Each layer gets copies of its rows, which stand in for them. Tied layers share theirs."""
-    ids, copies = torch.tensor(token_ids), dict[torch.Tensor, nn.Parameter]()
-    for layer in layers:
+    copies = dict[torch.Tensor, nn.Parameter]()
+    for layer in token_ids:
+        ids = torch.tensor(token_ids[layer])
         rows = nn.Parameter(layer.weight.detach()[ids].float())
         layer.register_parameter(ROWS, copies.setdefault(layer.weight, rows))
         layer.register_buffer("trained_ids", ids.clone(), persistent=False)

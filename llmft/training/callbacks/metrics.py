@@ -1,5 +1,7 @@
 """Makes one record of each step and each evaluation, over all ranks."""
 
+import numbers
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -15,19 +17,23 @@ from llmft.objectives.totals import Loss, means_of, totals_of
 from llmft.parallel import ranks
 
 Record = dict[str, Any]
+# The Trainer logs these a step early, and under other names than the records'.
+TRAINERS_OWN = re.compile(r"loss/train/.*|trainer/.*|metrics/eval/Loss|time/(epoch|(batch|sample|token)(_in_epoch)?)")
 
 
 class MetricsRecorder(LoggerDestination):
-    """Hands rank 0's `listeners` the records of `metrics.jsonl`. It is a logger, to hear what the algorithms log."""
+    """Hands rank 0's `listeners` the records of `metrics.jsonl`. It is a logger, to hear what others log."""
 
     def __init__(self, listeners: Sequence[Callable[[Record], None]]):
         self._listeners = listeners if dist.get_global_rank() == 0 else ()
         self._logged: dict[str, Any] = {}
+        self._unpublished: dict[str, Any] = {}
         self._totals: list[torch.Tensor] = []
         self._passes: list[Readback] = []
 
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
         self._logged.update(metrics)
+        self._unpublished |= {name: value for name, value in metrics.items() if not TRAINERS_OWN.fullmatch(name)}
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
         self._totals = []
@@ -50,11 +56,13 @@ class MetricsRecorder(LoggerDestination):
         now, before = state.timestamp, state.previous_timestamp
         assert before is not None
         tokens = now.token.value - before.token.value
+        rate, *rates = (group["lr"] for group in state.optimizers[0].param_groups)
         record = {
             "step": now.batch.value,
             **means,
             "grad_norm": self._logged.get("grad_norm"),
-            "lr": state.optimizers[0].param_groups[0]["lr"],
+            "lr": rate,
+            **{f"lr_group{number}": own for number, own in enumerate(rates, 1)},
             "examples": now.sample.value - before.sample.value,
             "tokens": tokens,
             "tokens_per_second": round(tokens / now.batch_wct.total_seconds(), 1),
@@ -68,6 +76,20 @@ class MetricsRecorder(LoggerDestination):
         means = means | cast(LanguageModel, state.model).objective.derived(means)
         self._publish({"step": state.timestamp.batch.value} | {f"eval_{name}": mean for name, mean in means.items()})
 
+    def epoch_end(self, state: State, logger: Logger) -> None:
+        """What was logged between steps gets a line of its own."""
+        if any(map(_is_number, self._unpublished.values())):
+            self._publish({"step": state.timestamp.batch.value})
+
+    fit_start = fit_end = batch_checkpoint = epoch_end
+
     def _publish(self, record: Record) -> None:
+        logged, self._unpublished = self._unpublished if self._listeners else {}, {}
+        own = {name: value for name, value in logged.items() if name not in record and _is_number(value)}
+        record = record | {name: value.item() if hasattr(value, "item") else value for name, value in own.items()}
         for listener in self._listeners:
             listener(record)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) or (torch.is_tensor(value) and value.numel() == 1)

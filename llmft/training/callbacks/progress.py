@@ -1,4 +1,4 @@
-"""The job's one progress display: a live bar on a terminal, and plain lines anywhere else."""
+"""The job's one progress display: a live bar on a terminal or in a notebook, and plain lines anywhere else."""
 
 import datetime
 import statistics
@@ -9,6 +9,7 @@ import rich.progress
 from composer import Callback, Logger, State
 from rich.console import Console
 
+from llmft.runtime.notebook import NotebookBar, is_in_notebook
 from llmft.training.callbacks.metrics import Record
 
 _SECONDS_BETWEEN_LINES = 10
@@ -20,7 +21,10 @@ class Progress(Callback):
 
     def __init__(self, total_steps: int, console: Console | None = None):
         self._total_steps = total_steps
-        self._console = console or Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._console = console or Console(
+            highlight=False, markup=False, emoji=False, soft_wrap=True, force_jupyter=False
+        )
+        self._notebook_bar = NotebookBar() if is_in_notebook() else None
         self._bar = rich.progress.Progress(rich.progress.BarColumn(24), "{task.description}", console=self._console)
         self._task = self._bar.add_task("", total=total_steps)
         self._step_seconds: deque[float] = deque(maxlen=50)
@@ -28,10 +32,16 @@ class Progress(Callback):
 
     def show(self, record: Record) -> None:
         if "eval_loss" in record:
-            others = {key.removeprefix("eval_"): record[key] for key in record.keys() - _NO_FIGURES}
+            others = {
+                key.removeprefix("eval_"): record[key] for key in record.keys() - _NO_FIGURES if key.startswith("eval_")
+            }
             figures = (f"  {name} {value:{'.1%' if 'accuracy' in name else '.4g'}}" for name, value in others.items())
             line = f"step {record['step']}/{self._total_steps}  eval loss {record['eval_loss']:.4f}"
             self._console.print(line + "".join(sorted(figures)).replace("_", " "))
+        elif "tokens_per_second" not in record:
+            return
+        elif self._notebook_bar is not None:
+            self._notebook_bar.show(record["step"], self._total_steps, self._describe(record))
         elif self._console.is_interactive:
             self._bar.update(self._task, completed=record["step"], description=self._describe(record))
             self._bar.start()

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,11 +20,9 @@ from llmft.run.folder import RunFolder
 from llmft.runtime import ConfigError, redacted
 from llmft.runtime.signals import Stopped
 from llmft.storage.folders import storage_errors
-from llmft.training.callbacks.metrics import Record
+from llmft.training.callbacks.metrics import TRAINERS_OWN, Record
 from llmft.training.loggers.tracker import Tracker
 
-# The Trainer logs these a step early, and under other names than the records'.
-_TRAINERS_OWN = re.compile(r"loss/train/.*|trainer/.*|metrics/eval/Loss|time/(epoch|(batch|sample|token)(_in_epoch)?)")
 # After these, nothing of a step or an evaluation is half done.
 _SETTLED = (
     Event.FIT_START,
@@ -67,7 +64,7 @@ class Relay(LoggerDestination):
 
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
         if self._loggers:
-            self._pending[step or 0] |= {name: metrics[name] for name in metrics if not _TRAINERS_OWN.fullmatch(name)}
+            self._pending[step or 0] |= {name: metrics[name] for name in metrics if not TRAINERS_OWN.fullmatch(name)}
 
     def log_hyperparameters(self, hyperparameters: dict[str, Any]) -> None:
         for logger in self._loggers:

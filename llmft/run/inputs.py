@@ -1,0 +1,43 @@
+"""Fingerprints what a job reads, for the run's identity."""
+
+import datetime
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import PretrainedConfig
+
+from llmft.config import Config
+from llmft.data.sets import Data
+from llmft.data.tokenize.loading import set_template_date, template_date, tokenizer_fingerprint
+from llmft.model.loading.fingerprint import model_fingerprint
+from llmft.parallel import ranks
+from llmft.parallel.nodes import require_the_same_inputs
+from llmft.run.first_adapter import first_adapter_fingerprint
+from llmft.run.identity import COMMITS, FIRST_ADAPTER, TEMPLATE_DATE, Identity, run_identity
+
+
+def identify_run(
+    config: Config,
+    tokenizer: Any,
+    datasets: Mapping[str, Data],
+    architecture: PretrainedConfig,
+    earlier: Identity,
+    commits: Mapping[str, str],
+) -> Identity:
+    """Every rank must call this. It also gives the tokenizer the run's date."""
+    with ranks.together():
+        day = template_date(tokenizer)
+    if (day := ranks.from_rank_zero(day)) is not None:
+        # A template that writes today's date keeps the first, or a resume would be refused.
+        day = datetime.date.fromisoformat(earlier.get(TEMPLATE_DATE, day.isoformat()))
+        set_template_date(tokenizer, day)
+    with ranks.together():
+        fingerprints: dict[str, Any] = {f"{key}.dataset": data.fingerprint() for key, data in datasets.items()}
+        fingerprints["tokenizer"] = tokenizer_fingerprint(tokenizer)
+        fingerprints |= {TEMPLATE_DATE: day.isoformat()} if day else {}
+        fingerprints |= {COMMITS: commits} if commits else {}
+        fingerprints["model"] = model_fingerprint(config.model) if ranks.rank() == 0 else None
+        if config.first_adapter is not None:
+            fingerprints[FIRST_ADAPTER] = first_adapter_fingerprint(config.first_adapter)
+    require_the_same_inputs(fingerprints, architecture)
+    return ranks.from_rank_zero(run_identity(config, fingerprints))

@@ -2,14 +2,17 @@
 
 import contextlib
 import dataclasses
+import datetime
 import json
+from typing import Any
 
 from llmft.checkpoint.manifest import STATE, saved_steps
 from llmft.config import Config
 from llmft.config.run_files import CHECKPOINTS
+from llmft.data.tokenize.loading import set_template_date, template_date
 from llmft.parallel import ranks
 from llmft.run.folder import RunFolder
-from llmft.run.identity import COMMITS, Identity
+from llmft.run.identity import COMMITS, TEMPLATE_DATE, Identity
 from llmft.runtime.hub import commit_of
 from llmft.storage import open_storage
 from llmft.storage.folders import Storage
@@ -26,6 +29,15 @@ def earlier_identity(folder: RunFolder, config: Config) -> Identity:
                 with contextlib.suppress(OSError):
                     identity = _saved_identity(open_storage(config.load_path))
     return ranks.from_rank_zero(identity)
+
+
+def pin_template_date(tokenizer: Any, earlier: Identity) -> datetime.date | None:
+    """Every rank must call this. A template that writes today's date keeps the first, or a resume would be refused."""
+    with ranks.together():
+        day = template_date(tokenizer)
+    if (day := ranks.from_rank_zero(day)) is not None:
+        set_template_date(tokenizer, day := datetime.date.fromisoformat(earlier.get(TEMPLATE_DATE, day.isoformat())))
+    return day
 
 
 def pin_commits(config: Config, earlier: Identity) -> dict[str, str]:

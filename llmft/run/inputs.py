@@ -8,7 +8,7 @@ from transformers import PretrainedConfig
 
 from llmft.config import Config
 from llmft.data.sets import Data
-from llmft.data.tokenize.loading import set_template_date, template_date, tokenizer_fingerprint
+from llmft.data.tokenize.loading import tokenizer_fingerprint
 from llmft.model.loading.fingerprint import model_fingerprint
 from llmft.parallel import ranks
 from llmft.parallel.nodes import require_the_same_inputs
@@ -21,16 +21,10 @@ def identify_run(
     tokenizer: Any,
     datasets: Mapping[str, Data],
     architecture: PretrainedConfig,
-    earlier: Identity,
+    day: datetime.date | None,
     commits: Mapping[str, str],
 ) -> Identity:
-    """Every rank must call this. It also gives the tokenizer the run's date."""
-    with ranks.together():
-        day = template_date(tokenizer)
-    if (day := ranks.from_rank_zero(day)) is not None:
-        # A template that writes today's date keeps the first, or a resume would be refused.
-        day = datetime.date.fromisoformat(earlier.get(TEMPLATE_DATE, day.isoformat()))
-        set_template_date(tokenizer, day)
+    """Every rank must call this."""
     with ranks.together():
         fingerprints: dict[str, Any] = {f"{key}.dataset": data.fingerprint() for key, data in datasets.items()}
         fingerprints["tokenizer"] = tokenizer_fingerprint(tokenizer)

@@ -28,7 +28,9 @@ class Retry(Exception):
 def nearest(word: str, choices: Iterable[str]) -> str | None:
     """The choice that `word` most likely misspells, if any is close."""
     by_lowercase = {choice.lower(): choice for choice in choices}
+    longer = [choice for choice in by_lowercase if word.lower() in choice.split("_")]
     matches = difflib.get_close_matches(word.lower(), by_lowercase, n=1, cutoff=0.72)
+    matches = matches or difflib.get_close_matches(word.lower(), longer, n=1)
     return by_lowercase[matches[0]] if matches else None
 
 

@@ -35,7 +35,7 @@ from llmft.optim.optimizers import build_optimizer, check_optimizer, state_bytes
 from llmft.optim.schedules import build_schedule, require_warmup_to_end
 from llmft.optim.streamed import step_on_device
 from llmft.parallel import ranks
-from llmft.run.carried_over import earlier_identity, pin_commits
+from llmft.run.carried_over import earlier_identity, pin_commits, pin_template_date
 from llmft.run.first_adapter import find_first_adapter, take_adapter_as_model
 from llmft.run.folder import RunFolder
 from llmft.run.inputs import identify_run
@@ -109,8 +109,12 @@ class Recipe:
     @functools.cached_property
     def start(self) -> Start:
         """Where the run starts from. All that can be wrong without the weights fails here, before they load."""
-        datasets = {key: steps.dataset for key, steps in self.steps.items()}
-        identity = identify_run(self.config, self.tokenizer, datasets, self.architecture, self._earlier, self._commits)
+        with ranks.together():
+            tokenizer = self.tokenizer
+        day = pin_template_date(tokenizer, self._earlier)
+        with ranks.together():
+            datasets = {key: steps.dataset for key, steps in self.steps.items()}
+        identity = identify_run(self.config, tokenizer, datasets, self.architecture, day, self._commits)
         start = find_start(self.folder, self.config, identity, self.total_steps)
         # A run that is under way keeps the schedule that it began with.
         if start.state is None and not start.is_finished:

@@ -103,6 +103,8 @@ def test_a_file_saved_on_windows_gives_the_same_config(load, encoding):
         ("max_duraton=1ep", "max_duraton: unknown key; did you mean max_duration?"),
         ("train_loader.dataset.shufle=true", "did you mean train_loader.dataset.shuffle?"),
         ("train_loader.shuffle=true", "did you mean train_loader.dataset.shuffle?"),
+        ("add_tokens=[a]", "did you mean tokenizer.add_tokens?"),
+        ("tokenizer.end_tokens_too=[a]", "unknown key; the keys here are name, kwargs"),
         ("learning_rate=0.1", "did you mean optimizer.lr?"),
         ("fsdp_config.zzz=1", "the keys here are sharding_strategy, "),
         (
@@ -180,7 +182,7 @@ def test_a_wrong_file_is_named_with_its_fix(load, text, message):
         (["model.peft_config={peft_type: IA3}"], "model.peft_config.peft_type: .*use LORA"),
         (["model.peft_config={r: 0}"], "model.peft_config.r: .*a whole number above 0"),
         (["model.peft_config={alpha: 8}"], "model.peft_config.alpha: .*Did you mean lora_alpha"),
-        (["model.peft_config={use_dora: true}"], "model.peft_config.use_dora: llmft does not support"),
+        (["model.peft_config={lora_bias: true}"], "model.peft_config.lora_bias: llmft does not support"),
         (["model.peft_config={init_lora_weights: pissa}"], "model.peft_config.init_lora_weights: .*gaussian"),
         (["model={peft_config: {r: 8}, pretrained: false}", "export.merge_adapter=false"], ".*no file holds the base"),
     ],

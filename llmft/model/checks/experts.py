@@ -45,8 +45,8 @@ def _check(probe: Probe, in_triton: bool) -> None:
     layer: Any = next(part for part in model.modules() if hasattr(part, "is_transposed"))
     count, transposes = layer.num_experts, not layer.is_transposed
     ranks = {rank for adapter in adapters_of(model).values() for rank in adapter.r.values()}
-    # Skewed, so that one run has several tiles and others are empty.
-    chosen = (torch.rand(_TOKENS, _CHOSEN, device=device) ** 8 * count).long()
+    # Skewed, so that one run has several tiles and every second one is empty.
+    chosen = (torch.rand(_TOKENS, _CHOSEN, device=device) ** 8 * count).long() // 2 * 2
     routes, order = routes_of(chosen, count)
     for rank, spreads in itertools.product(ranks or [0], [True, False]):
         shapes = (_TOKENS * (1 if spreads else _CHOSEN),), (count, _WIDTH), *[(count, rank)] * (2 if rank else 0)

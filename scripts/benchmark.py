@@ -18,7 +18,7 @@ from benchmarking.limit import card_flops, flops_a_token
 from benchmarking.stopwatch import WARM_UP_STEPS, Stopwatch
 from benchmarking.work import WORKS, Work
 
-TUNED_TRL = ("trl-tuned", "trl-grouped-experts")
+TUNED_TRL = ("trl-tuned", "trl-grouped-experts", "trl-recomputing", "trl-padded")
 # Name: the module that trains, and its arguments.
 CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
     "llmft": ("with_llmft", {}),
@@ -27,6 +27,8 @@ CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
     "llmft-full-shard": ("with_llmft", {"sharding_strategy": "FULL_SHARD"}),
     "trl-tuned": ("with_trl", {"tuned": True}),
     "trl-grouped-experts": ("with_trl", {"tuned": True, "liger_experts": False}),
+    "trl-recomputing": ("with_trl", {"tuned": True, "liger_experts": False, "recomputes": True}),
+    "trl-padded": ("with_trl", {"tuned": True, "packs": False}),
     "llmft-8bit": ("with_llmft", {"optimizer": "adamw_8bit"}),
     "llmft-saving": ("with_llmft", {"saves": True}),
     "trl-default": ("with_trl", {}),
@@ -42,11 +44,12 @@ def runs_of(contenders: list[str], work: Work) -> dict[str, tuple[str, Work]]:
     for contender in contenders:
         if contender not in TUNED_TRL:
             runs[contender] = contender, work
-        elif contender == "trl-tuned" or work.has_experts:
-            for size in work.microbatch_sizes:
+        elif contender == "trl-tuned" or (not work.packs_anywhere if contender == "trl-padded" else work.has_experts):
+            # Recomputing pays only if the room that it gains is used.
+            for size in (size * (4 if contender == "trl-recomputing" else 1) for size in work.microbatch_sizes):
                 runs[f"{contender} at {size:,}"] = contender, dataclasses.replace(work, microbatch_sizes=(size,))
         else:
-            print(f"{contender} is left out: this work has no experts.", file=sys.stderr)
+            print(f"{contender} is left out: it cannot gain on this work.", file=sys.stderr)
     return runs
 
 

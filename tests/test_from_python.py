@@ -21,7 +21,7 @@ llmft.compare(runs)
 """
 
 
-def _in_one_process(config, jobs):
+def in_one_process(config, jobs):
     for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT"):
         del os.environ[name]
     handler, results = signal.getsignal(signal.SIGINT), []
@@ -39,7 +39,7 @@ def test_jobs_in_one_process_give_what_each_gives_alone(saved_model, tmp_path):
     adapter = [f"model.peft_config={LORA}"]
     jobs = [[], ["optimizer.disable_grad=nothing", f"save_folder={tmp_path / 'second'}"]]
     jobs += [[*adapter, f"save_folder={tmp_path / 'second'}"], ["max_duration=2ep"]]
-    [(first, error, second, longer)] = run_ranks(1, _in_one_process, config, jobs)
+    [(first, error, second, longer)] = run_ranks(1, in_one_process, config, jobs)
 
     assert (first.folder, first.export) == (tmp_path / "first", tmp_path / "first/hf")
     assert "matches no weight" in str(error)

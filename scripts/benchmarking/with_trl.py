@@ -1,5 +1,6 @@
 """TRL's `SFTTrainer`, as it comes and tuned."""
 
+import importlib
 import math
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,13 @@ import tokenizers
 import torch
 import transformers
 import trl
+from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils import parametrize
 
 from benchmarking.stopwatch import Stopwatch
 from benchmarking.work import LEARNING_RATE, Work
 
-_DEFAULT_MICROBATCH = 8
+_DEFAULT_MICROBATCH, _LARGEST_FLASH_HEAD = 8, 256
 
 
 class _TimedTrainer(trl.SFTTrainer):
@@ -37,17 +39,23 @@ def _varlen_attention(
     from torch.nn.attention.varlen import varlen_attn
 
     query, key, value = (states[0].transpose(0, 1).to(torch.bfloat16) for states in (query, key, value))
-    edges, longest = arguments["cu_seq_lens_q"], arguments["max_length_q"]
-    output: Any = varlen_attn(
-        query, key, value, edges, edges, longest, longest, scale=arguments["scaling"], window_size=(-1, 0)
-    )
+    edges, longest, scale = arguments["cu_seq_lens_q"], arguments["max_length_q"], arguments["scaling"]
+    if query.shape[-1] > _LARGEST_FLASH_HEAD:
+        key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
+        parts = (states.transpose(0, 1)[None].split(edges.diff().tolist(), 2) for states in (query, key, value))
+        alone = [scaled_dot_product_attention(*one, is_causal=True, scale=scale) for one in zip(*parts, strict=True)]
+        return torch.cat(alone, 2).transpose(1, 2), None
+    window = (arguments.get("sliding_window") or 0) - 1, 0
+    output: Any = varlen_attn(query, key, value, edges, edges, longest, longest, scale=scale, window_size=window)
     return output.unsqueeze(0), None
 
 
-def _fastest_attention() -> str:
-    if not torch.cuda.is_available():
-        return "sdpa"
-    if transformers.utils.is_flash_attn_2_available():
+def _fastest_attention(work: Work, packs: bool) -> str | None:
+    if not torch.cuda.is_available() or not packs:
+        return None
+    if work.shape["model_type"] == "gpt_oss":
+        return "flex_attention"
+    if transformers.utils.is_flash_attn_2_available() and work.packs_anywhere:
         return "flash_attention_2"
     transformers.AttentionInterface.register("varlen", _varlen_attention)
     return "varlen"
@@ -73,9 +81,19 @@ def _multiply_experts_in_bf16(model: torch.nn.Module) -> None:
 
 
 def train(
-    work: Work, steps: int, folder: Path, stopwatch: Stopwatch, tuned: bool = False, liger_experts: bool = True
+    work: Work,
+    steps: int,
+    folder: Path,
+    stopwatch: Stopwatch,
+    tuned: bool = False,
+    liger_experts: bool = True,
+    packs: bool = True,
+    recomputes: bool = False,
 ) -> None:
     on_gpu = torch.cuda.is_available()
+    if on_gpu and "linear_num_value_heads" in work.shape:
+        # The same variants of flash-linear-attention's kernels, without minutes of tuning.
+        importlib.import_module("llmft.kernels.delta_rule_fla")
     # Twice the rows: packed steps hold more of them, and the last must not run short.
     rows = work.rows(2 * steps)
     microbatch = min(_DEFAULT_MICROBATCH, work.examples_per_step)
@@ -90,21 +108,21 @@ def train(
             "padding_free": True,
             "use_liger_kernel": on_gpu and _has_liger_kernels(work),
             "liger_kernel_config": None if liger_experts else {"swiglu": False},
-            "gradient_checkpointing": False,
+            "gradient_checkpointing": recomputes,
             "per_device_train_batch_size": work.microbatch_tokens // work.max_seq_len,
             # Rounded up, in TRL's favour: it spreads the optimizer's time over more tokens.
             "gradient_accumulation_steps": math.ceil(tokens_per_step / work.microbatch_tokens),
         }
-    if tuned and not work.packs_anywhere:
-        # Its packed rows would be wrong, so it pads examples of about one length.
+    if not packs:
         settings |= {"packing": False, "padding_free": False, "train_sampling_strategy": "group_by_length"}
+        settings["gradient_accumulation_steps"] = -(-work.examples_per_step // settings["per_device_train_batch_size"])
 
     class TimeSteps(transformers.TrainerCallback):
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             stopwatch.step_ended(trainer.tokens)
 
     vocabulary = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "<s>": 1, "</s>": 2}))
-    model = work.model(attn_implementation=_fastest_attention() if tuned and work.packs_anywhere else None)
+    model = work.model(attn_implementation=_fastest_attention(work, tuned and packs))
     if tuned and not work.trains_adapter:
         _multiply_experts_in_bf16(model)
     trainer = _TimedTrainer(

@@ -1,5 +1,6 @@
 """TRL's `SFTTrainer`, as it comes and tuned."""
 
+import functools
 import importlib
 import math
 from pathlib import Path
@@ -43,8 +44,8 @@ def _varlen_attention(
     if query.shape[-1] > _LARGEST_FLASH_HEAD:
         key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
         parts = (states.transpose(0, 1)[None].split(edges.diff().tolist(), 2) for states in (query, key, value))
-        alone = [scaled_dot_product_attention(*one, is_causal=True, scale=scale) for one in zip(*parts, strict=True)]
-        return torch.cat(alone, 2).transpose(1, 2), None
+        attend = functools.partial(scaled_dot_product_attention, is_causal=True, scale=scale)
+        return torch.cat(list(map(attend, *parts)), 2).transpose(1, 2), None
     window = (arguments.get("sliding_window") or 0) - 1, 0
     output: Any = varlen_attn(query, key, value, edges, edges, longest, longest, scale=scale, window_size=window)
     return output.unsqueeze(0), None

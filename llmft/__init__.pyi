@@ -7,6 +7,7 @@ from .objectives.language_model import CausalLM as CausalLM
 from .objectives.language_model import LanguageModel as LanguageModel
 from .objectives.language_model import MaskedLM as MaskedLM
 from .objectives.language_model import Seq2SeqLM as Seq2SeqLM
+from .objectives.pairs import PairObjective as PairObjective
 from .objectives.supervised import Supervised as Supervised
 from .report.results import Result as Result
 from .report.results import compare as compare

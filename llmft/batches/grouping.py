@@ -1,7 +1,7 @@
 """Steps to microbatches: splits a rank's share under a token budget, with no state."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from llmft.batches.balance import balance
 from llmft.batches.microbatch import Layout
@@ -10,22 +10,24 @@ from llmft.batches.sample import Sample
 # Padding a short example to a long one's length costs more than the extra microbatch that avoids it.
 _PADDING_ALLOWED = 0.25
 
+Size = Callable[[Sample], int]
+"""The tokens that an example takes of a packed row."""
+
 
 def split_share(
-    examples: Sequence[Sample], layout: Layout, max_tokens: int, max_examples: int | None = None
+    examples: Sequence[Sample], layout: Layout, max_tokens: int, max_examples: int | None = None, size: Size = len
 ) -> list[list[Sample]]:
     """Groups within both caps. An example that alone exceeds `max_tokens` gets a group to itself."""
     if layout is Layout.PACKED:
-        oversized = [[example] for example in examples if len(example) > max_tokens]
-        return oversized + _pack(
-            [example for example in examples if len(example) <= max_tokens], max_tokens, max_examples
-        )
+        oversized = [[example] for example in examples if size(example) > max_tokens]
+        fitting = [example for example in examples if size(example) <= max_tokens]
+        return oversized + _pack(fitting, list(map(size, fitting)), max_tokens, max_examples)
     return _group_by_length(examples, max_tokens, 1 if layout is Layout.SINGLE else max_examples)
 
 
-def taken_apart(example: Sample, layout: Layout, max_tokens: int) -> list[Sample]:
+def taken_apart(example: Sample, layout: Layout, max_tokens: int, size: Size = len) -> list[Sample]:
     """For a loss that only adds up over tokens. The example stays whole in a packed row that can hold it."""
-    if len(example.sequences) == 1 or (layout is Layout.PACKED and len(example) <= max_tokens):
+    if len(example.sequences) == 1 or (layout is Layout.PACKED and size(example) <= max_tokens):
         return [example]
     return [Sample((sequence,), number=example.number) for sequence in example.sequences]
 
@@ -43,8 +45,7 @@ def extend_to(groups: list[list[Sample]], count: int) -> list[list[Sample]]:
     return groups
 
 
-def _pack(examples: list[Sample], max_tokens: int, max_examples: int | None) -> list[list[Sample]]:
-    lengths = [len(example) for example in examples]
+def _pack(examples: list[Sample], lengths: list[int], max_tokens: int, max_examples: int | None) -> list[list[Sample]]:
     count = max(math.ceil(sum(lengths) / max_tokens), math.ceil(len(lengths) / (max_examples or math.inf)))
     while True:
         groups = balance(lengths, count, max_examples)

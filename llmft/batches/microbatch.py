@@ -29,15 +29,24 @@ class Microbatch(TypedDict, total=False):
     attention_mask: torch.Tensor
     target_positions: torch.Tensor
     """The flat positions whose output is trained."""
+    target_labels: torch.Tensor
     target_ids: torch.Tensor
     """An encoder-decoder's target, in a batch without labels."""
     # In a packed row:
     position_ids: torch.Tensor
     boundaries: torch.Tensor
     example_lengths: list[int]
+    # Where it shares prefixes, those two are of the whole sequences:
+    places: torch.Tensor
+    """In the row, of each token of theirs."""
+    own_tokens: torch.Tensor
+    """The reverse: among those, each of the row's."""
+    own_lengths: list[int]
     # For each sample:
     answer_targets: list[list[int]]
     numbers: list[float]
+    classes: list[list[int]]
+    references: list[list[float]]
     # Of the whole, and all 0 for a filler:
     num_examples: int
     num_tokens: int
@@ -46,12 +55,13 @@ class Microbatch(TypedDict, total=False):
     # Its place in the step:
     is_first: bool
     is_last: bool
+    mean_lengths: list[float]
 
 
-def packed(sequences: Sequence[TokenSequence], row_multiple: int) -> Microbatch:
-    """One row, whose length is rounded up to `row_multiple`."""
+def packed(sequences: Sequence[TokenSequence], row_multiple: int, repeats: int = 0) -> Microbatch:
+    """One row, whose length is rounded up to `row_multiple`, once so many `repeats` have been taken out."""
     lengths = [len(sequence) for sequence in sequences]
-    spare = -sum(lengths) % row_multiple
+    spare = (repeats - sum(lengths)) % row_multiple
     labels = _row([sequence.labels for sequence in sequences], spare, IGNORED)
     # A sequence's last position must not predict its neighbour's first token.
     labels[0, np.cumsum([0, *lengths[:-1]])] = IGNORED

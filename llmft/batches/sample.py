@@ -1,5 +1,6 @@
 """What a row becomes: one example, the unit that steps are made of."""
 
+import functools
 import itertools
 from dataclasses import dataclass
 from typing import Self
@@ -9,6 +10,8 @@ import numpy as np
 IGNORED = -100
 # In place of a later sequence's first label, which is never a target. Prepared shards hold it.
 _NEW_SEQUENCE, _NEW_ANSWER = -2, -3
+# After the last sequence, beside the number of each class.
+_CLASS = -4
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,20 +42,29 @@ class Sample:
     """Where in `sequences` each answer after the first begins."""
     number: float = 0
     """The row's own, such as a label or a margin."""
+    classes: tuple[int, ...] = ()
+    """Where a row has several labels."""
+    reference: tuple[float, ...] = ()
+    """The reference's log-probability of each answer."""
+    companion: "Sample | None" = None
+    """What the objective has made of it and of its step, to look at before that step."""
 
     @classmethod
-    def of_answers(cls, answers: list[list[TokenSequence]], number: float = 0) -> Self:
+    def of_answers(cls, answers: list[list[TokenSequence]], number: float = 0, classes: tuple[int, ...] = ()) -> Self:
         starts = tuple(itertools.accumulate(map(len, answers[:-1])))
-        return cls(tuple(itertools.chain(*answers)), answer_starts=starts, number=number)
+        return cls(tuple(itertools.chain(*answers)), answer_starts=starts, number=number, classes=classes)
 
     @classmethod
     def from_flat(cls, input_ids: np.ndarray, labels: np.ndarray, continues: bool = False, number: float = 0) -> Self:
         """The reverse of `input_ids` and `labels`."""
+        classes = tuple(input_ids[labels == _CLASS].tolist()) if len(labels) and labels[-1] == _CLASS else ()
+        if classes:
+            input_ids, labels = input_ids[: -len(classes)], labels[: -len(classes)]
         if not len(starts := np.flatnonzero(is_mark := (labels == _NEW_SEQUENCE) | (labels == _NEW_ANSWER))):
-            return cls((TokenSequence(input_ids, labels),), continues, (), number)
+            return cls((TokenSequence(input_ids, labels),), continues, (), number, classes)
         parts = np.split(input_ids, starts), np.split(np.where(is_mark, IGNORED, labels), starts)
         answer_starts = 1 + np.flatnonzero(labels[starts] == _NEW_ANSWER)
-        return cls(tuple(map(TokenSequence, *parts)), continues, tuple(answer_starts.tolist()), number)
+        return cls(tuple(map(TokenSequence, *parts)), continues, tuple(answer_starts.tolist()), number, classes)
 
     @property
     def answers(self) -> list[tuple[TokenSequence, ...]]:
@@ -65,19 +77,29 @@ class Sample:
     def num_targets(self) -> int:
         return sum(sequence.num_targets for sequence in self.sequences)
 
+    @functools.cached_property
+    def shared(self) -> list[int]:
+        """For each sequence, how many of its first tokens are those of the one before. Its last is its own."""
+        counts = [0]
+        for before, sequence in itertools.pairwise(self.sequences):
+            most = min(len(before), len(sequence) - 1)
+            counts.append(int(np.append(before.input_ids[:most] != sequence.input_ids[:most], True).argmax()))
+        return counts
+
     @property
     def longest(self) -> int:
         return max(map(len, self.sequences))
 
     @property
     def input_ids(self) -> np.ndarray:
-        """Of one sequence after another."""
-        return np.concatenate([sequence.input_ids for sequence in self.sequences])
+        """Of one sequence after another, and then the classes."""
+        return np.concatenate([*(sequence.input_ids for sequence in self.sequences), np.array(self.classes, np.int32)])
 
     @property
     def labels(self) -> np.ndarray:
         """The same, with a mark where a later sequence starts."""
-        labels = np.concatenate([sequence.labels for sequence in self.sequences])
+        marks = np.full(len(self.classes), _CLASS, np.int32)
+        labels = np.concatenate([*(sequence.labels for sequence in self.sequences), marks])
         for number, start in enumerate(itertools.accumulate(map(len, self.sequences[:-1])), 1):
             labels[start] = _NEW_ANSWER if number in self.answer_starts else _NEW_SEQUENCE
         return labels

@@ -1,6 +1,7 @@
 """Finds a checkpoint, checks that it is whole, and reads from it."""
 
 import errno
+import hashlib
 import json
 import re
 import warnings
@@ -45,6 +46,10 @@ class Checkpoint:
     @property
     def step(self) -> int:
         return self.state["step"]
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self._entries, sort_keys=True).encode()).hexdigest()
 
     def names(self) -> Iterable[str]:
         return self._entries.keys()
@@ -123,6 +128,8 @@ def find_checkpoint(location: str, key: str) -> Checkpoint:
             return Checkpoint(storage)
         except DamagedCheckpoint as damage:
             raise ConfigError(f"{key}: {damage}; name another checkpoint.") from None
+    if "adapter_config.json" in names:
+        raise ConfigError(f"{key}: {storage} is an adapter and no checkpoint; {fix}.")
     if "config.json" in names:
         raise ConfigError(
             f"{key}: {storage} is a Hugging Face model and no checkpoint; {fix}. "

@@ -36,22 +36,22 @@ def run(arguments: argparse.Namespace) -> int:
     # Imported only now, so that `llmft --help` answers at once.
     from llmft.export.folder import ExportFolder
     from llmft.publish.gguf import MODELFILE, GgufWriter
-    from llmft.publish.hub import HubRepository
+    from llmft.publish.hub import HubRepository, uploadable
     from llmft.run.result import on_this_machine
 
     quieten_libraries()
     out = arguments.out
     gguf = GgufWriter(Path(out).expanduser(), arguments.quantize, arguments.llama_cpp) if _is_gguf(out) else None
     destination = ExportFolder(empty_destination(out)) if out and not gguf else None
-    hub = HubRepository(arguments.push, arguments.public, "--push", "--public") if arguments.push else None
     folder = _exported(arguments, destination, merges=True if gguf else arguments.merge_adapter)
+    hub = HubRepository(arguments.push, arguments.public, "--push", "--public") if arguments.push else None
     if gguf:
         gguf.write(on_this_machine(folder.storage), arguments.trust_remote_code)
         print(f"Wrote {out}, and for Ollama {gguf.files[MODELFILE]}")
     if hub:
         again = ["llmft", "export", out or arguments.source, "--push", arguments.push, *["--public"] * arguments.public]
         retry = shlex.join(["hf", "upload", arguments.push, out] if gguf else again)
-        hub.push(gguf.files if gguf else folder.own_files(), retry)
+        hub.push(gguf.files if gguf else uploadable(folder), retry)
     return 0
 
 

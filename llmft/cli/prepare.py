@@ -29,8 +29,6 @@ def run(arguments: argparse.Namespace) -> int:
 
     destination = empty_destination(arguments.out)
     job = DryRun(config)
-    if job.keys.names:
-        raise ConfigError(f"objective.name: shards cannot hold its {job.keys.names[0]}; train on the rows as they are.")
     data, tokenizer, kind = job.datasets["train_loader"], job.tokenizer, job.kind
     settings = config.train_loader.dataset
     examples = one_epoch(data, config.seed if settings.shuffle else None)
@@ -39,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         with storage_errors(RunError, f"cannot write {destination}", "mend that, empty it and run the command again"):
             draft = destination.draft()
             count = write_shards(
-                examples, lambda: data.summary, tokenizer, kind, settings.target_responses, draft, shard_bytes
+                examples, lambda: data.summary, tokenizer, kind, job.keys, settings.target_responses, draft, shard_bytes
             )
             destination.commit("index.json")
     finally:

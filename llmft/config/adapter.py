@@ -14,7 +14,7 @@ _Names = Annotated[list[Text], Rule("a list of module names", bool)]
 # Those of peft's LoraConfig that leave the base as it is and add one low-rank product, which shards and merges.
 TYPES = {
     "peft_type": Literal["LORA"],
-    "task_type": Literal["CAUSAL_LM", "SEQ_2_SEQ_LM"],
+    "task_type": Literal["CAUSAL_LM", "SEQ_2_SEQ_LM", "SEQ_CLS"],
     "r": Count,
     "lora_alpha": Weight,
     "lora_dropout": Annotated[float, Rule("a share from 0 to below 1", lambda share: 0 <= share < 1)],

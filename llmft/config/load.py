@@ -15,7 +15,7 @@ from llmft.config import foundry
 from llmft.config.convert import convert
 from llmft.config.dump import hide_secrets_of
 from llmft.config.interpolation import MOST_CHARACTERS, TOO_DEEP, TOO_LARGE, explained, resolve
-from llmft.config.schema import Config
+from llmft.config.schema import USUAL_RATES, Config
 from llmft.config.validate import validate
 from llmft.runtime import ConfigError, first_line
 
@@ -35,6 +35,9 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str]
     try:
         notices = foundry.adopt(values) if foundry.is_from_foundry(values) else []
         config = convert(values, Config)
+        rate, is_built_in = USUAL_RATES.get(config.objective.name), config.optimizer.name.isidentifier()
+        if rate and is_built_in and (values.get("optimizer") or {}).get("lr") is None:
+            config.optimizer.arguments["lr"] = rate
         config.notices, config.references = notices, references
         validate(config)
     except ConfigError as error:

@@ -49,7 +49,14 @@ Column = Literal[
     "tools",
     "input_ids",
     "labels",
+    "chosen",
+    "rejected",
+    "margin",
+    "label",
+    "text_pair",
 ]
+USUAL_RATES = dict.fromkeys(["dpo", "kto", "orpo", "simpo", "distill"], 1e-6) | {"reward": 1e-4, "classify": 2e-5}
+"""By objective, for a built-in optimizer whose `lr` is not set."""
 
 
 @dataclass(kw_only=True)
@@ -184,6 +191,7 @@ class TrainingConfig:
     precision: Literal["auto", "fp32", "amp_bf16", "amp_fp16", "amp_fp8"] = "auto"
     compile: Auto | bool = "auto"
     packing: Auto | bool = "auto"
+    share_prefix: Auto | bool = "auto"
     fused_loss: Auto | bool = "auto"
     dist_timeout: Count = 600
 

@@ -34,7 +34,7 @@ _LIBRARIES = ("jinja2", "pyarrow", "tokenizers", "transformers")
 Records = Iterable[tuple[str, Any]]
 
 
-class _Bar(tqdm.tqdm):
+class Bar(tqdm.tqdm):
     # No thread, which a fork could catch holding a lock.
     monitor_interval = 0
 
@@ -42,7 +42,7 @@ class _Bar(tqdm.tqdm):
 def load_dataset(maker: SampleMaker, workers: int | None = None) -> Dataset:
     """For a section that names a `path` or an `hf_name`. By default on every core."""
     config, key = maker.config, maker.key
-    source = find_files(config.path, f"{key}.path") if config.path else hub_source(config, key)
+    source = _source_of(maker)
     if config.encoding and not (isinstance(source, list) and {*map(kind_of, source)} - {".parquet", ".xlsx"}):
         raise ConfigError(f"{key}.encoding: it is for text files that llmft reads itself, and here is none; remove it.")
     records = _records_of(source, maker) if isinstance(source, list) else source
@@ -54,8 +54,17 @@ def load_dataset(maker: SampleMaker, workers: int | None = None) -> Dataset:
     return dataset
 
 
+def records_of(maker: SampleMaker) -> Records:
+    return _records_of(source, maker) if isinstance(source := _source_of(maker), list) else source
+
+
+def _source_of(maker: SampleMaker) -> Any:
+    config, key = maker.config, maker.key
+    return find_files(config.path, f"{key}.path") if config.path else hub_source(config, key)
+
+
 def _records_of(files: list[Path], maker: SampleMaker) -> Records:
-    reading = Reading({*KEYS, *maker.keys.names, *map(plain_key, maker.config.columns.values())}, maker.config.encoding)
+    reading = Reading({*KEYS, "chosen", "rejected", *maker.keys.names, *map(plain_key, maker.config.columns.values())}, maker.config.encoding)
     for file in files:
         yield from read_records(file, reading)
 
@@ -150,7 +159,7 @@ def _tokenised(maker: SampleMaker, chunks: Iterator[list[bytes]], workers: int |
 def _with_progress(chunks: Iterator[list[bytes]], title: str) -> Iterator[list[bytes]]:
     """Where there is no terminal, only a long wait shows."""
     seconds = 0.1 if sys.stderr.isatty() else 30
-    with _Bar(desc=title, unit=" rows", leave=False, delay=seconds, mininterval=seconds) as bar:
+    with Bar(desc=title, unit=" rows", leave=False, delay=seconds, mininterval=seconds) as bar:
         for chunk in chunks:
             yield chunk
             bar.update(len(chunk))

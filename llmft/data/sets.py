@@ -126,6 +126,13 @@ def used_tokens(data: Data) -> np.ndarray | None:
     return np.unique(np.concatenate([np.empty(0, np.int64), *found]))
 
 
+def numbers_of(data: Data | None) -> np.ndarray | None:
+    """Of its examples. None with shards."""
+    if isinstance(data, Mixture) and data.has_shards:
+        return None
+    return np.concatenate([np.empty(0), *(part.entries["number"] for part in ([] if data is None else _known(data)))])
+
+
 def _known(data: Data) -> list[Dataset]:
     parts = [source.data for source in data.sources] if isinstance(data, Mixture) else [data]
     return [part for part in parts if isinstance(part, Dataset)]

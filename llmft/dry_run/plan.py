@@ -33,11 +33,11 @@ def plan_memory(config: Config, gpus: int, machine: Machine, speeds: Speeds | No
     """It takes every example to be of `max_seq_len`, and the GPUs to have bf16 and flash attention."""
     take_adapter_as_model(config := copy.copy(config))
     find_first_adapter(config)
-    blueprint = Blueprint(config)
+    blueprint = Blueprint(config, reads_data=False)
     machine = dataclasses.replace(machine, flops=speeds.usual_flops) if speeds else machine
     model = _empty_model(config, blueprint)
-    footprint = _footprint(config, model, gpus, machine)
-    share = math.ceil(config.global_train_batch_size / gpus) * footprint.longest
+    footprint = _footprint(config, blueprint, model, gpus, machine)
+    share = math.ceil(config.global_train_batch_size / gpus) * footprint.longest * max(1, len(blueprint.keys.answers))
     given = forecast(config, footprint, machine, share)
     ways = [] if given.fits else remedies(config, footprint, machine, share)
     if not given.fits and not ways:
@@ -92,7 +92,7 @@ def _empty_model(config: Config, blueprint: Blueprint) -> Any:
     )
 
 
-def _footprint(config: Config, model: Any, gpus: int, machine: Machine) -> Footprint:
+def _footprint(config: Config, blueprint: Blueprint, model: Any, gpus: int, machine: Machine) -> Footprint:
     assert config.max_seq_len is not None
     dtype = PRECISIONS.get(config.precision, torch.bfloat16)
     plan = build_fsdp_plan(
@@ -104,7 +104,10 @@ def _footprint(config: Config, model: Any, gpus: int, machine: Machine) -> Footp
     footprint = expected_footprint(
         config, model, plan, torch.device("cuda"), state_bytes(optimizer), config.max_seq_len
     )
-    return dataclasses.replace(footprint, flops=machine.flops)
+    where = {"world_size": gpus, "ranks_per_node": machine.ranks_per_node}
+    other = blueprint.teacher
+    teacher = other.footprint(dtype, footprint.device, config.max_seq_len, **where) if other else None
+    return dataclasses.replace(footprint, flops=machine.flops, teacher=teacher)
 
 
 def _with_an_adapter(config: Config, blueprint: Blueprint, gpus: int, machine: Machine, share: int) -> list[Forecast]:
@@ -115,7 +118,7 @@ def _with_an_adapter(config: Config, blueprint: Blueprint, gpus: int, machine: M
             settings: Any = {"peft_config": config.model.peft_config or _LORA, "quantization": quantization}
             changed = dataclasses.replace(config, model=dataclasses.replace(config.model, **settings))
             with contextlib.suppress(ConfigError):
-                footprint = _footprint(changed, _empty_model(changed, blueprint), gpus, machine)
+                footprint = _footprint(changed, blueprint, _empty_model(changed, blueprint), gpus, machine)
                 alone = forecast(changed, footprint, machine, share)
                 for way in [alone] if alone.fits else remedies(changed, footprint, machine, share)[:1]:
                     ways.append(dataclasses.replace(way, overrides=(*overrides, *way.overrides)))

@@ -5,7 +5,7 @@ import torch
 from llmft.config import Config
 from llmft.config.optimizer import FROZEN, GROUPS
 from llmft.config.units import Duration
-from llmft.data.sets import build_datasets, steps_of
+from llmft.data.sets import build_datasets
 from llmft.data.tokenize.loading import load_tokenizer
 from llmft.optim.groups import describe_groups
 from llmft.optim.optimizers import check_optimizer
@@ -28,8 +28,9 @@ class DryRun(Blueprint):
         take_adapter_as_model(config)
         find_first_adapter(config)
         super().__init__(config)
-        self.tokenizer = load_tokenizer(config)
+        self.tokenizer = load_tokenizer(config, kind=self.kind)
         self.datasets = build_datasets(config, lambda loader, key: self.read_dataset(loader, key, self.tokenizer))
+        self.steps = self.steps_of(self.datasets)
 
     def check_as_training_would(self) -> None:
         config = self.config
@@ -39,15 +40,16 @@ class DryRun(Blueprint):
         if config.fsdp_config.offload == "nvme":
             require_row_by_row(optimizer)
 
-        steps = {key: steps_of(config, dataset, key, self.architecture) for key, dataset in self.datasets.items()}
-        count, duration = steps["train_loader"].count, Duration.parse(config.max_duration)
+        self.require_one_vocabulary(self.tokenizer)
+
+        count, duration = self.steps["train_loader"].count, Duration.parse(config.max_duration)
         assert duration is not None
         build_schedule(config.scheduler, count(duration), count)
         require_warmup_to_end(config.scheduler, count(duration), count)
         if config.samples is not None:
             for dataset in self.datasets.values():
                 dataset.open()
-            Samples(config, self.kind, self.tokenizer, steps, RunFolder(config.save_folder))
+            Samples(config, self.kind, self.tokenizer, self.steps, RunFolder(config.save_folder))
 
         picks_weights = config.optimizer.arguments.keys() & {FROZEN, GROUPS}
         if config.model.peft_config is not None or config.fsdp_config.wrap != "auto" or picks_weights:

@@ -45,7 +45,7 @@ def as_json(dataset: Dataset, examples: list[Sample], kind: Kind, keys: Objectiv
         return rows[0] if len(rows) == 1 else {"sequences": rows}
 
     def shown(example: Sample) -> dict[str, Any]:
-        answers, number = list(map(of_answer, example.answers)), {keys.number: example.number} if keys.number else {}
+        answers, number = list(map(of_answer, example.answers)), keys.described(example.number, example.classes)
         return (dict(zip(keys.answers, answers, strict=False)) or answers[0]) | number
 
     return dataset.summary.counts() | {"kept": dataset.summary.kept, "examples": list(map(shown, examples))}

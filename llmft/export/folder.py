@@ -4,7 +4,6 @@ import contextlib
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from llmft.checkpoint.manifest import Entry, entry_of
 from llmft.runtime import say
@@ -28,6 +27,7 @@ class ExportFolder:
 
     def __init__(self, storage: Storage, run: Storage | None = None):
         self.storage, self._run = storage, run
+        self._published: set[str] = set()
 
     def __str__(self) -> str:
         return str(self.storage)
@@ -36,11 +36,10 @@ class ExportFolder:
         """Those by which a model or an adapter is loaded from it, whoever wrote them."""
         return set(filter(is_model_file, self.storage.names()))
 
-    def own_files(self) -> dict[str, Path]:
-        """On this machine. Without a record of what llmft wrote, all that are not hidden or set aside."""
-        present = (name for name in self.storage.files() if not re.search(r"(^|/)\.|\.kept\d*$", name))
-        record = self._record()
-        return {name: self.storage.fetch(name) for name in present if record is None or name in record}
+    def written_files(self) -> set[str] | None:
+        """Those that llmft wrote, if that is known."""
+        names = self._published or self._record()
+        return None if names is None else self.storage.files() & set(names)
 
     def is_complete(self) -> bool:
         """Whether no file that loading needs is missing or empty."""
@@ -61,8 +60,8 @@ class ExportFolder:
 
     def publish(self, mark: str) -> None:
         """Put the storage's draft in place of the earlier export."""
+        self._published = set(files := files_in(self.storage.draft()))
         if self._run is not None:
-            files = files_in(self.storage.draft())
             with ThreadPoolExecutor(_THREADS) as threads:
                 entries = dict(zip(files, threads.map(entry_of, files.values()), strict=True))
             self._make_way(entries)

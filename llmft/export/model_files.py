@@ -31,7 +31,7 @@ from llmft.storage.folders import copy_files, files_in
 
 GENERATION = "generation_config.json"
 # By name, since a model's folder may hold anything else: stale weights, data, a trainer's state.
-_CARRIED = (
+CARRIED = (
     MODEL_MARK,
     GENERATION,
     "*processor*.json",
@@ -100,7 +100,7 @@ class ModelFiles:
         """Whether the source's config describes the model."""
         name, architecture = source.pretrained_model_name_or_path, load_architecture(source)
         with loading_errors(SOURCE_KEY, name):
-            copy_files(files_like(_CARRIED, name, revision=source.revision), self.folder)
+            copy_files(files_like(CARRIED, name, revision=source.revision), self.folder)
             copy_files(_own_code(self.folder, source), self.folder)
             stored = {file: mapped_tensors(file) for file in weight_files(source, download=False) if source.pretrained}
         if stored:

@@ -15,7 +15,7 @@ from llmft.storage.folders import copy_files, files_in
 
 _SETTINGS, _SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
 _TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
-_FILES = (
+TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer.model*", "tokenization_*.py", "*.tiktoken", "tekken.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", _SETTINGS, _SPECIAL_TOKENS, *_TEMPLATES),
 )
@@ -39,7 +39,7 @@ def _from_own_files(tokenizer: Any, saved: Path, folder: Path, saved_at_first: P
     options = getattr(tokenizer, "loaded_with", {"trust_remote_code": False})
     first = AutoTokenizer.from_pretrained(tokenizer.name_or_path, **options)
     first.save_pretrained(saved_at_first)
-    patterns = (*_FILES, *(name.lower() for name in first.vocab_files_names.values()))
+    patterns = (*TOKENIZER_FILES, *(name.lower() for name in first.vocab_files_names.values()))
     copy_files(own := files_like(patterns, tokenizer.name_or_path, **options), folder)
     before, after = (
         {name: path.read_bytes() for name, path in files_in(each).items()} for each in (saved_at_first, saved)

@@ -17,6 +17,8 @@ from llmft.model.loading.architecture import length_limit
 from llmft.model.loading.quantized import DECODED_DTYPE, load_decoded, quantization_of, require_decodable
 from llmft.runtime import ConfigError, first_line, muted
 
+_SCORES = "the model gives scores and writes no answers; load it with transformers' text-classification pipeline."
+
 
 class ExportedModel:
     def __init__(self, folder: Path, base: str | None, trust_remote_code: bool):
@@ -70,12 +72,17 @@ class ExportedModel:
         return limit
 
     def _load_whole(self, folder: Path) -> tuple[Kind, Any]:
-        kind = usual_kind(AutoConfig.from_pretrained(folder, **self._options))
+        architecture = AutoConfig.from_pretrained(folder, **self._options)
+        if any(name.endswith("ForSequenceClassification") for name in architecture.architectures or ()):
+            raise ConfigError(_SCORES)
+        kind = usual_kind(architecture)
         return kind, self._load_weights(str(folder), kind)
 
     def _load_adapter(self, folder: Path, base: str | None) -> tuple[Kind, Any]:
         settings = json.loads((folder / ADAPTER_MARK).read_bytes())
         kind = {kind.peft_task: kind for kind in KINDS.values()}[settings.get("task_type")]
+        if kind.scores:
+            raise ConfigError(_SCORES)
         revision = None if base else settings.get("revision")
         model = self._load_weights(base or settings["base_model_name_or_path"], kind, revision)
         # The adapter brings the rows of any new tokens.

@@ -1,6 +1,6 @@
 """The head and the cross-entropy in one, a chunk of positions at a time, so that all logits never exist at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,50 +51,61 @@ def cross_entropy_and_gradient(
     return (normalizer - logits.gather(1, labels.unsqueeze(1))).squeeze(1), gradient.to(raw.dtype)
 
 
-class FusedCrossEntropy(torch.autograd.Function):
-    """The head and the summed cross-entropy in one. Gradients are taken on the way, to compute logits once."""
+@dataclass(frozen=True)
+class Chunks:
+    """How to go through the targets."""
+
+    transform: LogitTransform
+    kernel: CrossEntropyKernel
+    rows: int
+    own_ids: Any = None
+    """Those of a frozen head's rows that others train in place of."""
+
+    def sweep(
+        self, inputs: Sequence[Any], wanted: Sequence[bool], factors: Any = None
+    ) -> tuple[torch.Tensor, list[Any]]:
+        """Each target's loss, and the `wanted` gradients of their sum. `factors` weigh the targets in the head's."""
+        hidden, weight, bias, own_rows, labels = inputs
+        weight, d_own = weight.to(hidden.dtype), torch.zeros_like(own_rows, dtype=torch.float32) if wanted[3] else None
+        own_rows = None if own_rows is None else own_rows.to(hidden.dtype)
+        losses, ids = hidden.new_empty(len(hidden), dtype=torch.float32), self.own_ids
+        d_hidden = torch.empty_like(hidden) if wanted[0] else None
+        d_weight = torch.zeros_like(weight) if wanted[1] else None
+        d_bias = torch.zeros_like(bias, dtype=torch.float32) if wanted[2] else None
+        for start in range(0, len(hidden), self.rows):
+            states = hidden[rows := slice(start, start + self.rows)]
+            raw = nn.functional.linear(states, weight, bias)
+            if own_rows is not None:
+                raw[:, ids] = nn.functional.linear(states, own_rows, None if bias is None else bias[ids])
+            losses[rows], gradient = self.kernel(raw, labels[rows].clone(), self.transform)
+            del raw
+            if d_hidden is not None:
+                torch.mm(gradient, weight, out=d_hidden[rows])
+                if own_rows is not None:
+                    d_hidden[rows] += gradient[:, ids] @ (own_rows - weight[ids])
+            if factors is not None:
+                states = (states * factors[rows, None]).to(states.dtype)
+            if d_own is not None:
+                d_own += gradient[:, ids].T @ states
+            if d_weight is not None:
+                d_weight.addmm_(gradient.T, states)
+            if d_bias is not None:
+                d_bias += (gradient if factors is None else gradient * factors[rows, None]).sum(0, dtype=torch.float32)
+            del gradient
+        return losses, [d_hidden, d_weight, d_bias, d_own]
+
+
+class SummedLoss(torch.autograd.Function):
+    """The head and a summed loss in one. Gradients are taken on the way, to compute logits once.
+
+    Its inputs are the hidden states, the head's weight, bias and own rows, the labels, and the `Chunks`.
+    """
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        labels: torch.Tensor,
-        transform: LogitTransform,
-        kernel: CrossEntropyKernel,
-        rows_per_chunk: int,
-        own_rows: torch.Tensor | None = None,
-        own_ids: Any = None,
-    ) -> torch.Tensor:
-        """`own_rows` train in place of the rows `own_ids` of a frozen `weight`."""
-        _, weight_trains, bias_trains = ctx.needs_input_grad[:3]
-        ctx.weight_dtype, weight = weight.dtype, weight.to(hidden.dtype)
-        total = hidden.new_zeros((), dtype=torch.float32)
-        hidden_gradient = torch.empty_like(hidden)
-        weight_gradient = torch.zeros_like(weight) if weight_trains else None
-        bias_gradient = weight.new_zeros(len(weight), dtype=torch.float32) if bias_trains else None
-        own_gradient = None if own_rows is None else torch.zeros_like(own_rows, dtype=torch.float32)
-        own_rows = None if own_rows is None else own_rows.to(hidden.dtype)
-        for start in range(0, len(hidden), rows_per_chunk):
-            rows = slice(start, start + rows_per_chunk)
-            raw = nn.functional.linear(hidden[rows], weight, bias)
-            if own_rows is not None:
-                raw[:, own_ids] = nn.functional.linear(hidden[rows], own_rows, None if bias is None else bias[own_ids])
-            losses, gradient = kernel(raw, labels[rows].clone(), transform)
-            del raw
-            total += losses.sum()
-            torch.mm(gradient, weight, out=hidden_gradient[rows])
-            if own_rows is not None and own_gradient is not None:
-                hidden_gradient[rows] += gradient[:, own_ids] @ (own_rows - weight[own_ids])
-                own_gradient += gradient[:, own_ids].T @ hidden[rows]
-            if weight_gradient is not None:
-                weight_gradient.addmm_(gradient.T, hidden[rows])
-            if bias_gradient is not None:
-                bias_gradient += gradient.sum(0, dtype=torch.float32)
-            del gradient
-        ctx.gradients = [hidden_gradient, weight_gradient, bias_gradient, own_gradient]
-        return total
+    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
+        losses, ctx.gradients = inputs[-1].sweep(inputs[:-1], [True, *ctx.needs_input_grad[1:4]])
+        ctx.weight_dtype = inputs[1].dtype
+        return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, factor: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -107,4 +118,21 @@ class FusedCrossEntropy(torch.autograd.Function):
             # An fp32 master's gradient is widened and scaled in one pass.
             weight = weight.mul_(factor) if weight.dtype == ctx.weight_dtype else weight * factor
         bias, own = (None if gradient is None else gradient.mul_(factor) for gradient in (bias, own))
-        return hidden.mul_(factor), weight, bias, None, None, None, None, own, None
+        return hidden.mul_(factor), weight, bias, own, None, None
+
+
+class TokenLosses(torch.autograd.Function):
+    """The same with a loss for each target. Only a head that trains has its logits computed again in backward."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
+        losses, (d_hidden, *_) = inputs[-1].sweep(inputs[:-1], [True, False, False, False])
+        ctx.chunks = inputs[-1]
+        ctx.save_for_backward(d_hidden, *inputs[:-1])
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, factors: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (d_hidden, *inputs), wanted = ctx.saved_tensors, [False, *ctx.needs_input_grad[1:4]]
+        of_the_head = ctx.chunks.sweep(inputs, wanted, factors)[1][1:] if any(wanted) else [None] * 3
+        return (d_hidden * factors[:, None]).to(d_hidden.dtype), *of_the_head, None, None

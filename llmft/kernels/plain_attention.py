@@ -21,24 +21,30 @@ def plain_attention(
     softcap: float | None = None,
     sinks: torch.Tensor | None = None,
     dropout: float = 0.0,
+    query_lengths: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Takes `[1, heads, tokens, head size]` and returns `[1, tokens, heads, head size]`."""
+    """Takes `[1, heads, tokens, head size]` and returns `[1, tokens, heads, head size]`.
+
+    With `query_lengths`, only so many of each example's last tokens have queries.
+    """
 
     def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        length = query.shape[2]
+        count, length = query.shape[2], key.shape[2]
         if softcap is None and sinks is None:
-            mask = visible_keys(length, window, query.device) if window is not None and length > window else None
+            is_plain = count == length and (window is None or length <= window)
+            mask = None if is_plain else visible_keys(length, window, query.device)[-count:]
             attention = nn.functional.scaled_dot_product_attention
             return attention(query, key, value, mask, dropout, mask is None, scale=scale)
         scores = (query @ key.transpose(2, 3)).float() * scale
         scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
-        scores = scores.masked_fill(~visible_keys(length, window, query.device), -torch.inf)
+        scores = scores.masked_fill(~visible_keys(length, window, query.device)[-count:], -torch.inf)
         if sinks is not None:
-            scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(1, -1, length, 1)], dim=-1)
+            scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(1, -1, count, 1)], dim=-1)
         return nn.functional.dropout(scores.softmax(-1)[..., :length].to(value.dtype), dropout) @ value
 
     if (queries_per_key := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(queries_per_key, dim=1), value.repeat_interleave(queries_per_key, dim=1)
     lengths = example_lengths.tolist()
-    examples = zip(*(states.split(lengths, dim=2) for states in (query, key, value)), strict=True)
+    queries = query.split(lengths if query_lengths is None else query_lengths.tolist(), dim=2)
+    examples = zip(queries, key.split(lengths, dim=2), value.split(lengths, dim=2), strict=True)
     return torch.cat([attend(*example).transpose(1, 2) for example in examples], dim=1)

@@ -5,9 +5,15 @@ from transformers import PretrainedConfig
 from llmft.kinds.base import Kind
 from llmft.kinds.causal import CAUSAL
 from llmft.kinds.masked import MASKED
+from llmft.kinds.scorers import CAUSAL_SCORER, ENCODER_SCORER
 from llmft.kinds.seq2seq import SEQ2SEQ
 
-KINDS = {kind.name: kind for kind in (CAUSAL, SEQ2SEQ, MASKED)} | {"hf_t5": SEQ2SEQ}
+KINDS = {kind.name: kind for kind in (CAUSAL, SEQ2SEQ, MASKED, CAUSAL_SCORER, ENCODER_SCORER)} | {"hf_t5": SEQ2SEQ}
+
+
+def scoring_kind(architecture: PretrainedConfig) -> Kind:
+    is_encoder = MASKED.can_build(architecture) and not getattr(architecture, "is_decoder", False)
+    return ENCODER_SCORER if is_encoder else CAUSAL_SCORER
 
 
 def usual_kind(architecture: PretrainedConfig) -> Kind:

@@ -21,7 +21,7 @@ _HIDDEN, _SWAPPED = 0.8, 0.1
 
 class _Masked(Kind):
     name, words, auto_name = "hf_masked_lm", "masked", "AutoModelForMaskedLM"
-    pipeline_tag, hides_tokens = "fill-mask", True
+    pipeline_tag, hides_tokens, sees_ahead = "fill-mask", True, True
     known_classes = transformers.MODEL_FOR_MASKED_LM_MAPPING
 
     def can_build(self, architecture: transformers.PretrainedConfig) -> bool:

@@ -31,10 +31,11 @@ class Footprint:
     is_fp8: bool = False
     flops: float = H100_FLOPS
     """The slowest rank's."""
+    teacher: "Footprint | None" = None
 
     @property
     def weights(self) -> float:
-        return self.shapes.total.size() / self.plan.dims.shards
+        return self.shapes.total.size() / self.plan.dims.shards + (self.teacher.weights if self.teacher else 0)
 
     @property
     def gradients(self) -> float:
@@ -65,7 +66,9 @@ class Footprint:
         in_head = shapes.vocabulary * shapes.width * (4 + 2 * (shapes.head.frozen_bytes == 0))
         # Doubled, since it runs at about half the speed of the other products.
         attention = 2 * 6 * shapes.width * self.longest * (shapes.attention_heads > 0)
-        return max(shapes.block_count, 1) * (in_block + attention) + in_head
+        # A teacher has the output alone.
+        teaching = self.teacher.flops_a_token / 2 if self.teacher else 0
+        return max(shapes.block_count, 1) * (in_block + attention) + in_head + teaching
 
     def fullest(self, budget: Budget) -> Budget:
         """An example that is longer than the budget is a microbatch all the same."""
@@ -90,12 +93,16 @@ class Footprint:
         at_block = kept + held + again + self._block_work(budget) + self._reduction(shapes.block)
         at_end = self._reduction(shapes.root) if self.plan.strategy else held + 4 * shapes.embedding.trained
         at_end += self._gathered() * self.plan.keeps_gathered_weights
-        return max(self._gathered() + max(at_loss, at_block), at_end, self._update())
+        return max(self._gathered() + max(at_loss, at_block) + self._teaching(budget), at_end, self._update())
 
     def evaluation(self, budget: Budget) -> float:
         budget = self.fullest(budget)
         at_loss = self._casts(self.shapes.head) + self._loss(budget)
-        return self._gathered() + max(at_loss, self._block_activations(budget) + self._casts(self.shapes.block))
+        at_block = self._block_activations(budget) + self._casts(self.shapes.block)
+        return self._gathered() + max(at_loss, at_block) + self._teaching(budget)
+
+    def _teaching(self, budget: Budget) -> float:
+        return self.teacher.evaluation(budget) if self.teacher else 0
 
     @property
     def _size(self) -> int:

@@ -85,7 +85,7 @@ class Shapes:
             is_tied=not set(head.parameters()).isdisjoint(embedding.parameters()),
             block_count=len(blocks),
             width=width,
-            vocabulary=config.vocab_size,
+            vocabulary=1 if isinstance(head, nn.Identity) else config.vocab_size,
             attention_heads=getattr(config, "num_attention_heads", None) or 0,
             block_products=statistics.fmean(sum(map(math.prod, _layers(block, config))) for block in blocks or [model]),
             saved_values=saved,

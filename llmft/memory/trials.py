@@ -58,7 +58,8 @@ class Trials:
         answers = max(1, len(self._model.objective.answers))
         count, rest = divmod(max(tokens // answers, longest), longest)
         lengths = [longest] * count + ([rest] if rest > 1 and self._model.paths.layout is Layout.PACKED else [])
-        return self._model.collate([Sample.of_answers([[self._probe.example(each)]] * answers) for each in lengths])
+        samples = (Sample.of_answers([[self._probe.example(each)] for _ in range(answers)]) for each in lengths)
+        return self._model.collate(list(samples))
 
     def _run(self, kind: str, batch: Microbatch, exchange: Exchange) -> None:
         self._model.train(kind == TRAINING)

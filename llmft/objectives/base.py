@@ -1,8 +1,10 @@
 """`Objective`: what a run minimises. It knows nothing of packing, sharding or Composer."""
 
+import numpy as np
 import torch
 
 from llmft.batches.sample import Sample
+from llmft.data.shape.answers import ObjectiveKeys
 from llmft.model.forward.predictions import Predictions
 
 
@@ -15,6 +17,30 @@ class Objective:
     """The key of a row that holds a number, such as a label."""
     adds_up_over_tokens = False
     """If so, a sample's sequences need not share a microbatch."""
+    has_dropout = True
+    needs_reference = False
+    reference: str | None = None
+    """Another model than the one that the run starts from."""
+    teacher: str | None = None
+    teacher_quantization: str | None = None
+    score_names: tuple[str, ...] = ()
+    """With any, the model gives each sequence these scores in place of its tokens' logits."""
+    problem_type = "regression"
+    """What transformers shall take those for."""
+
+    def keys(self) -> ObjectiveKeys:
+        """What it takes from a row."""
+        return ObjectiveKeys(tuple(self.answers), self.number)
+
+    def check_numbers(self, training: np.ndarray, evaluation: np.ndarray) -> None:
+        """May refuse the data by its rows' numbers, if they are known before the run."""
+
+    def companions(self, step: list[Sample], longest: int) -> list[Sample]:
+        """None, or a sample for each of a step's, which the model and the reference read before that step."""
+        return []
+
+    def before_step(self, mean_log_ratio: float) -> None:
+        """Hears by how much the companions' log-probabilities exceed the reference's."""
 
     def weight(self, sample: Sample) -> float:
         """Its share in the step's denominator."""
@@ -23,10 +49,10 @@ class Objective:
     def terms(self, predictions: Predictions) -> dict[str, torch.Tensor]:
         """Each is summed over the whole step, divided by the step's weight, and logged under its name.
 
-        Training minimises `objective` if there is one, and else `loss`.
+        Training minimises `objective` if there is one, and else `loss`. A name such as `_count` is only for `derived`.
         """
         raise NotImplementedError
 
     def derived(self, means: dict[str, float]) -> dict[str, float]:
-        """More figures for an evaluation's record, from the means of its terms."""
+        """More figures for a step's or an evaluation's record, from the means of its terms."""
         return {}

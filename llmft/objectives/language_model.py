@@ -1,23 +1,27 @@
 """A model together with its objective, as Composer trains it: a class for each kind."""
 
-import functools
+import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torchmetrics import Metric
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from llmft.batches.grouping import extend_to, split_share, taken_apart
 from llmft.batches.microbatch import Layout, Microbatch
+from llmft.batches.prefixes import size_when_sharing
 from llmft.batches.sample import IGNORED, Sample, TokenSequence
-from llmft.kinds import CAUSAL, MASKED, SEQ2SEQ
+from llmft.kinds import CAUSAL, CAUSAL_SCORER, ENCODER_SCORER, MASKED, SEQ2SEQ
 from llmft.model.forward.fast_paths import FastPaths
 from llmft.model.forward.network import Network
 from llmft.model.forward.predictions import Predictions
+from llmft.model.lora.adapter import adapter_of
 from llmft.objectives.base import Objective
 from llmft.objectives.supervised import Supervised, cross_entropy
 from llmft.objectives.totals import Loss
+from llmft.parallel import ranks
 from llmft.runtime import ConfigError
 
 _FILLER = TokenSequence(np.zeros(2, np.int32), np.array([IGNORED, 3], np.int32))
@@ -31,6 +35,7 @@ class LanguageModel(Network):
         self.reads_every_position = self.overrides("forward", "loss")
         self._supervised = _ModelsOwn(self) if self.overrides("token_losses", "loss") else Supervised()
         self.objective: Objective = self._supervised
+        self.teacher: LanguageModel | None = None
 
     @classmethod
     def overrides(cls, *names: str) -> bool:
@@ -44,6 +49,17 @@ class LanguageModel(Network):
         if self.overrides("token_losses"):
             raise ConfigError(f"objective.name: {type(self).__name__}.token_losses would go unused; remove either.")
         self.objective = objective
+        self.train(self.training)
+
+    def learn_from(self, teacher: "LanguageModel") -> None:
+        # No submodule: it is sharded by itself, and never saved.
+        vars(self)["teacher"] = teacher
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if not self.objective.has_dropout or self.objective.needs_reference:
+            self.model.eval()
+        return self
 
     def use(self, paths: FastPaths, blocks: Sequence[torch.nn.Module]) -> None:
         if paths.layout is Layout.SINGLE and not self.objective.adds_up_over_tokens:
@@ -53,10 +69,20 @@ class LanguageModel(Network):
             )
         super().use(paths, blocks)
 
+    def groups(self, share: Sequence[Sample], max_tokens: int, max_examples: int | None) -> list[list[Sample]]:
+        """Every rank must call this. All get equally many microbatches, since each one gathers the weights."""
+        layout, size = self.paths.layout, size_when_sharing if self.paths.shares_prefixes else len
+        if self.objective.adds_up_over_tokens:
+            share = [part for example in share for part in taken_apart(example, layout, max_tokens, size)]
+        groups = split_share(share, layout, max_tokens, max_examples, size)
+        return extend_to(groups, ranks.largest(len(groups), within_step=True))
+
     def collate(self, samples: Sequence[Sample]) -> Microbatch:
         """With no samples it is a filler: a rank that has none left must still join each gather and reduction."""
         filler = Sample.of_answers([[_FILLER]] * max(1, len(self.objective.answers)))
-        batch = self.kind.collate(samples or [filler], self.paths.layout, self.paths.row_multiple)
+        batch = self.kind.collate(
+            samples or [filler], self.paths.layout, self.paths.row_multiple, self.paths.shares_prefixes
+        )
         batch["weight"] = sum(map(self.objective.weight, samples))
         return batch if samples else batch | {"num_examples": 0, "num_tokens": 0, "num_targets": 0}
 
@@ -64,7 +90,9 @@ class LanguageModel(Network):
         """The mean to minimise as `loss`, with the objective's `sums`, their `weight`, and `num_targets`."""
         if "labels" not in batch:
             return super().forward(batch)
-        return self.predict(batch, functools.partial(self._outputs, batch))
+        with torch.no_grad():
+            teachers = None if self.teacher is None else self.teacher.read(batch, lambda predictions: predictions)
+        return self.predict(batch, lambda own: self._outputs(batch, dataclasses.replace(own, teacher=teachers)))
 
     def loss(self, outputs: dict[str, Any], batch: Microbatch) -> torch.Tensor:
         return outputs["loss"]
@@ -74,7 +102,7 @@ class LanguageModel(Network):
         return self(batch) if outputs is None else outputs
 
     def get_metrics(self, is_train: bool) -> dict[str, Metric]:
-        return {} if is_train else {"Loss": Loss()}
+        return {} if is_train else {"Loss": Loss(self.objective.derived)}
 
     def update_metric(self, batch: Microbatch, outputs: dict[str, Any], metric: Metric) -> dict:
         metric.update(outputs)
@@ -122,3 +150,23 @@ class Seq2SeqLM(LanguageModel):
     """`input_ids` are the source and `labels` the target."""
 
     kind = SEQ2SEQ
+
+
+class CausalScorer(LanguageModel):
+    """A sequence's scores are read at its last token."""
+
+    kind = CAUSAL_SCORER
+
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None = None):
+        super().__init__(model, tokenizer)
+        # transformers finds that token by it.
+        adapter = adapter_of(model)
+        for config in (model.config, (adapter.merged_structure if adapter else model).config) if tokenizer else ():
+            config.pad_token_id = config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
+
+
+class EncoderScorer(LanguageModel):
+    kind = ENCODER_SCORER
+
+
+OWN_CLASSES = {model.kind: model for model in (CausalLM, Seq2SeqLM, MaskedLM, CausalScorer, EncoderScorer)}

@@ -30,7 +30,7 @@ class Supervised(Objective):
         return dict(zip(wanted, columns.T, strict=True))
 
     def derived(self, means: dict[str, float]) -> dict[str, float]:
-        return {"perplexity": torch.tensor(means["loss"]).exp().item()}
+        return {"perplexity": torch.tensor(means["loss"]).exp().item()} if "token_accuracy" in means else {}
 
     def _own_losses(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         if (losses := self.token_losses(logits, labels)).shape != labels.shape:

@@ -1,10 +1,12 @@
 """Exact means over a step or an evaluation: sums over all microbatches and ranks, divided once at the end."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torchmetrics import Metric
+
+Derived = Callable[[dict[str, float]], dict[str, float]]
 
 
 def totals_of(outputs: Mapping[str, Any]) -> torch.Tensor:
@@ -16,9 +18,10 @@ def totals_of(outputs: Mapping[str, Any]) -> torch.Tensor:
     return totals
 
 
-def means_of(totals: torch.Tensor, names: Sequence[str]) -> dict[str, float]:
+def means_of(totals: torch.Tensor, names: Sequence[str], derived: Derived) -> dict[str, float]:
     weight, targets, *sums = totals.tolist()
-    return {name: total / weight for name, total in zip(names, sums, strict=True)} | {"target_tokens": int(targets)}
+    means = {name: total / weight for name, total in zip(names, sums, strict=True)} | {"target_tokens": int(targets)}
+    return {name: mean for name, mean in (means | derived(means)).items() if not name.startswith("_")}
 
 
 class Loss(Metric):
@@ -27,13 +30,14 @@ class Loss(Metric):
     full_state_update = False
     totals: torch.Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, derived: Derived):
         super().__init__()
+        self._derived = derived
         self.add_state("totals", torch.zeros(()), dist_reduce_fx="sum")
 
     def update(self, outputs: Mapping[str, Any]) -> None:
         self.totals, self._names = self.totals + totals_of(outputs), list(outputs["sums"])
 
     def compute(self) -> torch.Tensor:
-        self.means = means_of(self.totals, self._names)
+        self.means = means_of(self.totals, self._names, self._derived)
         return torch.tensor(self.means["loss"], dtype=torch.float64)

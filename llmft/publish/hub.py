@@ -1,13 +1,33 @@
 """Uploads an export to the Hugging Face hub, in one commit."""
 
+import fnmatch
 import inspect
 from collections.abc import Mapping
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 
-from llmft.export.folder import is_model_file
-from llmft.runtime import ConfigError, RunError, compat, explained, say
+from llmft.export.folder import CARD, ExportFolder, is_model_file
+from llmft.export.model_files import CARRIED
+from llmft.export.tokenizer_files import TOKENIZER_FILES
+from llmft.runtime import ConfigError, RunError, compat, explained, listed, say
+
+_OF_A_MODEL = (*CARRIED, *TOKENIZER_FILES, CARD.lower(), "*.model", "*.spm", "modeling_*.py", "configuration_*.py")
+
+
+def uploadable(folder: ExportFolder) -> dict[str, Path]:
+    """What llmft wrote, or without a record of that, what has the name of a model's file."""
+    present = folder.storage.files()
+    if (names := folder.written_files()) is None:
+        names = {
+            name
+            for name in present
+            if is_model_file(name) or any(fnmatch.fnmatch(name.lower(), each) for each in _OF_A_MODEL)
+        }
+        names = {name for name in names if ".kept" not in name}
+    if others := sorted(name for name in present - names if not name.startswith(".")):
+        say(f"Not uploaded: {listed(others, 'and')}")
+    return {name: folder.storage.fetch(name) for name in names}
 
 
 class HubRepository:

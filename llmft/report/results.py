@@ -12,6 +12,7 @@ from llmft.report.page import render_page
 from llmft.report.run import read_runs
 from llmft.report.saving import save_page
 from llmft.run.records import Record, read_records
+from llmft.runtime import ConfigError
 from llmft.storage import open_storage
 
 
@@ -51,4 +52,6 @@ class Report:
 
 def compare(runs: "list[Result] | list[str] | list[Path]") -> Report:
     """One report on these results or `save_folder`s."""
+    if isinstance(runs, str | os.PathLike) or not runs:
+        raise ConfigError("compare: give a list of results or of save_folders, with at least one.")
     return Report(render_page(read_runs([open_storage(os.fspath(run)) for run in runs])))

@@ -46,6 +46,9 @@ def pin_commits(config: Config, earlier: Identity) -> dict[str, str]:
     wanted: dict[str, str | None] = {tokenizer.lender: None} if tokenizer.lender else {}
     wanted |= {tokenizer.name: tokenizer.kwargs.get("revision")} if tokenizer.name else {}
     wanted |= {model.pretrained_lora_id_or_path: None} if model.pretrained_lora_id_or_path else {}
+    wanted |= {
+        name: None for name in map(config.objective.arguments.get, ("reference", "teacher")) if type(name) is str
+    }
     wanted |= {model.pretrained_model_name_or_path: model.revision}
     record, config.commits = dict(earlier.get(COMMITS, {})), {}
     for name, revision in wanted.items():

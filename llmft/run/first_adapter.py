@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +79,16 @@ def find_first_adapter(config: Config) -> None:
 def first_weights(folder: Path) -> Tensors:
     """By `short_name`."""
     with explained(f"{FIRST_ADAPTER}: cannot read the adapter's weights in {folder}", _FIX):
-        return {short_name(name): tensor for name, tensor in mapped_tensors(_weights_file(folder)).items()}
+        stored = mapped_tensors(_weights_file(folder))
+    # peft stores an embedding's or a head's wrapper whole, once tokens have been added.
+    names = (name for name in stored if not re.search(r"\.(original_module|modules_to_save)\.|\.default$", name))
+    return {short_name(name).replace(".token_adapter.base_layer.", "."): stored[name] for name in names}
+
+
+def rows_in(folder: Path, layers: Iterable[str]) -> int:
+    """The most that the adapter brings of any of these layers' weights, or 0."""
+    weights, ends = first_weights(folder), ("weight", "base_layer.weight")
+    return max((len(weights.get(short_name(f"{layer}.{end}"), ())) for layer in layers for end in ends), default=0)
 
 
 def first_adapter_fingerprint(folder: Path) -> str:
@@ -128,6 +138,8 @@ def _settings_of(folder: Path) -> dict[str, Any]:
             f"and name that in {SOURCE_KEY}."
         )
     settings = {key: value for key, value in stored.items() if key in TYPES and value not in (None, defaults[key])}
+    # An adapter of a causal model may go on in one that scores.
+    settings.pop("task_type", None)
     # Stacked experts get an adapter only if they had one.
     settings = {"peft_type": "LORA", "target_parameters": []} | settings
     # peft writes sets, in any order.

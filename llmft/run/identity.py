@@ -60,6 +60,7 @@ _NEUTRAL = (
     "save_folder",
     "save_interval",
     "save_num_checkpoints_to_keep",
+    "share_prefix",
     "train_loader.num_workers",
     "variables",
 )

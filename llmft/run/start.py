@@ -1,6 +1,7 @@
 """Decides where a run starts: anew, from its own newest checkpoint, from `load_path`, or not at all."""
 
 import json
+import os
 import shlex
 from dataclasses import dataclass, field
 
@@ -42,6 +43,14 @@ class Start:
     @property
     def step(self) -> int:
         return 0 if self.state is None else self.state.step
+
+    @property
+    def first_weights(self) -> dict[str, str] | None:
+        """The checkpoint whose weights the run took at its first start, if any."""
+        if self.state is not None or self.weights is None:
+            return self.state.state.get("first_weights") if self.state else None
+        place = str(self.weights)
+        return {"place": place if "://" in place else os.path.abspath(place), "digest": self.weights.digest}
 
     def clock(self, steps: BaseSteps | None) -> Timestamp:
         clock = Timestamp() if self.state is None else Timestamp(**tree.join(self.state.state["clock"]))

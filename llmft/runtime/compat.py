@@ -74,10 +74,19 @@ def varlen_flash_attention(
     scale: float | None,
     window: int | None,
     dropout: float,
+    query_boundaries: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Causal attention within each example of `[tokens, heads, head size]` tensors."""
+    """Causal attention within each example of `[tokens, heads, head size]` tensors. Fewer queries are its last."""
     behind = -1 if window is None else window - 1
-    inputs = (query, key, value, boundaries, boundaries, longest, longest)
+    inputs = (
+        query,
+        key,
+        value,
+        boundaries if query_boundaries is None else query_boundaries,
+        boundaries,
+        longest,
+        longest,
+    )
     if not dropout:
         return varlen_attn(*inputs, scale=scale, window_size=(behind, 0))  # type: ignore[return-value]
     return _flash_attention_with_dropout(inputs, scale, behind, dropout)

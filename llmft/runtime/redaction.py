@@ -64,7 +64,9 @@ def hide(secrets: Iterable[str]) -> None:
 
 def redacted(value: Any) -> Any:
     """Text or plain values, less what looks like a secret and what is one in a config or the environment."""
-    secrets = {text for text in (*_known, *secrets_in(os.environ)) if len(text) >= SHORTEST_SECRET}
+    # The shell's working directory, and no password.
+    variables = {name: value for name, value in os.environ.items() if name != "PWD"}
+    secrets = {text for text in (*_known, *secrets_in(variables)) if len(text) >= SHORTEST_SECRET}
     return _without(value, sorted(secrets, key=len, reverse=True))
 
 

@@ -52,7 +52,8 @@ def apply_fsdp_plan(
         receive(model.parameters())
     else:
         _shard(model, blocks, plan, device, journal or Journal(), receive)
-        register_fsdp_forward_method(model, "generate")
+        for method in filter(lambda name: hasattr(model, name), ("generate", "read")):
+            register_fsdp_forward_method(model, method)
 
 
 def reshard(model: nn.Module) -> None:

@@ -122,6 +122,7 @@ class LocalStorage(Storage):
         return self._absolute / name
 
     def put(self, name: str, content: bytes) -> None:
+        self._absolute.mkdir(exist_ok=True)
         partial = self._absolute / f".{name}.llmft.partial"
         partial.write_bytes(content)
         _flush(partial)

@@ -1,46 +1,79 @@
 """What a config names, resolved without weights: the architecture, the model's class and the objective."""
 
 import copy
+import dataclasses
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
 from llmft.config import Config, LoaderConfig, ModelConfig
-from llmft.config.components import instantiate, resolve
-from llmft.config.schema import SUPERVISED
-from llmft.data.sets import Data, read_dataset
-from llmft.data.shape.answers import ObjectiveKeys
+from llmft.config.components import resolve
+from llmft.data.classes import settle_classes
+from llmft.data.sets import Data, numbers_of, read_dataset, steps_of
+from llmft.data.steps.dealing import BaseSteps
 from llmft.data.tokenize.loading import new_tokens
-from llmft.kinds import KINDS, usual_kind
+from llmft.kinds import KINDS, scoring_kind, usual_kind
 from llmft.model.build import prepare_model
 from llmft.model.loading.architecture import SOURCE_KEY, load_architecture, resolve_max_seq_len
 from llmft.model.loading.new_tokens import add_token_rows
 from llmft.model.loading.weights import empty_model
 from llmft.model.lora.adapter import adapter_of, train_token_rows
 from llmft.objectives.base import Objective
-from llmft.objectives.language_model import CausalLM, LanguageModel, MaskedLM, Seq2SeqLM
-from llmft.objectives.supervised import Supervised
-from llmft.runtime import ConfigError, listed, muted
+from llmft.objectives.choosing import build_objective
+from llmft.objectives.classify import Classify
+from llmft.objectives.language_model import OWN_CLASSES, LanguageModel
+from llmft.other_models.frozen import FrozenModel
+from llmft.runtime import ConfigError, listed, muted, say
 from llmft.training.freezing import freeze
-
-OBJECTIVES = {SUPERVISED: Supervised}
-OWN_CLASSES = {model.kind: model for model in (CausalLM, Seq2SeqLM, MaskedLM)}
 
 
 class Blueprint:
-    """It settles the config's `max_seq_len`."""
+    """It settles the config's `max_seq_len`, and a scoring model's head. Only if it `reads_data` are classes real."""
 
-    def __init__(self, config: Config):
+    def __init__(self, config: Config, reads_data: bool = True):
         self.config, self.architecture = config, load_architecture(config.model)
-        self.model_class = model_class(config.model, self.architecture)
+        self.objective = objective = build_objective(config.objective)
+        self.model_class = model_class(config.model, self.architecture, bool(objective.score_names))
         self.kind = self.model_class.kind
         config.max_seq_len = resolve_max_seq_len(self.architecture, config.max_seq_len, self.kind)
-        found = resolve(config.objective.name, "objective.name", OBJECTIVES, Objective)
-        self.objective: Objective = instantiate(found, "objective", config.objective.arguments)
-        self.keys = ObjectiveKeys(tuple(self.objective.answers), self.objective.number)
-        if self.keys.answers and self.kind.hides_tokens:
+        if isinstance(objective, Classify) and reads_data:
+            objective.use(settle_classes(objective.keys(), config.train_loader.dataset))
+        self.keys = objective.keys()
+        if self.kind.scores:
+            config.model = _with_its_head(config.model, objective)
+            self.architecture = load_architecture(config.model)
+        compares = self.keys.answers or objective.needs_reference or objective.teacher
+        if compares and self.kind.hides_tokens:
             raise ConfigError("objective.name: it needs answers, and a masked model writes none; name another model.")
+        if objective.teacher and config.share_prefix is True:
+            raise ConfigError("share_prefix: a teacher reads whole sequences; set it to auto.")
+        self.reference = self.teacher = None
+        if objective.needs_reference and objective.reference is not None and not self._starts_as(objective.reference):
+            self.reference = FrozenModel(config, "objective.reference", objective.reference, self.kind)
+        if objective.teacher is not None:
+            teacher = objective.teacher, self.kind, objective.teacher_quantization
+            self.teacher = FrozenModel(config, "objective.teacher", *teacher)
+        if (config.model.peft_config or {}).get("lora_dropout") and (
+            objective.needs_reference or not objective.has_dropout
+        ):
+            say(f"model.peft_config.lora_dropout has no effect, since {config.objective.name} trains without dropout.")
+
+    def steps_of(self, datasets: Mapping[str, Data]) -> dict[str, BaseSteps]:
+        training, evaluation = (numbers_of(datasets.get(key)) for key in ("train_loader", "eval_loader"))
+        if training is not None:
+            self.objective.check_numbers(training, training if evaluation is None else evaluation)
+        steps = {key: steps_of(self.config, data, key, self.architecture) for key, data in datasets.items()}
+        longest = (self.config.max_seq_len or 0) * (2 if self.kind.has_encoder else 1)
+        for each in steps.values() if type(self.objective).companions is not Objective.companions else ():
+            each.companions = functools.partial(self.objective.companions, longest=longest)
+        return steps
+
+    def require_one_vocabulary(self, tokenizer: Any) -> None:
+        for other in filter(None, [self.reference, self.teacher]):
+            other.require_vocabulary(tokenizer, self.architecture.get_text_config().vocab_size)
 
     def read_dataset(self, loader: LoaderConfig, key: str, tokenizer: Any) -> Data:
         return read_dataset(self.config, loader, key, tokenizer, self.architecture, self.kind, self.keys)
@@ -56,12 +89,32 @@ class Blueprint:
         freeze(model, self.config.optimizer, dtype)
         return model
 
+    def _starts_as(self, name: str) -> bool:
+        model = self.config.model
+        changes = model.pretrained_lora_id_or_path, model.quantization, model.config_overrides, self.config.load_path
+        return name == model.pretrained_model_name_or_path and model.pretrained and not any(changes)
 
-def model_class(config: ModelConfig, architecture: Any) -> type[LanguageModel]:
-    name = usual_kind(architecture).name if config.name == "auto" else config.name
+
+def _with_its_head(config: ModelConfig, objective: Objective) -> ModelConfig:
+    names = {str(number): name for number, name in enumerate(objective.score_names)}
+    own: dict[str, Any] = {"id2label": names, "label2id": {name: int(number) for number, name in names.items()}}
+    own |= {} if objective.problem_type == "auto" else {"problem_type": objective.problem_type}
+    for key in (key for key in config.config_overrides if key == "num_labels" or key in own):
+        if config.config_overrides[key] != own.get(key):
+            raise ConfigError(
+                f"model.config_overrides.{key}: the objective decides it; remove it, or set objective.labels."
+            )
+    return dataclasses.replace(config, config_overrides=config.config_overrides | own)
+
+
+def model_class(config: ModelConfig, architecture: Any, scores: bool = False) -> type[LanguageModel]:
+    name = (scoring_kind if scores else usual_kind)(architecture).name if config.name == "auto" else config.name
     chosen = resolve(name, "model.name", {name: OWN_CLASSES[kind] for name, kind in KINDS.items()}, LanguageModel)
+    if chosen.kind.scores != scores:
+        needed = "scores" if scores else "logits"
+        raise ConfigError(f"model.name: the objective needs {needed}, which {name} does not give; set it to auto.")
     if not chosen.kind.can_build(architecture):
-        possible = [kind.name for kind in OWN_CLASSES if kind.can_build(architecture)]
+        possible = [kind.name for kind in OWN_CLASSES if kind.can_build(architecture) and kind.scores == scores]
         raise ConfigError(
             f"{SOURCE_KEY if config.name == 'auto' else 'model.name'}: {config.pretrained_model_name_or_path} is of "
             f"type {architecture.model_type}, no {chosen.kind.words} language model; "

@@ -5,26 +5,23 @@ To Composer a batch is a rank's list of examples, and the microbatch size is a n
 
 from composer import DataSpec
 
-from llmft.batches.grouping import extend_to, split_share, taken_apart
 from llmft.batches.microbatch import Microbatch
 from llmft.batches.sample import Sample
 from llmft.data.steps.dealing import StepLoader
 from llmft.objectives.language_model import LanguageModel
-from llmft.parallel import ranks
 
 
 def build_data_spec(loader: StepLoader, model: LanguageModel, max_examples: int | None) -> DataSpec:
     """Pass `accumulate_train_batch_on_tokens=True` to the Trainer that gets this."""
 
     def split(share: list[Sample], budget: float) -> list[Microbatch]:
-        """All ranks get equally many microbatches, since each one gathers the weights."""
-        layout, max_tokens = model.paths.layout, int(budget)
-        if model.objective.adds_up_over_tokens:
-            share = [part for example in share for part in taken_apart(example, layout, max_tokens)]
-        groups = split_share(share, layout, max_tokens, max_examples)
-        groups = extend_to(groups, ranks.largest(len(groups), within_step=True))
+        groups, step = model.groups(share, int(budget), max_examples), Microbatch()
+        if answers := range(len(model.objective.answers)):
+            own = [sum(each.num_targets for sample in share for each in sample.answers[answer]) for answer in answers]
+            count, *targets = loader.dims.over_the_step([len(share), *own])
+            step["mean_lengths"] = [total / count if count else 1 for total in targets]
         return [
-            model.collate(group) | {"is_first": number == 1, "is_last": number == len(groups)}
+            model.collate(group) | step | {"is_first": number == 1, "is_last": number == len(groups)}
             for number, group in enumerate(groups, 1)
         ]
 

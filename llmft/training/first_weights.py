@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from llmft.export.adapter import peft_name
-from llmft.model.lora.adapter import NAME
+from llmft.model.lora.adapter import adapter_of
 from llmft.model.lora.token_rows import ROWS, has_trained_rows
 from llmft.run.first_adapter import first_weights, short_name
 from llmft.run.identity import FIRST_ADAPTER
@@ -16,13 +16,19 @@ from llmft.runtime import ConfigError, listed, say
 @torch.no_grad()
 def load_first_weights(model: Any, folder: Path, allow_unused: bool) -> None:
     """On rank 0, before sharding. A layer that the adapter did not have starts without effect."""
-    given = {name: tensor for name, tensor in first_weights(folder).items() if not name.endswith(f".{NAME}")}
+    given, adapter, vocabulary = first_weights(folder), adapter_of(model), model.config.get_text_config().vocab_size
+    assert adapter is not None
     for name, weight in model.named_parameters(remove_duplicate=False):
         if (tensor := given.pop(short_name(peft_name(name)), None)) is None:
             continue
-        # The rows that the adapter names come first.
+        # The rows that the adapter names come first, and so do the tokens that it knew.
         place = weight[: len(tensor)] if name.endswith(ROWS) else weight
-        if not weight.requires_grad:
+        place = place[
+            tuple(
+                slice(size if own == vocabulary else None) for own, size in zip(place.shape, tensor.shape, strict=False)
+            )
+        ]
+        if not weight.requires_grad and name not in adapter.frozen_names:
             _take_whole_matrix(model.get_submodule(name.rpartition(".")[0]), name, weight, tensor)
         elif place.shape == tensor.shape:
             place.copy_(tensor)
@@ -47,7 +53,7 @@ def _take_whole_matrix(layer: Any, name: str, weight: torch.Tensor, tensor: torc
     if tensor.shape[1:] == weight.shape[1:]:
         narrowest = min(weight.dtype, tensor.dtype, key=lambda dtype: dtype.itemsize)
         is_same = (weight[:rows].to(narrowest) == tensor[:rows].to(narrowest)).reshape(rows, -1).all(1)
-        if has_trained_rows(layer):
+        if has_trained_rows(layer) and weight.ndim == 2:
             is_stored = layer.trained_ids < rows
             layer.trained_rows[is_stored] = tensor[layer.trained_ids[is_stored]].float()
             is_same[layer.trained_ids[is_stored]] = True

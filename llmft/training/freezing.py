@@ -19,7 +19,7 @@ def freeze(model: Any, optimizer: Component, dtype: torch.dtype, start: Checkpoi
     for weight in frozen:
         weight.requires_grad_(False)
     if (adapter := adapter_of(model)) is not None:
-        adapter.frozen_names = frozenset(named)
+        adapter.frozen_names |= frozenset(named)
         return
     matrices = {name: weight for name, weight in model.named_parameters() if weight in frozen and weight.ndim > 1}
     if start is not None:

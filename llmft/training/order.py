@@ -3,6 +3,7 @@
 from composer import Algorithm, Callback
 
 from llmft.training.algorithms.auto_microbatching import AutoMicrobatching
+from llmft.training.algorithms.companion_pass import CompanionPass
 from llmft.training.algorithms.learning_rate import LearningRate
 from llmft.training.algorithms.loss_scaling import LossScaling
 from llmft.training.algorithms.step_seed import StepSeed
@@ -23,6 +24,7 @@ _ORDER = [
     LossScaling,
     # So it is the first to hear that a step's microbatches are over, and that a rank has run out of memory.
     AutoMicrobatching,
+    CompanionPass,
     Progress,
     Callback,
     Best,

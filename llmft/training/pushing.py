@@ -5,7 +5,7 @@ import sys
 
 from llmft.config import Config
 from llmft.parallel import ranks
-from llmft.publish.hub import HubRepository
+from llmft.publish.hub import HubRepository, uploadable
 from llmft.run.folder import RunFolder
 from llmft.runtime import RunError
 from llmft.storage.folders import storage_errors
@@ -29,6 +29,6 @@ class Push:
             try:
                 if self._repository is not None:
                     with storage_errors(RunError, f"cannot read {self._folder.export}", f"then run `{self._retry}`"):
-                        self._repository.push(self._folder.export.own_files(), self._retry)
+                        self._repository.push(uploadable(self._folder.export), self._retry)
             except RunError as error:
                 print(f"warning: the run is finished and kept, but {error}", file=sys.stderr)

@@ -11,11 +11,12 @@ from composer.loggers import LoggerDestination
 from composer.utils import ParallelismConfig, dist
 from transformers import PreTrainedTokenizerBase
 
+from llmft.batches.prefixes import share_saved
 from llmft.checkpoint.training_state import load_weights
 from llmft.config import Config, LoaderConfig
 from llmft.config.schema import SUPERVISED
 from llmft.config.units import Duration
-from llmft.data.sets import Data, build_datasets, masking_of, steps_of
+from llmft.data.sets import Data, build_datasets, masking_of
 from llmft.data.steps.dealing import BaseSteps, StepLoader
 from llmft.data.tokenize.loading import (
     load_tokenizer,
@@ -29,7 +30,7 @@ from llmft.memory.forecast import expected_footprint, keeps_attention_scores
 from llmft.model.checks.choose import choose_fast_paths
 from llmft.model.checks.probe import Probe
 from llmft.model.forward.fast_paths import FastPaths
-from llmft.objectives.language_model import LanguageModel
+from llmft.objectives.language_model import OWN_CLASSES, LanguageModel
 from llmft.optim.groups import describe_groups, require_groups, weight_groups
 from llmft.optim.optimizers import build_optimizer, check_optimizer, state_bytes
 from llmft.optim.schedules import build_schedule, require_warmup_to_end
@@ -47,14 +48,16 @@ from llmft.sharding.plan import FSDPPlan, build_fsdp_plan
 from llmft.sharding.prefetch import prefetch_in_running_order
 from llmft.training import extensions
 from llmft.training.algorithms.auto_microbatching import AutoMicrobatching
+from llmft.training.algorithms.companion_pass import CompanionPass
 from llmft.training.algorithms.learning_rate import LearningRate
 from llmft.training.algorithms.loss_scaling import LossScaling
 from llmft.training.algorithms.step_seed import StepSeed
-from llmft.training.blueprint import OWN_CLASSES, Blueprint
+from llmft.training.blueprint import Blueprint
 from llmft.training.callbacks.intervals import EvaluationSchedule, Interval
 from llmft.training.callbacks.metrics import MetricsRecorder
 from llmft.training.callbacks.progress import Progress
 from llmft.training.callbacks.samples import Samples
+from llmft.training.comparing import OtherModels
 from llmft.training.data_spec import build_data_spec
 from llmft.training.freezing import freeze
 from llmft.training.loggers.relay import Relay, saved_run_ids
@@ -65,6 +68,8 @@ from llmft.training.pushing import Push
 from llmft.training.starting_model import starting_model
 from llmft.training.trainer import Trainer
 from llmft.training.when_to_compile import repays_compiling
+
+_EXAMPLES_LOOKED_AT = 32
 
 
 class Recipe:
@@ -128,10 +133,7 @@ class Recipe:
     @functools.cached_property
     def steps(self) -> dict[str, BaseSteps]:
         """Those of `train_loader`, and of `eval_loader` if there is anything to evaluate on."""
-        return {
-            key: steps_of(self.config, dataset, key, self.architecture)
-            for key, dataset in build_datasets(self.config, self.build_dataset).items()
-        }
+        return self.blueprint.steps_of(build_datasets(self.config, self.build_dataset))
 
     @property
     def train_steps(self) -> BaseSteps:
@@ -157,11 +159,13 @@ class Recipe:
             inputs = self.config, self.kind, self.tokenizer, self.steps, self.folder
             samples = Samples(*inputs) if self.config.samples else None
 
+        others, first_weights = self._others, self._others.start_for_the_model.weights
+        others.before_the_model()
         host_memory = host_memory_a_rank()
         model = self._build_model(maps_matrices=True) if self._maps_matrices else self.build_model()
         if self.config.objective.name != SUPERVISED:
             model.train_for(self.blueprint.objective)
-        freeze(model.model, self.config.optimizer, self.hardware.compute_dtype, start.weights)
+        freeze(model.model, self.config.optimizer, self.hardware.compute_dtype, first_weights)
         self._outputs = Outputs(self.config, self.folder, start, self.architecture, model, self.steps, samples)
         plan = self.build_fsdp_plan(model)
         setup = {
@@ -177,13 +181,15 @@ class Recipe:
             train_in_float8(plan.blocks_of(model.model), self.hardware.device)
         self._footprint = self._expected_footprint(model, plan)
         require_room(self.config, self._footprint, host_memory)
-        is_overwritten = start.weights is not None and self.config.model.peft_config is None
+        is_overwritten = first_weights is not None and self.config.model.peft_config is None
         apply_fsdp_plan(model, plan, self.hardware.device, journal := Journal(), self._maps_matrices, is_overwritten)
-        if start.weights is not None:
-            load_weights(start.weights, model)
+        if first_weights is not None:
+            load_weights(first_weights, model)
+        others.load_teacher(journal)
         self.fast_paths = self.build_fast_paths(model, plan)
         model.use(self.fast_paths, plan.blocks_of(model.model))
         say(f"Fast paths: {self.fast_paths.description}")
+        others.add_teacher(model, self.train_steps.usual_lengths(plan.dims.data_ranks))
         if plan.dims.shards > 1 and plan.offload == "none":
             prefetch_in_running_order(model, plan.blocks_of(model.model))
 
@@ -192,6 +198,8 @@ class Recipe:
             step_on_device(optimizer, self.hardware.device, required=plan.offload == "nvme")
         self.microbatching = self._microbatching(model, optimizer, journal)
         algorithms += [StepSeed(self.config.seed), LearningRate(schedule), self.microbatching]
+        if self.train_steps.companions is not None:
+            algorithms.append(CompanionPass(plan.dims, others.passes(model, self.microbatching)))
         scaling = LossScaling() if plan.compute_dtype == torch.float16 else None
         progress = Progress(self.total_steps)
         recorder = MetricsRecorder([self.folder.add_record, progress.show, self._relay.add_record])
@@ -220,10 +228,11 @@ class Recipe:
         )
         # Only now, when nothing is left to refuse.
         self._outputs.start({"total_steps": self.total_steps, **setup, "fast_paths": self.fast_paths.description})
+        others.before_training(trainer, model, plan.dims, self.microbatching)
         return trainer
 
     def build_tokenizer(self) -> PreTrainedTokenizerBase | None:
-        return load_tokenizer(self.config, self._earlier.get("tokenizer"))
+        return load_tokenizer(self.config, self._earlier.get("tokenizer"), self.kind)
 
     def build_dataset(self, loader: LoaderConfig, key: str) -> Data:
         """`key` is `train_loader` or `eval_loader`. Every rank must return the same examples."""
@@ -253,7 +262,8 @@ class Recipe:
             longest=self._footprint.longest,
             usual_lengths=usual_lengths,
             max_tokens=max_tokens,
-            packing=self.config.packing,
+            packing=self._others.packing,
+            share_prefix=self.config.share_prefix if self._has_prefixes_to_share() else None,
             fused_loss=self.config.fused_loss,
             compile=self.config.compile,
             repays_compiling=repays_compiling(self.config, self._footprint, self.total_steps, sum(usual_lengths)),
@@ -291,9 +301,25 @@ class Recipe:
             self._outputs.end_without_training(trainer)
 
     def _build_model(self, maps_matrices: bool) -> LanguageModel:
-        inputs = self.blueprint, self.hardware, self.tokenizer, self.train_steps.dataset, self.start
+        inputs = (
+            self.blueprint,
+            self.hardware,
+            self.tokenizer,
+            self.train_steps.dataset,
+            self._others.start_for_the_model,
+        )
         model = starting_model(*inputs, maps_matrices)
         return self.blueprint.model_class(model, self.tokenizer)
+
+    @functools.cached_property
+    def _others(self) -> OtherModels:
+        inputs = self.blueprint, self.hardware, self.tokenizer, self.folder, self.start, self.steps
+        return OtherModels(*inputs, self.total_steps)
+
+    def _has_prefixes_to_share(self) -> bool:
+        """Below a twentieth of the tokens, gathering the keys costs what it saves."""
+        saved = 0 if self.blueprint.teacher else share_saved(self.train_steps.first(_EXAMPLES_LOOKED_AT))
+        return self.config.share_prefix is True or saved >= 0.05
 
     @property
     def _maps_matrices(self) -> bool:
@@ -314,7 +340,8 @@ class Recipe:
         state = state_bytes(check_optimizer(self.config.optimizer)) if is_ours else 0
         longest = max(steps.longest for steps in self.steps.values())
         footprint = expected_footprint(self.config, model.model, plan, self.hardware.device, state, longest)
-        return dataclasses.replace(footprint, flops=min(ranks.gather(usual_flops(self.hardware.device))))
+        flops = min(ranks.gather(usual_flops(self.hardware.device)))
+        return dataclasses.replace(footprint, flops=flops, teacher=self._others.teachers_footprint())
 
     def _microbatching(
         self, model: LanguageModel, optimizer: torch.optim.Optimizer, journal: Journal
@@ -333,7 +360,13 @@ class Recipe:
     def _data_spec(self, key: str, model: LanguageModel, next_step: int = 0) -> composer.DataSpec:
         masking = masking_of(self.config, key, self.tokenizer, self.kind)
         size = self.config.device_train_microbatch_size
-        loader = StepLoader(self.steps[key], self._footprint.plan.dims, next_step, masking)
+        loader = StepLoader(
+            self.steps[key],
+            self._footprint.plan.dims,
+            next_step,
+            masking,
+            self._others.with_reference,
+        )
         return build_data_spec(loader, model, None if size == "auto" else size)
 
     def _evaluator(self, model: LanguageModel) -> composer.Evaluator | None:

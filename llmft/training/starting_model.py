@@ -1,5 +1,7 @@
 """The transformers model as a job starts it: with new tokens, rows that train, and an earlier adapter's weights."""
 
+import copy
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -9,8 +11,11 @@ from llmft.data.tokenize.loading import new_tokens
 from llmft.export.base_model import stored_new_tokens, stored_weights
 from llmft.hardware.precision import Hardware
 from llmft.model.build import build_model
+from llmft.model.loading.weights import empty_model
 from llmft.parallel import ranks
+from llmft.run.first_adapter import rows_in
 from llmft.run.start import Start
+from llmft.runtime import muted
 from llmft.training.blueprint import Blueprint
 from llmft.training.first_weights import load_first_weights
 from llmft.training.unlearned_tokens import train_unlearned_tokens
@@ -22,10 +27,26 @@ def starting_model(
     """Every rank must call this."""
     config, resumed = blueprint.config, start.state
     tokens = stored_new_tokens(resumed) if resumed and "base" in resumed.state else new_tokens(tokenizer)
+    if config.first_adapter is not None and resumed is None:
+        with ranks.together():
+            tokens = {token: [] for token in _spare_rows(blueprint, config.first_adapter)} | dict(tokens)
     source = config.model, blueprint.architecture, blueprint.kind, config.seed, tokens
-    model = build_model(*source, hardware.compute_dtype, hardware.device, stored_weights(start.weights), maps_matrices)
+    model = build_model(
+        *source, hardware.compute_dtype, hardware.device, stored_weights(resumed or start.weights), maps_matrices
+    )
     train_unlearned_tokens(model, blueprint.kind, data, tokenizer, start)
     with ranks.together():
         if config.first_adapter is not None and start.weights is None and ranks.rank() == 0:
             load_first_weights(model, config.first_adapter, config.model.allow_unused_weights)
     return model
+
+
+def _spare_rows(blueprint: Blueprint, adapter: Path) -> range:
+    """Those by which the adapter's model had been grown, perhaps beyond its tokenizer."""
+    with muted("transformers"):
+        model = empty_model(
+            copy.deepcopy(blueprint.architecture), blueprint.kind, blueprint.config.model.trust_remote_code
+        )
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    names = [name for name, layer in model.named_modules() if layer in layers]
+    return range(blueprint.architecture.get_text_config().vocab_size, rows_in(adapter, names))

@@ -21,7 +21,7 @@ def train_unlearned_tokens(model: Any, kind: Kind, data: Data, tokenizer: Any, s
     layers, found = frozen_token_layers(model, adapter.was_tied), []
     if layers and ranks.rank() == 0 and kind is CAUSAL:
         found = untrained_tokens(layers, used_tokens(data), tokenizer.added_tokens_decoder if tokenizer else ())
-    stored = stored_row_tokens(start.weights)
+    stored = stored_row_tokens(start.state or start.weights)
     named = {token for ids in dict(adapter.config.trainable_token_indices or {}).values() for token in ids}  # type: ignore[arg-type]
     found = sorted({*ranks.from_rank_zero(found), *adapter.new_tokens}) if layers else []
     new = [token for token in found if token not in stored and (token not in named or token in adapter.new_tokens)]
@@ -35,7 +35,7 @@ def train_unlearned_tokens(model: Any, kind: Kind, data: Data, tokenizer: Any, s
     elif new:
         say(f"LoRA: the base has never learned {names}, so their rows are trained too.")
     train_token_rows(model, stored + new * (start.state is None))
-    if start.weights is None or adapter.row_token_ids == stored:
+    if start.weights is None or adapter.row_token_ids == stored_row_tokens(start.weights):
         return
     # `load_weights` passes over rows of other tokens than the checkpoint's.
     for name, rows in model.named_parameters():

@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 
 from llmft import ConfigError, load_config
 from llmft.config.dump import dump_config
+from llmft.runtime import redacted
 from llmft.runtime.lifetime import exit_for
 from tests.support.jobs import command, job_config, train
 from tests.support.resuming import train_until
@@ -80,6 +81,12 @@ def test_settings_from_the_environment_are_written_as_references_and_compared_by
     assert "SEED" not in (job.folder / "report.html").read_text()
     with pytest.raises(ConfigError, match=rf"{job.folder}.* seed \(was 3, is 4\)"):
         train(config, variables=variables | {"SEED": 4})
+
+
+def test_the_working_directory_is_no_password(monkeypatch):
+    monkeypatch.setenv("PWD", "/home/project")
+
+    assert redacted("/home/project/rows.jsonl") == "/home/project/rows.jsonl"
 
 
 def test_a_dump_with_references_loads_to_the_same_config(monkeypatch):

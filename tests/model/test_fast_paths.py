@@ -10,7 +10,6 @@ import transformers
 
 from llmft import CausalLM, ConfigError
 from llmft.batches.microbatch import Layout
-from llmft.kernels import cross_entropy
 from llmft.kernels.cross_entropy import LogitTransform
 from llmft.model.checks import choose as choose_module
 from llmft.model.checks import compiler
@@ -261,27 +260,28 @@ def test_the_final_norm_is_compiled_and_checked_like_a_block(family, norm, monke
 
 @pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(0.5, 2.0)])
 @pytest.mark.parametrize("rows_per_chunk", [4, 100])
-def test_both_chunked_losses_equal_plain_cross_entropy(transform, rows_per_chunk, monkeypatch):
+def test_all_chunked_losses_equal_plain_cross_entropy(transform, rows_per_chunk, monkeypatch):
     torch.manual_seed(0)
     inputs = hidden, weight, bias = [torch.randn(*shape, requires_grad=True) for shape in ((11, 8), (20, 8), (20,))]
     labels = torch.randint(20, (11,))
     logits = (hidden @ weight.T + bias) * transform.scale
-    expected = torch.nn.functional.cross_entropy(
-        logits if transform.cap is None else 2 * torch.tanh(logits / 2), labels, reduction="sum"
+    losses = torch.nn.functional.cross_entropy(
+        logits if transform.cap is None else 2 * torch.tanh(logits / 2), labels, reduction="none"
     )
-    fused = cross_entropy.FusedCrossEntropy.apply(
-        *inputs, labels, transform, cross_entropy.cross_entropy_and_gradient, rows_per_chunk
-    )
-    monkeypatch.setattr(Predictions, "_rows_per_chunk", lambda self: 4 * rows_per_chunk)
-    head = types.SimpleNamespace(weight=weight, bias=bias)
-    recomputed = (
-        -Predictions(labels, None, hidden, head, FastPaths(logit_transform=transform), {}).token_logprobs().sum()
-    )
-    expected_gradients = torch.autograd.grad(0.3 * expected, inputs)
+    monkeypatch.setattr(Predictions, "_rows_per_chunk", lambda self: rows_per_chunk)
+    head, factors = types.SimpleNamespace(weight=weight, bias=bias), torch.randn(11)
+    ours = Predictions(labels, None, hidden, head, FastPaths(logit_transform=transform), {})
+    plain = functools.partial(torch.nn.functional.cross_entropy, reduction="none")
 
-    for total in (fused, recomputed):
+    for total, expected in [
+        (0.3 * ours.cross_entropy(), 0.3 * losses.sum()),
+        (0.3 * ours.summed(plain), 0.3 * losses.sum()),
+        (-ours.token_logprobs() @ factors, losses @ factors),
+        (ours.per_token(plain) @ factors, losses @ factors),
+    ]:
         torch.testing.assert_close(total, expected)
-        torch.testing.assert_close(torch.autograd.grad(0.3 * total, inputs), expected_gradients)
+        gradients = (torch.autograd.grad(each, inputs, retain_graph=True) for each in (total, expected))
+        torch.testing.assert_close(*gradients)
 
 
 def _stream_dtypes(lm):

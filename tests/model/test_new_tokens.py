@@ -11,7 +11,7 @@ from tests.model.lora.test_first_adapter import our_name
 from tests.model.lora.test_lora import LORA, Observed, assert_gives_the_live_logits, with_lora
 from tests.support.jobs import LR, batches_of, command, export, job_config, train
 from tests.support.models import save_with_tokenizer
-from tests.support.reference import load_plain, plain_steps, relative_distance
+from tests.support.reference import load_plain, plain_loss, plain_steps, relative_distance
 from tests.support.resuming import assert_bit_equal, assert_same_records, train_until
 
 TOKENS = ["<shelf>", "hello-user"]
@@ -81,6 +81,42 @@ def test_an_adapter_carries_its_tokens_across_a_resume_and_into_a_second_stage(t
     assert export(second.folder, "--out", tmp_path / "merged", "--merge-adapter") == 0
     before, after = (stored_tensors(tmp_path / name)["lm_head.weight"] for name in ("model", "merged"))
     assert_bit_equal(after[:-2], before)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("multiple", [None, 64])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"modules_to_save": ["embed_tokens", "lm_head"]},
+        {"trainable_token_indices": [5, 6]},
+        {"target_modules": ["embed_tokens", "lm_head", "v_proj"]},
+    ],
+    ids=["plain", "whole", "rows", "adapted"],
+)
+def test_an_adapter_for_which_plain_peft_grew_the_model_goes_on_from_its_loss(settings, multiple, tmp_path):
+    config, _, rows = with_new_tokens(tmp_path, "mistral")
+    tokenizer, model = (
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "tokenizer"),
+        load_plain(tmp_path / "model"),
+    )
+    model.resize_token_embeddings(len(tokenizer), pad_to_multiple_of=multiple, mean_resizing=False)
+    model = peft.get_peft_model(model, peft.LoraConfig(**LORA | settings, init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    config = config | {"tokenizer": {}}, f"model.pretrained_lora_id_or_path={tmp_path / 'adapter'}"
+    train_until(1, *config)
+    job = train(*config, ranks=2, recipe=Observed)
+
+    assert job.steps[0]["loss"] == pytest.approx(plain_loss(model, batches_of(rows)[0])[0].item(), rel=0, abs=1e-5)
+    assert export(job.folder, "--out", tmp_path / "merged") == 0
+    assert_gives_the_live_logits(load_plain(tmp_path / "merged"), job)
+
+
+def test_a_token_that_would_decode_as_other_text_is_refused(tmp_path):
+    with pytest.raises(llmft.ConfigError, match="add_tokens: this tokenizer would decode Müller as M"):
+        train(with_new_tokens(tmp_path, "llama")[0], "tokenizer.add_tokens=[Müller]")
 
 
 @pytest.mark.slow

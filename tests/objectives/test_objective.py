@@ -13,7 +13,7 @@ from tests.support.jobs import LR, batches_of, job_config, train, write_rows
 from tests.support.models import CHATML, save_with_tokenizer
 from tests.support.reference import load_plain, relative_distance
 from tests.support.resuming import ProbedRecordingRecipe, train_until
-from tests.support.shards import command, inspected
+from tests.support.shards import inspected
 
 WORDS = ["say", "hello", "please", "ab", "answer"]
 
@@ -115,8 +115,7 @@ def test_only_the_last_replies_of_a_pair_are_its_answers(config, folder, tmp_pat
     [
         ({"rejected": None}, "line 1: the objective needs rejected"),
         ({"margin": "wide"}, 'line 1: margin is "wide"; write a number'),
-        ({"response": "ab"}, "line 1: the row has response beside chosen"),
-        ({"prompt": None, "text": "say"}, "line 1: "),
+        ({"prompt": None, "chosen": {"role": "assistant", "content": "ab"}}, "line 1: chosen has no prompt"),
     ],
 )
 def test_a_row_that_is_no_pair_is_refused(change, message, config, tmp_path):
@@ -150,7 +149,7 @@ def test_an_objective_may_read_the_hidden_states_at_its_targets(saved_model, tmp
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("objective.name=dpo", 'objective.name: "dpo" is not available; use sft or an import path'),
+        ("objective.name=ppo", 'objective.name: "ppo" is not available; use sft, dpo, kto'),
         ("objective.bta=1", r"objective\.bta: unknown key; did you mean objective\.beta"),
         ("model.name=tests.training.test_recipe.FocalLM", r"FocalLM\.token_losses would go unused"),
     ],
@@ -158,9 +157,3 @@ def test_an_objective_may_read_the_hidden_states_at_its_targets(saved_model, tmp
 def test_what_cannot_apply_to_an_objective_is_refused(override, message, config):
     with pytest.raises(ConfigError, match=message):
         train(config, override)
-
-
-def test_shards_are_not_prepared_without_the_objectives_keys(config, tmp_path):
-    status, _, errors = command("prepare", config, "--out", tmp_path / "shards")
-
-    assert (status, "shards cannot hold its chosen" in errors) == (2, True)

@@ -4,6 +4,7 @@ import json
 import re
 
 import composer
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -152,12 +153,12 @@ class Logs(composer.Callback):
         logger.log_metrics({"doubled": 2 * state.timestamp.batch.value, "tensor": torch.tensor(0.5), "word": "no"})
 
     def fit_end(self, state, logger):
-        logger.log_metrics({"final": 7})
+        logger.log_metrics({"final": 7, "loss": np.array(2.0), 5: np.True_})
 
 
 def test_a_callbacks_numbers_reach_the_metrics_file(saved_model, tmp_path):
     job = train(job_config(tmp_path, saved_model("llama")) | {"callbacks": {f"{__name__}:Logs": {}}})
 
     assert [(step["doubled"], step["tensor"]) for step in job.steps] == [(2, 0.5), (4, 0.5), (6, 0.5)]
-    assert job.records[-1] == {"step": 3, "final": 7}
+    assert job.records[-1] == {"step": 3, "final": 7, "callback/loss": 2, "5": 1}
     assert "word" not in job.steps[0]

@@ -77,6 +77,8 @@ def test_only_a_public_push_goes_public_and_only_an_earlier_models_files_go(hub,
     (job.folder / "hf/notes.txt").write_text("not for others")
     push = jobs._command_here, "export", job.folder, "--push", "owner/open"
     assert hub.run(*push, "--public").returncode == 0
+    assert "Not uploaded: notes.txt" in hub.run(*push[:2], job.folder / "hf", *push[3:], "--public").stdout
+    assert hub.run(*push[:2], tmp_path / "typo", "--push", "owner/typo").returncode == 2
     hub.files["open"]["paper.pdf"] = b"theirs"
     refused = hub.run(*push)
     assert hub.run(*push, "--public", "--no-merge-adapter").returncode == 0

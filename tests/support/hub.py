@@ -87,7 +87,7 @@ class Hub:
 
 
 def _with_hub(url, token, function, *arguments):
-    os.environ["HF_TOKEN"] = token
+    os.environ.update(HF_TOKEN=token, HF_ENDPOINT=url, HF_HUB_DISABLE_XET="1")
     vars(huggingface_hub.constants).update(
         ENDPOINT=url, HF_HUB_DISABLE_XET=True, HF_HUB_OFFLINE=False, HF_TOKEN_PATH=os.devnull
     )

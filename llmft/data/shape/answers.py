@@ -2,12 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from os.path import commonprefix
 from typing import Any
 
-from llmft.data.read.values import RowError, shown, with_plain_keys
-from llmft.data.shape.rows import ChatRow, Row
+from llmft.data.read.values import RowError, as_structure, plain_key, shown, with_plain_keys
+from llmft.data.shape.messages import parse_messages
+from llmft.data.shape.rows import ANSWERS, MESSAGES_AS_TEXT, ChatRow, Row, TextRow, TokenRow
+
+_PROMPTS = ("prompt", "instruction", "messages", "conversations")
+
+Record = Mapping[str, Any]
+Columns = Mapping[Any, str]
+Parser = Callable[[Record, Columns], Row]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,39 +22,101 @@ class Answered:
     rows: list[Row]
     """One for each answer."""
     number: float = 0
+    classes: tuple[int, ...] = ()
+    numbers_apart: tuple[float, ...] = ()
+    """With these, each answer is an example of its own."""
 
 
 @dataclasses.dataclass(frozen=True)
 class ObjectiveKeys:
     answers: tuple[str, ...] = ()
     number: str | None = None
+    usual_number: float | None = None
+    """For a row that has none."""
 
     @property
     def names(self) -> list[str]:
         return list(filter(None, [*self.answers, self.number]))
 
-    def split(self, record: Mapping[str, Any], parse: Callable[[Mapping[str, Any]], Row]) -> Answered:
+    def settings(self) -> list[Any]:
+        """All that decides what a row becomes."""
+        return self.names
+
+    def described(self, number: float, classes: tuple[int, ...]) -> dict[str, Any]:
+        """An example's, as its row would have it."""
+        return {self.number: number} if self.number else {}
+
+    def split(self, record: Record, columns: Columns, parse: Parser) -> Answered:
         if not self.names:
-            return Answered([parse(record)])
-        rest = with_plain_keys(record, self.names)
-        own = {name: rest.pop(name, None) for name in self.names}
-        if missing := [name for name, value in own.items() if value is None]:
-            raise RowError(f"the objective needs {missing[0]}; add it to the row, or make it with preprocessing_fn.")
-        if self.answers and "response" in with_plain_keys(rest, ["response"]):
-            raise RowError(f"the row has response beside {self.answers[0]}; remove it with preprocessing_fn.")
-        rows = [parse(rest | {"response": own[name]}) for name in self.answers] or [parse(rest)]
-        chats = [row.messages for row in rows if isinstance(row, ChatRow)]
-        # Earlier replies are part of the prompt.
-        shared = len(commonprefix([[str(message) for message in chat[:-1]] for chat in chats])) if self.answers else 0
-        for chat in chats:
-            chat[:shared] = [each | {"weight": 0} if each["role"] == "assistant" else each for each in chat[:shared]]
-        return Answered(rows, _as_number(own[self.number], self.number) if self.number else 0)
+            return Answered([parse(record, columns)])
+        own, rest, columns = taken_out(record, columns, self.names)
+        if self.number and self.usual_number is not None and own[self.number] in (None, ""):
+            own[self.number] = self.usual_number
+        require(own, self.names)
+        answers = {name: own[name] for name in self.answers}
+        rows = rows_of_answers(answers, rest, columns, parse) if answers else [parse(rest, columns)]
+        return Answered(rows, as_number(own[self.number], self.number) if self.number else 0)
 
 
-def _as_number(value: Any, name: str) -> float:
+def taken_out(record: Record, columns: Columns, names: Collection[str]) -> tuple[dict[str, Any], Record, Columns]:
+    """The values of `names`, or None, and the rest of the record and of the columns."""
+    theirs = {name: plain_key(columns.get(name, name)) for name in names}
+    rest = with_plain_keys(record, {*theirs.values()})
+    own = {name: rest.pop(key, None) for name, key in theirs.items()}
+    return own, rest, {ours: key for ours, key in columns.items() if ours not in names}
+
+
+def require(own: Record, names: Collection[str]) -> None:
+    for name in (name for name in names if own[name] is None):
+        raise RowError(
+            f"the objective needs {name}; add it to the row, or name its key, as in columns: {{{name}: KEY}}."
+        )
+
+
+def rows_of_answers(answers: Record, rest: Record, columns: Columns, parse: Parser) -> list[Row]:
+    """All messages that the answers start with alike are the prompt."""
+    fields = with_plain_keys(rest, {*ANSWERS, *_PROMPTS})
+    answers = {
+        name: as_structure(value, name) if isinstance(value, str) and MESSAGES_AS_TEXT.match(value) else value
+        for name, value in answers.items()
+    }
+    # Many files keep the answer for supervised training beside the pair, or the chosen chat once more.
+    spare = [name for name in ANSWERS if name in fields and name not in map(plain_key, columns.values())]
+    spare += [name for name in _PROMPTS if isinstance(fields.get(name), list) and _starts(fields[name], answers)]
+    fields = {name: value for name, value in fields.items() if name not in spare}
+    has_prompt = any(name in columns or fields.get(name) is not None for name in _PROMPTS)
+    rows = []
+    for name, value in answers.items():
+        is_chat = isinstance(value, list) and any(each["role"] != "assistant" for each in parse_messages(value, name))
+        if not has_prompt and not is_chat and not isinstance(value, str):
+            raise RowError(f"{name} has no prompt to answer; add a prompt, or a chat that asks.")
+        row = parse(fields | {"response" if has_prompt else "messages" if is_chat else "text": value}, columns)
+        if has_prompt and (isinstance(row, TextRow | TokenRow) or "response" in row.unused):
+            raise RowError(f"{name} has no prompt to answer; end the chat with a user's message.")
+        rows.append(dataclasses.replace(row, unused=(*row.unused, *spare)))
+    if len({isinstance(row, TextRow) for row in rows}) > 1:
+        raise RowError(
+            f"of {' and '.join(answers)} one is text and one a chat; write both in one way, or add a prompt."
+        )
+    chats = [row.messages for row in rows if isinstance(row, ChatRow)]
+    shared = len(commonprefix([[str(message) for message in chat[:-1]] for chat in chats]))
+    for chat in chats:
+        leave_untrained(chat, shared)
+    return rows
+
+
+def leave_untrained(chat: list[dict[str, Any]], count: int) -> None:
+    chat[:count] = [each | {"weight": 0} if each["role"] == "assistant" else each for each in chat[:count]]
+
+
+def as_number(value: Any, name: str) -> float:
     try:
         if math.isfinite(number := float({"true": 1, "false": 0}.get(str(value).strip().lower(), value))):
             return number
     except (TypeError, ValueError):
         pass
     raise RowError(f"{name} is {shown(value)}; write a number, true or false.")
+
+
+def _starts(messages: list[Any], answers: Record) -> bool:
+    return any(isinstance(chat, list) and chat[: len(messages)] == messages for chat in answers.values())

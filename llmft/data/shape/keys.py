@@ -33,8 +33,8 @@ def parse_row(record: Mapping[str, Any], columns: Mapping[Any, str], ignored: Co
     rest = {name: value for name, value in fields.items() if value is not None}
     if all(name in rest for name in _PAIR) and any(rest[name] != "" for name in _PAIR):
         raise RowError(
-            "the row has chosen and rejected, which are for preference objectives such as DPO, and supervised training "
-            f"would use neither; to train on one, set columns: {{response: chosen}}, or else list both {_WAY_OUT}."
+            "the row has chosen and rejected, and this objective would use neither; set objective.name to dpo, orpo, "
+            f"simpo, kto or reward. To train on one, set columns: {{response: chosen}}, or else list both {_WAY_OUT}."
         )
     row = _shape_of(fields, columns, record).parse(rest)
     for name in rest.keys() & _KNOWN:
@@ -92,8 +92,8 @@ def _require_no_loss(row: Row, name: str, value: Any, is_chosen: bool, has_colum
         return
     if name in _VERDICTS and not isinstance(row, TextRow) and plain_key(value) in ("true", "false", "0", "1"):
         raise RowError(
-            f"{name} says whether the answer is good, which is for objectives such as KTO, and supervised training "
-            f"would learn the bad ones too; keep only the good rows, and list {name} {_WAY_OUT}."
+            f"{name} says whether the answer is good, and this objective would learn the bad ones too; "
+            f"set objective.name=kto, or keep only the good rows, and list {name} {_WAY_OUT}."
         )
     matters = _MEDIA | (_MASKS if not isinstance(row, TokenRow) or row.labels is row.input_ids else set())
     if isinstance(row, TextRow):

@@ -10,7 +10,7 @@ from llmft.batches.sample import IGNORED
 from llmft.data.read.values import RowError, as_structure, as_text, shown
 from llmft.data.shape.messages import Message, parse_messages, parse_tools
 
-_MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content)"')
+MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content)"')
 ANSWERS = ("response", "completion", "output")
 
 
@@ -23,6 +23,8 @@ class _Row:
 @dataclass(frozen=True)
 class TextRow(_Row):
     text: str
+    pair: str = ""
+    """A second text, for a classifier."""
 
 
 @dataclass(frozen=True)
@@ -119,11 +121,11 @@ def _instruction(fields: Fields, answer_key: str) -> PromptRow | ChatRow:
 
 
 def _pair(fields: Fields, answer_key: str) -> PromptRow | ChatRow:
-    if all(_MESSAGES_AS_TEXT.match(str(fields[key])) for key in ("prompt", answer_key)):
+    if all(MESSAGES_AS_TEXT.match(str(fields[key])) for key in ("prompt", answer_key)):
         fields |= {key: as_structure(fields[key], key) for key in ("prompt", answer_key)}
     if not isinstance(fields["prompt"], list):
         return _prompt(fields, _text(fields, "prompt"), answer_key)
-    if isinstance(fields[answer_key], str) and _MESSAGES_AS_TEXT.match(fields[answer_key]):
+    if isinstance(fields[answer_key], str) and MESSAGES_AS_TEXT.match(fields[answer_key]):
         fields[answer_key] = as_structure(fields[answer_key], answer_key)
     # Only the answer is trained.
     context = [message | {"weight": 0} for message in parse_messages(fields.pop("prompt"), "prompt")]

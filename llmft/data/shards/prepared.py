@@ -12,7 +12,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from llmft.batches.sample import Sample, TokenSequence
-from llmft.data.shape.answers import Answered
+from llmft.data.shape.answers import Answered, ObjectiveKeys
 from llmft.data.shape.rows import TokenRow
 from llmft.data.tokenize.loading import template_arguments, vocabulary_fingerprint
 from llmft.data.tokenize.samples import SampleMaker
@@ -20,8 +20,8 @@ from llmft.data.tokenize.summary import Summary
 from llmft.kinds import KINDS, Kind
 from llmft.runtime import ConfigError, listed
 
-# 2 has examples of several sequences. Shards without any are written as 1.
-FORMAT_VERSION = 2
+# 2 has examples of several sequences, and 3 an objective's keys. Shards are written as the lowest that holds them.
+FORMAT_VERSION = 3
 # In the index, which Streaming reads past, so that the notes can never be missing or of other shards.
 _NOTES = "llmft"
 
@@ -37,6 +37,7 @@ def write_shards(
     summary: Callable[[], Summary],
     tokenizer: PreTrainedTokenizerBase | None,
     kind: Kind,
+    keys: ObjectiveKeys,
     target_responses: str,
     folder: Path,
     shard_bytes: int,
@@ -44,14 +45,15 @@ def write_shards(
     """Returns how many examples there were. `summary` is called after the last."""
     from streaming import MDSWriter
 
-    count, longest, version = 0, 0, 1
-    columns = dict.fromkeys(["input_ids", "labels"], "ndarray:int32")
+    count, longest, version = 0, 0, 3 if keys.names else 1
+    columns = dict.fromkeys(["input_ids", "labels"], "ndarray:int32") | ({"number": "float64"} if keys.names else {})
     with MDSWriter(out=str(folder), columns=columns, size_limit=shard_bytes, hashes=["xxh64"]) as writer:
         for example in examples:
-            row = kind.as_row(TokenSequence(example.input_ids, example.labels))
-            writer.write({name: np.asarray(ids, np.int32) for name, ids in row.items()})
+            flat = {"input_ids": example.input_ids, "labels": example.labels}
+            row = flat if keys.names else kind.as_row(TokenSequence(**flat))
+            writer.write({name: np.asarray(ids, np.int32) for name, ids in row.items()} | {"number": example.number})
             count, longest = count + 1, max(longest, example.longest)
-            version = FORMAT_VERSION if len(example.sequences) > 1 else version
+            version = max(version, min(2, len(example.sequences)))
     counts = summary().counts() | {"stops": {"last": sorted(summary().stop_token_ids)}}
     notes = {
         "format_version": version,
@@ -61,14 +63,16 @@ def write_shards(
         "target_responses": target_responses,
         "longest": longest,
         "account": counts | {"findings": {"rows": {}, "tokens": 0, "unknown_tokens": 0}},
-    }
+    } | ({"objective_keys": keys.settings()} if keys.names else {})
     index = folder / "index.json"
     index.write_text(json.dumps(json.loads(index.read_bytes()) | {_NOTES: notes}))
     return count
 
 
 def row_of(stored: dict[str, np.ndarray]) -> Answered | Sample:
-    example = Sample.from_flat(stored["input_ids"], stored["labels"])
+    example = Sample.from_flat(stored["input_ids"], stored["labels"], number=float(stored.get("number", 0)))
+    if "number" in stored:
+        return example
     row = TokenRow(stored["input_ids"].tolist(), stored["labels"].tolist())
     return example if len(example.sequences) > 1 else Answered([row])
 
@@ -79,8 +83,9 @@ def read_notes(index: dict[str, Any], key: str, maker: SampleMaker) -> Notes | N
         return None
     if notes["format_version"] > FORMAT_VERSION:
         raise ConfigError(f"{key}: a newer llmft prepared these shards; upgrade llmft to read them.")
-    if maker.keys.names:
-        raise ConfigError(f"{key}: prepared shards lack the objective's {maker.keys.names[0]}; name the rows' file.")
+    if (then := notes.get("objective_keys", [])) != (now := maker.keys.settings()):
+        held, needed = (listed(names, "and", len(names)) if names else "supervised rows" for names in (then, now))
+        raise ConfigError(f"{key}: these shards hold {held}, and the objective needs {needed}; prepare them again.")
     if (kind := KINDS[notes["kind"]]) is not maker.kind:
         raise ConfigError(f"{key}: these shards were prepared for {kind.words} models; prepare them again.")
     own = vocabulary_fingerprint(maker.tokenizer)

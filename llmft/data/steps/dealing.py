@@ -3,8 +3,8 @@
 import abc
 import hashlib
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,8 @@ class BaseSteps(abc.ABC):
     drop_last: bool = False
     parity: float = math.inf
     """The model's `attention_parity`, which decides only which rank gets an example."""
+    companions: Callable[[list[Sample]], list[Sample]] | None = None
+    """One for each of a step's examples."""
 
     @property
     def per_epoch(self) -> int:
@@ -43,6 +45,18 @@ class BaseSteps(abc.ABC):
     @abc.abstractmethod
     def share(self, step: int, rank: int, data_ranks: int) -> list[Sample]:
         """It may be empty."""
+
+    @abc.abstractmethod
+    def planned(self, step: int) -> list[Sample]:
+        """All of its examples, in their order. They are not counted as read."""
+
+    def dealt(self, examples: list[Sample], rank: int, data_ranks: int) -> list[Sample]:
+        return [examples[at] for at in deal(list(map(len, examples)), data_ranks, self.parity)[rank]]
+
+    def accompanied(self, examples: list[Sample]) -> list[Sample]:
+        if self.companions is None:
+            return examples
+        return [replace(one, companion=other) for one, other in zip(examples, self.companions(examples), strict=True)]
 
     @abc.abstractmethod
     def first(self, count: int) -> list[Sample]:
@@ -105,9 +119,14 @@ class Steps(BaseSteps):
         return int(self.lengths[self.indices(step)].sum())
 
     def share(self, step: int, rank: int, data_ranks: int) -> list[Sample]:
+        if self.companions is not None:
+            return self.dealt(self.planned(step), rank, data_ranks)
         indices = self.indices(step)
         own = deal(self.lengths[indices].tolist(), data_ranks, self.parity)[rank]
         return [self.dataset[index] for index in indices[own]]
+
+    def planned(self, step: int) -> list[Sample]:
+        return self.accompanied([self.dataset[index] for index in self.indices(step)])
 
     def first(self, count: int) -> list[Sample]:
         return [self.dataset[index] for index in range(min(count, len(self.dataset)))]
@@ -123,8 +142,16 @@ class Steps(BaseSteps):
 class StepLoader:
     """Yields one rank's share of each step, from `next_step` to the end of that epoch. A share may be empty."""
 
-    def __init__(self, steps: BaseSteps, dims: ParallelDims, next_step: int = 0, masking: Masking | None = None):
-        self.steps, self.next_step, self._dims, self._masking = steps, next_step, dims, masking
+    def __init__(
+        self,
+        steps: BaseSteps,
+        dims: ParallelDims,
+        next_step: int = 0,
+        masking: Masking | None = None,
+        with_reference: Callable[[Sample], Sample] | None = None,
+    ):
+        self.steps, self.next_step, self.dims, self._masking = steps, next_step, dims, masking
+        self._with_reference = with_reference
 
     def __len__(self) -> int:
         return self.steps.per_epoch
@@ -135,5 +162,6 @@ class StepLoader:
             yield self.share(step)
 
     def share(self, step: int) -> list[Sample]:
-        share = self.steps.share(step, self._dims.data_rank, self._dims.data_ranks)
+        share = self.steps.share(step, self.dims.data_rank, self.dims.data_ranks)
+        share = share if self._with_reference is None else list(map(self._with_reference, share))
         return share if self._masking is None else [self._masking.of(example, step // len(self)) for example in share]

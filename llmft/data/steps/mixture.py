@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from llmft.batches.balance import deal
 from llmft.batches.sample import Sample
 from llmft.config.units import Duration
 from llmft.data.shards.order import ShardOrder, taken_before
@@ -123,7 +122,11 @@ class MixedSteps(BaseSteps):
                 self.dataset.require_targets()
         if self._trains and not examples:
             examples = self._next_usable(step)
-        return [examples[at] for at in deal(list(map(len, examples)), data_ranks, self.parity)[rank]]
+        return self.dealt(self.accompanied(examples), rank, data_ranks)
+
+    def planned(self, step: int) -> list[Sample]:
+        self._fetch_ahead(step)
+        return self.accompanied(self.examples(step, Summary()) or (self._next_usable(step) if self._trains else []))
 
     def first(self, count: int) -> list[Sample]:
         """From each source in turn."""

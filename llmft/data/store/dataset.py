@@ -80,7 +80,8 @@ def flattened(examples: Iterable[Sample]) -> tuple[bytes, bytes]:
         ids, labels = (np.asarray(part, TOKEN).tobytes() for part in (example.input_ids, example.labels))
         digest = int.from_bytes(hashlib.blake2b(ids, digest_size=8).digest())
         tokens += [ids, labels]
-        entries.append((len(example), example.longest, example.num_targets, digest, example.continues, example.number))
+        counts = len(ids) // TOKEN.itemsize, example.longest, example.num_targets
+        entries.append((*counts, digest, example.continues, example.number))
     return b"".join(tokens), np.array(entries, ENTRY).tobytes()
 
 

@@ -14,6 +14,8 @@ from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase, Pre
 
 from llmft.config.schema import OWN_TEMPLATE, Config
 from llmft.data.tokenize.chat.template import ARGUMENTS, unread_argument
+from llmft.data.tokenize.padding import NEW_PAD, token_that_ends_nothing
+from llmft.kinds import CAUSAL, CAUSAL_SCORER, Kind
 from llmft.runtime import ConfigError, explained, muted
 from llmft.runtime.hub import loading_errors
 
@@ -30,18 +32,18 @@ _FINDING_ARGUMENTS = (
 )
 
 
-def load_tokenizer(config: Config, earlier: str | None = None) -> PreTrainedTokenizerBase | None:
+def load_tokenizer(config: Config, earlier: str | None = None, kind: Kind = CAUSAL) -> PreTrainedTokenizerBase | None:
     """None where the model is a local folder without one. `earlier` is the fingerprint that a stored run has."""
-    tokenizer = _loaded(config, AutoTokenizer)
+    tokenizer = _loaded(config, AutoTokenizer, kind)
     if earlier not in (None, tokenizer_fingerprint(tokenizer)):
         # A newer transformers may pick another class, and the run goes on with the files as they are.
         with contextlib.suppress(ConfigError):
-            if tokenizer_fingerprint(plain := _loaded(config, PreTrainedTokenizerFast)) == earlier:
+            if tokenizer_fingerprint(plain := _loaded(config, PreTrainedTokenizerFast, kind)) == earlier:
                 return plain
     return tokenizer
 
 
-def _loaded(config: Config, loader: Any) -> PreTrainedTokenizerBase | None:
+def _loaded(config: Config, loader: Any, kind: Kind) -> PreTrainedTokenizerBase | None:
     settings = config.tokenizer
     key = "tokenizer.name" if settings.name else "model.pretrained_model_name_or_path"
     own = config.model.pretrained_model_name_or_path
@@ -77,6 +79,12 @@ def _loaded(config: Config, loader: Any) -> PreTrainedTokenizerBase | None:
         tokenizer,
         [AddedToken(text, normalized=False) for text in settings.add_tokens if text not in tokenizer.get_added_vocab()],
     )
+    for text in settings.add_tokens:
+        if (decoded := tokenizer.decode([tokenizer.convert_tokens_to_ids(text)])).strip() != text.strip():
+            raise ConfigError(
+                f"tokenizer.add_tokens: this tokenizer would decode {text} as {decoded}, since it takes such letters "
+                "for bytes; leave the token out, or spell it in ASCII."
+            )
     if problem := unread_argument(tokenizer, settings.chat_template_kwargs):
         raise ConfigError(f"tokenizer.{ARGUMENTS}: {problem}.")
     # An earlier run's export has that run's.
@@ -85,6 +93,10 @@ def _loaded(config: Config, loader: Any) -> PreTrainedTokenizerBase | None:
         tokenizer.init_kwargs[ARGUMENTS] = settings.chat_template_kwargs
     if "strftime_now" in str(tokenizer.chat_template):
         set_template_date(tokenizer, datetime.date.today())
+    if kind is CAUSAL_SCORER:
+        if (pad := token_that_ends_nothing(tokenizer)) is None:
+            _add_tokens(tokenizer, [NEW_PAD])
+        tokenizer.pad_token = pad or NEW_PAD.content
     return tokenizer
 
 

@@ -9,6 +9,7 @@ from llmft.data.read.values import RowError
 from llmft.data.shape.rows import PromptRow, Row, TextRow, TokenRow
 from llmft.data.tokenize.prompts import prompt_ids
 from llmft.data.tokenize.samples import SampleMaker
+from llmft.data.tokenize.scored import EncoderScoredMaker, ScoredMaker
 from llmft.data.tokenize.sequences import Encoded
 from llmft.data.tokenize.summary import Summary
 from llmft.kinds import MASKED, SEQ2SEQ
@@ -102,4 +103,4 @@ class MaskedMaker(SampleMaker):
             yield MaskedSequence(document.input_ids[kept], document.labels[kept])
 
 
-MAKERS = {maker.kind: maker for maker in (SampleMaker, Seq2SeqMaker, MaskedMaker)}
+MAKERS = {maker.kind: maker for maker in (SampleMaker, Seq2SeqMaker, MaskedMaker, ScoredMaker, EncoderScoredMaker)}

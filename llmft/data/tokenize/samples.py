@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from llmft.batches.sample import IGNORED, Sample, TokenSequence
+from llmft.batches.sample import IGNORED, Sample, TokenSequence, trained_on
 from llmft.config import DatasetConfig
 from llmft.config.components import resolve
 from llmft.data.read.values import RowError
@@ -23,6 +24,8 @@ from llmft.kinds import CAUSAL
 from llmft.runtime import ConfigError, first_line
 
 _OF_A_MESSAGE = {"role", "content", "weight", "tool_calls", *REASONING_KEYS}
+
+Answers = list[list[TokenSequence]]
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class SampleMaker:
             self.longest,
             self._vocab_size,
             *(item for item in newer.items() if item[1]),
-            *self.keys.names,
+            *self.keys.settings(),
         ]
 
     def row(self, place: str, record: dict[str, Any] | RowError) -> Answered | BadRow:
@@ -83,7 +86,7 @@ class SampleMaker:
             return self.bad_row(place, record)
         try:
             processed = record if self._preprocess is None else self._preprocessed(record)
-            return self.keys.split(processed, self._parsed)
+            return self.keys.split(processed, self.config.columns, self._parsed)
         except RowError as error:
             return self.bad_row(place, error)
 
@@ -98,10 +101,12 @@ class SampleMaker:
         summary.read += 1
         if isinstance(row, BadRow):
             return self._skip(place, row, summary)
-        rows, number = (row.rows, row.number) if isinstance(row, Answered) else ([], 0)
+        rows, number = row.rows if isinstance(row, Answered) else [], row.number
         try:
             encoded = [self._encode(each, summary) for each in rows]
-            answers = [list(row.sequences)] if isinstance(row, Sample) else [each for each, _ in encoded]
+            answers = list(map(list, row.answers)) if isinstance(row, Sample) else [each for each, _ in encoded]
+            if len(rows) > 1 and isinstance(rows[0], TextRow) and all(answers):
+                answers = self._without_the_common_start(answers)
             for sequence in (sequences := list(itertools.chain(*answers))):
                 self._check_vocabulary(sequence)
         except RowError as error:
@@ -118,7 +123,10 @@ class SampleMaker:
         if is_long and len(rows) == 1 and self._is_document(rows[0]) and self.config.overlong == "truncate":
             summary.split += 1
             return [Sample((piece,), at > 0, (), number) for at, piece in enumerate(self._pieces(sequences[0]))]
-        return self._within_the_limit(place, answers, number, summary)
+        answers = self._within_the_limit(place, answers, summary)
+        if isinstance(row, Answered) and row.numbers_apart:
+            return [Sample(tuple(each), at > 0, (), row.numbers_apart[at]) for at, each in enumerate(answers)]
+        return [Sample.of_answers(answers, number, row.classes)] if answers else []
 
     def require_targets(self, summary: Summary, source: str) -> None:
         if not summary.kept:
@@ -128,13 +136,11 @@ class SampleMaker:
                 fix = "mend its rows. In {}, {}".format(*next(iter(summary.bad_rows.items()))).rstrip(".")
             raise ConfigError(f"{self.key}: {source} has no target tokens: {summary.describe()}; {fix}.")
 
-    def _parsed(self, record: Mapping[str, Any]) -> Row:
-        row = parse_row(record, self.config.columns, self.config.ignore_columns)
+    def _parsed(self, record: Mapping[str, Any], columns: Mapping[Any, str]) -> Row:
+        row = parse_row(record, columns, self.config.ignore_columns)
         if isinstance(row, TokenRow) and not self.kind.has_encoder and len(row.labels) != len(row.input_ids):
             counts = f"{len(row.labels)} labels for {len(row.input_ids)} input_ids"
             raise RowError(f"there are {counts}; give one label a token, unshifted.")
-        if self.keys.answers and (isinstance(row, TextRow | TokenRow) or "response" in row.unused):
-            raise RowError(f"{self.keys.answers[0]} has no prompt to answer; add a prompt, or a chat that asks.")
         return row
 
     def _skip(self, place: str, row: BadRow, summary: Summary) -> list[Sample]:
@@ -147,6 +153,14 @@ class SampleMaker:
 
     def _is_document(self, row: Row) -> bool:
         return isinstance(row, TextRow) or (isinstance(row, TokenRow) and row.is_document)
+
+    def _without_the_common_start(self, answers: Answers) -> Answers:
+        """Of texts that come without a prompt, that is the prompt."""
+        count = len(commonprefix([sequence.input_ids.tolist()[:-1] for [sequence] in answers]))
+        return [[trained_on(sequence.input_ids, [slice(count, None)])] for [sequence] in answers]
+
+    def _targets(self, sequence: TokenSequence) -> int:
+        return sequence.num_targets
 
     def _length(self, sequence: TokenSequence) -> int:
         return len(sequence)
@@ -184,15 +198,14 @@ class SampleMaker:
         keys = {key for message in row.messages for key in message} - _OF_A_MESSAGE if isinstance(row, ChatRow) else ()
         return {f"a message's {key}" for key in keys if key not in source_of(self.tokenizer)}
 
-    def _within_the_limit(
-        self, place: str, answers: list[list[TokenSequence]], number: float, summary: Summary
-    ) -> list[Sample]:
+    def _within_the_limit(self, place: str, answers: Answers, summary: Summary) -> Answers:
+        """None for a row that is dropped."""
         limit, overlong = self.max_seq_len, self.config.overlong
         is_overlong = (length := max(map(self._length, itertools.chain(*answers)), default=0)) > limit
-        kept = (
-            [[cut for cut in map(self._cut, each) if cut.num_targets] for each in answers] if is_overlong else answers
-        )
-        if not all(any(sequence.num_targets for sequence in each) for each in answers):
+        kept = [list(filter(self._targets, map(self._cut, each))) for each in answers] if is_overlong else answers
+        if not is_overlong and _are_equal(answers):
+            summary.dropped["with equal answers"] += 1
+        elif not all(any(map(self._targets, each)) for each in answers):
             summary.dropped["with no target tokens"] += 1
         elif is_overlong and overlong == "error":
             raise ConfigError(
@@ -203,12 +216,18 @@ class SampleMaker:
             summary.dropped["longer than max_seq_len"] += 1
         elif not all(kept):
             summary.dropped["with no target tokens within max_seq_len"] += 1
+        elif is_overlong and _are_equal(kept):
+            summary.dropped["with answers that are equal within max_seq_len"] += 1
         else:
             summary.truncated += is_overlong
             summary.split_chats += any(len(each) > 1 for each in kept)
             summary.added_tokens += sum(sum(map(len, each)) - max(map(len, each)) for each in kept)
-            return [Sample.of_answers(kept, number)]
+            return kept
         return []
+
+
+def _are_equal(answers: Answers) -> bool:
+    return len(answers) > 1 and len({b"".join(each.input_ids.tobytes() for each in answer) for answer in answers}) == 1
 
 
 def _unknown_id(tokenizer: PreTrainedTokenizerBase | None) -> int:

@@ -21,6 +21,7 @@ from llmft.model.checks.kernels import check_tiled_attention
 from llmft.model.checks.last_mlp import check_last_mlp, largest_part
 from llmft.model.checks.layout import SHORT, check_layout, check_positions, check_same_as_eager, is_causal, probe_length
 from llmft.model.checks.precision import check_narrow_stream, explaining_dtype_errors
+from llmft.model.checks.prefixes import check_shared_prefix
 from llmft.model.checks.probe import Probe, problem_of
 from llmft.model.checks.recurrent import check_recurrent_kernels, suits_recurrent_kernels
 from llmft.model.forward.compiling import MOST_GRAPHS, fast_loss_kernel, kinds_to_compile
@@ -45,6 +46,7 @@ def choose_fast_paths(
     usual_lengths: Sequence[int],
     max_tokens: int,
     packing: Switch = "auto",
+    share_prefix: Switch | None = None,
     fused_loss: Switch = "auto",
     compile: Switch = "auto",
     repays_compiling: bool = True,
@@ -52,7 +54,7 @@ def choose_fast_paths(
     """Every rank must call this, with the same arguments, after sharding and before building the optimizer.
 
     `probe` has the precision. `usual_lengths` are those in a rank's share of a step.
-    A switch that is true is an error if its check fails.
+    A switch that is true is an error if its check fails. `share_prefix` is None where there is nothing to share.
     """
     model, is_gpu, short = probe.model, probe.device.type == "cuda", min(longest, SHORT)
     goes_by_length = compile == "auto" and is_gpu
@@ -72,9 +74,14 @@ def choose_fast_paths(
         # The fused loss comes first, as it spares the later checks a long example's logits.
         probe, loss_words = _choose_loss(probe, fused_loss, short)
         probe, layout_words = _choose_layout(probe, packing, probe_length(model.config, longest), compiles)
+        probe, prefix_words = _choose_sharing(probe, share_prefix, probe_length(model.config, longest))
         # Padded batches need several compiled graphs, and this would double them.
         has_a_graph_to_spare = 0 < len(kinds_to_compile(blocks)) < MOST_GRAPHS
-        if probe.paths.fused_loss and has_a_graph_to_spare and probe.paths.layout is Layout.PACKED:
+        if (
+            (probe.paths.fused_loss or model.kind.scores)
+            and has_a_graph_to_spare
+            and probe.paths.layout is Layout.PACKED
+        ):
             probe = _choose_last_mlp(probe, blocks[-1], short)
         compile_words = "not compiled" + " (the run is too short to repay it)" * goes_by_length
         if compiles:
@@ -83,16 +90,31 @@ def choose_fast_paths(
         say("precision: without the compiler, amp_fp8's casts cost more than its products save; use amp_bf16.")
     reshard(model)
     model.train(was_training)
-    return replace(probe.paths, description="; ".join([layout_words, loss_words, compile_words]))
+    return replace(
+        probe.paths, description="; ".join(filter(None, [layout_words, prefix_words, loss_words, compile_words]))
+    )
 
 
 def _choose_loss(probe: Probe, switch: Switch, length: int) -> tuple[Probe, str]:
+    if probe.model.kind.scores:
+        _refuse_if_required("fused_loss", switch, "it gives scores, and no logits")
+        return probe, ""
     found = []
     problem = "turned off" if switch is False else problem_of(lambda: found.append(check_fused_loss(probe, length)))
     if problem is None:
         return probe.on(logit_transform=found[0]), "fused loss"
     _refuse_if_required("fused_loss", switch, problem)
     return probe, f"plain loss ({problem})"
+
+
+def _choose_sharing(probe: Probe, switch: Switch | None, length: int) -> tuple[Probe, str]:
+    if switch is None:
+        return probe, ""
+    problem = "turned off" if switch is False else None if probe.paths.layout is Layout.PACKED else "it is not packed"
+    if (problem := problem or problem_of(lambda: check_shared_prefix(probe, length))) is None:
+        return probe.on(shares_prefixes=True), "shared prefixes"
+    _refuse_if_required("share_prefix", switch, problem)
+    return probe, f"no shared prefixes ({problem})"
 
 
 def _choose_last_mlp(probe: Probe, block: nn.Module, length: int) -> Probe:
@@ -154,7 +176,7 @@ def _choose_padded_attention(probe: Probe, audit: AttentionAudit, length: int) -
     if not all(ranks.gather(bool(probe.logits([probe.example(length)])[0].isfinite().all()))):
         fix = "use precision=fp32 or amp_bf16" if dtype == torch.float16 else "check its weights"
         raise ConfigError(f"model: its logits are not finite in {dtype}; {fix}.")
-    if not model.kind.hides_tokens and not all(ranks.gather(is_causal(probe, length))):
+    if not model.kind.sees_ahead and not all(ranks.gather(is_causal(probe, length))):
         raise ConfigError(
             f"model: in {type(model.model).__name__} a token sees the ones after it, so it would copy its targets; "
             "name a causal model, or for a BERT-like one set model.name=hf_masked_lm or "
@@ -166,7 +188,7 @@ def _choose_padded_attention(probe: Probe, audit: AttentionAudit, length: int) -
 def _usual(probe: Probe, lengths: Sequence[int], max_tokens: int) -> Microbatch:
     share, paths = [Sample((probe.example(length),)) for length in lengths], probe.paths
     group = max(split_share(share, paths.layout, max_tokens), key=len)
-    return probe.model.kind.collate(group, paths.layout, paths.row_multiple)
+    return probe.model.kind.collate(group, paths.layout, paths.row_multiple, paths.shares_prefixes)
 
 
 def _choose_compile(probe: Probe, switch: Switch, blocks: Sequence[nn.Module], batch: Microbatch) -> tuple[Probe, str]:

@@ -21,6 +21,7 @@ class FastPaths:
     padded_attention: str | None = None
     """None for the one that the model came with."""
     packed_attention: str = PACKED_ATTENTION
+    shares_prefixes: bool = False
     tiled_attention: bool = False
     recurrent_kernels: bool = False
     logit_transform: LogitTransform | None = None

@@ -100,9 +100,13 @@ class Network(ComposerModel):
                     "its place; name another model."
                 )
             positions = self.kind.target_positions(labels) if positions is None else positions
-            labels = labels.roll(-self.kind.label_offset, 1).flatten()[positions]
+            labels = batch["target_labels"] if "target_labels" in batch else self.kind.labels_at(labels, positions)
             states = states.flatten(0, 1).index_select(0, positions)
             return read(Predictions(labels, balancing, states, self.kind.head(self.model), self._paths, batch))
+
+    def read(self, batch: Microbatch, read: Callable[[Predictions], Result]) -> Result:
+        """The same from outside. Under sharding every rank must call this."""
+        return self.predict(batch, read)
 
     def generate(self, input_ids: torch.Tensor, **kwargs: Any) -> Any:
         """transformers' own. Under sharding every rank must call this, and stop at the same token."""
@@ -159,11 +163,11 @@ class Network(ComposerModel):
 
         head = self.kind.head(self.model)
         with head.register_forward_pre_hook(bypass) if paths.fused_loss else contextlib.nullcontext():
-            outputs = self.model(**inputs)
-        return head_inputs[0] if paths.fused_loss else outputs.logits, self._balancing_loss(outputs)
+            logits, outputs = self.kind.run(self.model, inputs)
+        return head_inputs[0] if paths.fused_loss else logits, self._balancing_loss(outputs)
 
     def _balancing_loss(self, outputs: Any) -> tuple[float, torch.Tensor] | None:
-        if not self.balances_experts:
+        if not self.balances_experts or self.kind.scores:
             return None
         weight = getattr(self.model, "router_aux_loss_coef", getattr(self.model, "aux_loss_coef", None))
         if weight is None or self.kind is not CAUSAL or not torch.is_tensor(getattr(outputs, "aux_loss", None)):

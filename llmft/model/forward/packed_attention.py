@@ -12,6 +12,7 @@ from transformers import AttentionInterface
 from llmft.hardware.precision import in_compute_dtype
 from llmft.kernels import attention
 from llmft.kernels.plain_attention import plain_attention
+from llmft.model.forward.packing import Sharing
 from llmft.runtime import compat
 
 PACKED_ATTENTION = "llmft_packed"
@@ -30,6 +31,7 @@ def packed_attention(
     example_positions: torch.Tensor,
     tiles: torch.Tensor | None = None,
     chunks: Any = None,
+    sharing: Sharing | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
@@ -41,7 +43,7 @@ def packed_attention(
 
     The start-up checks make sure that `attention_mask` and `unused` hold nothing that would change the result.
     """
-    if getattr(module, "attention_chunk", None):
+    if is_chunked := bool(getattr(module, "attention_chunk", None)):
         cu_seq_lens_q, max_length_q, example_lengths, tiles = chunks
     if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
         query = _with_own_temperature(module, query, example_positions)
@@ -50,14 +52,28 @@ def packed_attention(
     scoring = scale, sliding_window, softcap, s_aux
     obstacle = flash_obstacle(query, value, softcap, s_aux)
     is_tiled = tiles is not None and not dropout and prefers_tiles(query, value, obstacle)
-    if obstacle is not None and not is_tiled:
-        return plain_attention(query, key, value, example_lengths, *scoring, dropout), None
-    query, key, value = (states.squeeze(0).transpose(0, 1).contiguous() for states in (query, key, value))
+    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    own_boundaries = own_lengths = None
+    if sharing is not None:
+        key, value = key.index_select(0, sharing.places), value.index_select(0, sharing.places)
+        is_tiled = is_tiled and obstacle is not None
+        # Tiles and chunks need a query for each key, so there the prefix attends once for each sequence.
+        if is_tiled or is_chunked:
+            query = query.index_select(0, sharing.places)
+        else:
+            own_boundaries, own_lengths = sharing.own_boundaries, sharing.own_lengths
     if tiles is not None and is_tiled:
-        return attention.tiled_attention(query, key, value, tiles, *scoring).unsqueeze(0), None
-    output = compat.varlen_flash_attention(
-        query, key, value, cu_seq_lens_q, max_length_q, scale=scale, window=sliding_window, dropout=dropout
-    )
+        output = attention.tiled_attention(query.contiguous(), key.contiguous(), value.contiguous(), tiles, *scoring)
+    elif obstacle is None:
+        inputs = query.contiguous(), key.contiguous(), value.contiguous(), cu_seq_lens_q, max_length_q
+        output = compat.varlen_flash_attention(
+            *inputs, scale=scale, window=sliding_window, dropout=dropout, query_boundaries=own_boundaries
+        )
+    else:
+        query, key, value = (states.transpose(0, 1).unsqueeze(0) for states in (query, key, value))
+        output = plain_attention(query, key, value, example_lengths, *scoring, dropout, own_lengths).squeeze(0)
+    if sharing is not None and own_lengths is None:
+        output = output.index_select(0, sharing.own_tokens)
     return output.unsqueeze(0), None
 
 

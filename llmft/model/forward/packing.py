@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -12,6 +12,15 @@ from llmft.kernels.attention import tiles_of
 from llmft.kernels.delta_rule import scan_of
 
 PACKING_KEYS = frozenset(["cu_seq_lens_q", "max_length_q", "example_lengths", "example_positions", "tiles", "chunks"])
+
+
+class Sharing(NamedTuple):
+    """Where a row that shares prefixes has its sequences' tokens, and which of those are each one's own."""
+
+    places: torch.Tensor
+    own_tokens: torch.Tensor
+    own_boundaries: torch.Tensor
+    own_lengths: torch.Tensor
 
 
 def packing_arguments(
@@ -26,9 +35,16 @@ def packing_arguments(
         arguments["scan"] = scan_of(lengths, batch["position_ids"], batch["boundaries"])
     if chunk is not None:
         parts = [min(chunk, length - start) for length in lengths for start in range(0, length, chunk)]
-        boundaries = torch.tensor([0, *itertools.accumulate(parts)], dtype=torch.int32).to(device, non_blocking=True)
-        arguments["chunks"] = tuple(_segments(parts, boundaries, with_tiles).values())
+        arguments["chunks"] = tuple(_segments(parts, _boundaries(parts, device), with_tiles).values())
+    if own := batch.get("own_lengths"):
+        arguments["sharing"] = Sharing(
+            batch["places"], batch["own_tokens"], _boundaries(own, device), torch.tensor(own)
+        )
     return arguments
+
+
+def _boundaries(lengths: Sequence[int], device: torch.device) -> torch.Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
 
 
 def _segments(lengths: Sequence[int], boundaries: torch.Tensor, with_tiles: bool) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from llmft.batches.microbatch import Microbatch
-from llmft.kernels.cross_entropy import FusedCrossEntropy, chunk_size
+from llmft.kernels.cross_entropy import Chunks, CrossEntropyKernel, LogitTransform, SummedLoss, TokenLosses, chunk_size
+from llmft.model.forward.compiling import compiled
 from llmft.model.forward.fast_paths import FastPaths
 from llmft.model.lora.token_rows import has_trained_rows, with_trained_rows
 from llmft.runtime import ConfigError
@@ -26,6 +27,7 @@ class Predictions:
     _head: Any
     _paths: FastPaths
     _batch: Microbatch
+    teacher: "Predictions | None" = None
 
     @property
     def hidden_states(self) -> torch.Tensor:
@@ -43,47 +45,119 @@ class Predictions:
     def numbers(self) -> torch.Tensor:
         return self._on_device(self._batch["numbers"]).float()
 
+    @property
+    def mean_lengths(self) -> list[float]:
+        """Each answer's count of targets, on average over the whole step."""
+        return self._batch.get("mean_lengths") or [1.0] * len(self._batch["answer_targets"][0])
+
+    @property
+    def reference_logprobs(self) -> torch.Tensor:
+        """`[samples, answers]`, or zeros if the objective needs no reference."""
+        return self._on_device(self._batch["references"], torch.float64)
+
+    @property
+    def scores(self) -> torch.Tensor:
+        """`[sequences, scores]`, from a model that scores."""
+        return self._states.float()
+
+    @property
+    def classes(self) -> torch.Tensor:
+        """`[samples, scores]`: which of them a row with several labels has."""
+        rows = [[each in own for each in range(self._states.shape[1])] for own in self._batch["classes"]]
+        return self._on_device(rows)
+
     def logprobs(self) -> torch.Tensor:
-        """`[samples, answers]`: the sum over each answer's targets."""
-        lengths = self.lengths
-        return torch.segment_reduce(self.token_logprobs(), "sum", lengths=lengths.flatten()).view(lengths.shape)
+        """`[samples, answers]`: the sum over each answer's targets, in fp64, since objectives take differences."""
+        lengths, so_far = self.lengths, nn.functional.pad(self.token_logprobs().double().cumsum(0), (1, 0))
+        return so_far[nn.functional.pad(lengths.flatten().cumsum(0), (1, 0))].diff().view(lengths.shape)
 
     def token_logprobs(self) -> torch.Tensor:
-        return -self.per_token(lambda logits, labels: nn.functional.cross_entropy(logits, labels, reduction="none"))
+        if not self._paths.uses_loss_kernel:
+            return -self.per_token(
+                lambda logits, labels, *_: nn.functional.cross_entropy(logits, labels, reduction="none")
+            )
+        *inputs, chunks = self._fused(self.labels, self._paths.loss_kernel, self._rows_per_chunk())
+        return -(
+            TokenLosses.apply(*inputs, chunks) if torch.is_grad_enabled() else chunks.sweep(inputs, [False] * 4)[0]
+        )
 
-    def per_token(self, function: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> torch.Tensor:
-        """The joined results of `function(logits, labels)` on chunks of targets. Backward computes each one again."""
+    def per_token(self, function: Callable[..., torch.Tensor]) -> torch.Tensor:
+        """The joined results of `function(logits, labels)` on chunks of targets. Backward computes each one again.
 
-        def of_chunk(states: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-            return function(self._logits_of(states), labels)
+        With a teacher, `function` gets that one's logits too.
+        """
+
+        def of_chunk(states: torch.Tensor, rows: slice) -> torch.Tensor:
+            return _of_raw(function, self.labels[rows], *self._with_the_teachers(self._raw(states), rows))
 
         # A quarter of the rows, since this way holds several fp32 copies of the logits.
-        chunks = (whole.split(self._rows_per_chunk() // 4) for whole in (self._states, self.labels))
-        return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in zip(*chunks, strict=True)])
+        size = self._rows_per_chunk() // 4
+        chunks = ((states, slice(at * size, (at + 1) * size)) for at, states in enumerate(self._states.split(size)))
+        return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
+
+    def summed(self, function: Callable[..., torch.Tensor]) -> torch.Tensor:
+        """The sum of `per_token`'s results. Where it can, it takes the gradients on the way, and is compiled."""
+        if not self._paths.uses_loss_kernel or not torch.is_grad_enabled():
+            return self.per_token(function).sum()
+        apply = compiled(_of_raw) if self._paths.compiled else _of_raw
+
+        def kernel(raw: torch.Tensor, rows: torch.Tensor, transform: LogitTransform) -> Any:
+            raws, transforms = self._with_the_teachers(raw.requires_grad_(), rows)
+            with torch.enable_grad():
+                losses = apply(function, self.labels[rows], raws, transforms)
+                return losses.detach(), torch.autograd.grad(losses.sum(), raw)[0]
+
+        numbers = torch.arange(len(self.labels), device=self.labels.device)
+        return SummedLoss.apply(
+            *self._fused(numbers, kernel, self._rows_per_chunk() // (2 if self._paths.compiled else 4))
+        )
 
     def cross_entropy(self) -> torch.Tensor:
         """The sum over all targets. Where it can, it takes the gradients on the way, and computes logits only once."""
-        head, paths = self._head, self._paths
-        if not paths.uses_loss_kernel or not torch.is_grad_enabled():
+        if not self._paths.uses_loss_kernel or not torch.is_grad_enabled():
             return -self.token_logprobs().sum()
-        bias = None if head.bias is None else head.bias.to(paths.compute_dtype)
-        inputs = self._states.to(paths.compute_dtype), head.weight, bias, self.labels
-        own = (head.trained_rows, head.trained_ids) if has_trained_rows(head) else ()
-        return FusedCrossEntropy.apply(*inputs, paths.logit_transform, paths.loss_kernel, self._rows_per_chunk(), *own)
+        return SummedLoss.apply(*self._fused(self.labels, self._paths.loss_kernel, self._rows_per_chunk()))
 
     def logits(self) -> torch.Tensor:
         """All at once, so only for a few targets."""
-        return self._logits_of(self._states)
+        return self._transform(self._raw(self._states))
 
-    def _logits_of(self, states: torch.Tensor) -> torch.Tensor:
-        if (transform := self._paths.logit_transform) is None:
-            return states.float()
-        raw = nn.functional.linear(states, self._head.weight, self._head.bias)
-        return transform(with_trained_rows(self._head, states, raw))
+    @property
+    def _transform(self) -> LogitTransform:
+        return self._paths.logit_transform or LogitTransform()
+
+    def _raw(self, states: torch.Tensor) -> torch.Tensor:
+        """The head's output."""
+        if not self._paths.fused_loss:
+            return states
+        return with_trained_rows(self._head, states, nn.functional.linear(states, self._head.weight, self._head.bias))
+
+    def _with_the_teachers(self, raw: torch.Tensor, rows: Any) -> tuple[list[torch.Tensor], list[LogitTransform]]:
+        if (teacher := self.teacher) is None:
+            return [raw], [self._transform]
+        return [raw, teacher._raw(teacher._states[rows])], [self._transform, teacher._transform]  # noqa: SLF001
+
+    def _fused(self, labels: torch.Tensor, kernel: CrossEntropyKernel, rows: int) -> tuple[Any, ...]:
+        head, dtype = self._head, self._paths.compute_dtype
+        own_rows, own_ids = (head.trained_rows, head.trained_ids) if has_trained_rows(head) else (None, None)
+        bias = None if head.bias is None else head.bias.to(dtype)
+        return (
+            self._states.to(dtype),
+            head.weight,
+            bias,
+            own_rows,
+            labels,
+            Chunks(self._transform, kernel, rows, own_ids),
+        )
 
     def _rows_per_chunk(self) -> int:
         vocab_size = self._head.out_features if self._paths.fused_loss else self._states.shape[-1]
         return chunk_size(vocab_size, self._batch["input_ids"].numel(), self._states.device)
 
-    def _on_device(self, values: list[Any]) -> torch.Tensor:
-        return torch.tensor(values).to(self._states.device, non_blocking=True)
+    def _on_device(self, values: list[Any], dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.tensor(values, dtype=dtype).to(self._states.device, non_blocking=True)
+
+
+def _of_raw(function: Any, labels: torch.Tensor, raws: list[torch.Tensor], transforms: list[LogitTransform]) -> Any:
+    logits, *teachers = [transform(raw) for raw, transform in zip(raws, transforms, strict=True)]
+    return function(logits, labels, *teachers)

@@ -88,7 +88,7 @@ def with_overrides(
         current = getattr(architecture, name, None)
         if isinstance(value, dict) and isinstance(current, PretrainedConfig):
             value = with_overrides(stored.get(name) or {}, value, current, f"{prefix}{name}.")
-        elif isinstance(value, dict) and isinstance(current, dict):
+        elif isinstance(value, dict) and isinstance(current, dict) and name not in ("id2label", "label2id"):
             value = current | value
         elif type(value) is int and type(current) is float:
             value = float(value)

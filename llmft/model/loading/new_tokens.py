@@ -27,7 +27,8 @@ def add_token_rows(model: PreTrainedModel, tokens: NewTokens) -> None:
     # Some models have a further table for each layer.
     grown = (weight for name, weight in model.named_parameters() if weight.shape != sizes.get(name))
     known = min(*tokens, count)
-    for weight in {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters(), *grown}:
+    layers = filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])
+    for weight in {*(weight for layer in layers for weight in layer.parameters()), *grown}:
         weight[known : max(tokens) + 1] = weight[:known].mean(0)
         for token, pieces in tokens.items():
             if pieces := [piece for piece in pieces if piece < known]:

@@ -27,6 +27,7 @@ from llmft.runtime.hub import loading_errors
 STORED_CONSTANT = re.compile(r"\.((attn|attention)\.bias|masked_bias|causal_mask|inv_freq|position_ids)$")
 # BERT and its kin are stored with a head for their second pretraining task.
 _SENTENCE_HEAD = re.compile(r"(^|\.)(pooler|seq_relationship|sop_classifier)\.")
+_LACKING = ("missing_keys", "mismatched_keys")
 
 
 def load_model(
@@ -51,7 +52,7 @@ def load_model(
             model = empty_model(architecture, kind, config.trust_remote_code)
         elif config.pretrained:
             with _matrices_as_stored(config) if maps_matrices else contextlib.nullcontext():
-                model = _from_pretrained(config, architecture, kind, dtype)
+                model = _from_pretrained(config, architecture, kind, dtype, seed)
         else:
             torch.manual_seed(seed)
             model = _from_config(architecture, kind, config.trust_remote_code)
@@ -97,7 +98,7 @@ def _commit_of_own_code(kind: Kind, architecture: PretrainedConfig) -> str | Non
 
 
 def _from_pretrained(
-    config: ModelConfig, architecture: PretrainedConfig, kind: Kind, dtype: torch.dtype
+    config: ModelConfig, architecture: PretrainedConfig, kind: Kind, dtype: torch.dtype, seed: int
 ) -> PreTrainedModel:
     model, report = load_decoded(
         kind.auto_class(architecture),
@@ -110,8 +111,29 @@ def _from_pretrained(
         # Reported below, by name.
         ignore_mismatched_sizes=True,
     )
+    report["mismatched_keys"] = [each if isinstance(each, str) else each[0] for each in report["mismatched_keys"]]
+    if new_parts := tuple(f"{name}." for name in kind.new_parts(model)):
+        lacking = sorted(name for key in _LACKING for name in report[key] if name.startswith(new_parts))
+        _draw(model, lacking, seed)
+        report |= {key: set(report[key]) - set(lacking) for key in _LACKING}
+        # The source's own head.
+        report["unexpected_keys"] = [
+            name for name in report["unexpected_keys"] if name.startswith(f"{model.base_model_prefix}.")
+        ]
     _require_exact_match(report, config)
     return model
+
+
+def _draw(model: Any, names: list[str], seed: int) -> None:
+    """By the seed alone, where transformers' own values depend on its release and on the type."""
+    generator, spread = (
+        torch.Generator().manual_seed(seed),
+        getattr(model.config.get_text_config(), "initializer_range", 0.02),
+    )
+    for weight in (weight for weight in map(model.get_parameter, names) if weight.ndim > 1):
+        weight.data = torch.randn(weight.shape, generator=generator) * spread
+    if names:
+        say(f"New weights: {listed(names, 'and')}")
 
 
 def _require_exact_match(report: dict[str, Any], config: ModelConfig) -> None:
@@ -119,7 +141,7 @@ def _require_exact_match(report: dict[str, Any], config: ModelConfig) -> None:
     fix = "check model.config_overrides and the files, or set model.pretrained=false for random weights"
     if missing := sorted(report["missing_keys"]):
         raise ConfigError(f"{place} lacks the weights {listed(missing, 'and', limit=4)}; {fix}.")
-    if resized := sorted(entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"]):
+    if resized := sorted(report["mismatched_keys"]):
         raise ConfigError(f"{place} has other shapes than its config for {listed(resized, 'and', limit=4)}; {fix}.")
     if unused := sorted(name for name in report["unexpected_keys"] if not STORED_CONSTANT.search(name)):
         problem = f"{place} has weights that the model does not use: {listed(unused, 'and', limit=4)}"

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 
 from llmft.config import ModelConfig
 from llmft.config.adapter import KEY, lora_settings
-from llmft.kinds import CAUSAL, Kind
+from llmft.kinds import Kind
 from llmft.model.experts.layers import grouped_layers, has_stacked_experts
 from llmft.model.loading.new_tokens import NewTokens
 from llmft.model.loading.ties import note_untied_head, tie, tied_names
@@ -81,8 +81,10 @@ def add_adapter(
         )
     structure = _without_weights(model)
     named_rows = settings.pop("trainable_token_indices", None)
-    if new_tokens and not (kind is CAUSAL and _can_train_rows(model, settings, stored)):
-        settings |= _training_embeddings(model, settings)
+    if new_parts := kind.new_parts(model):
+        settings["modules_to_save"] = list(dict.fromkeys([*settings.get("modules_to_save", ()), *new_parts]))
+    if new_tokens and not (kind.packs and _can_train_rows(model, settings, stored)):
+        settings |= _training_embeddings(model, settings, stored)
     source = config.pretrained_model_name_or_path
     was_tied = has_tied_head(model)
     lora_config = _inject(model, settings, stored)
@@ -103,7 +105,11 @@ def add_adapter(
         blocks = [block for name, block in find_blocks(model).items() if not name.startswith(towers)]
         quantize_blocks(blocks, experts, device)
     start_at_the_bases_sizes(model)
-    vars(model)["llmft_adapter"] = Adapter(lora_config, structure, frozen_dtype, new_tokens, was_tied)
+    # No file of the base's has their new rows.
+    layers = (model.get_input_embeddings(), model.get_output_embeddings()) if new_tokens else ()
+    grown = [name for name, layer in model.named_modules() if layer in layers and isinstance(layer, lora.LoraLayer)]
+    own = frozenset(f"{name}.base_layer.{part}" for name in grown for part in ("weight", "bias"))
+    vars(model)["llmft_adapter"] = Adapter(lora_config, structure, frozen_dtype, new_tokens, was_tied, frozen_names=own)
 
 
 def train_token_rows(model: PreTrainedModel, token_ids: list[int]) -> None:
@@ -167,18 +173,21 @@ def _can_train_rows(model: Any, settings: dict[str, Any], stored: Collection[str
     names = [name for name, module in model.named_modules() if module in (embedding, head)]
     others = str([settings.get("target_modules"), settings.get("modules_to_save")])
     is_taken = any(name.rpartition(".")[2] in others or f"{name}.weight" in stored for name in names)
-    return is_plain_embedding(embedding) and type(head) is nn.Linear and not is_taken
+    return is_plain_embedding(embedding) and (head is None or type(head) is nn.Linear) and not is_taken
 
 
-def _training_embeddings(model: PreTrainedModel, settings: dict[str, Any]) -> dict[str, Any]:
+def _training_embeddings(model: PreTrainedModel, settings: dict[str, Any], stored: Collection[str]) -> dict[str, Any]:
     """A frozen model could never learn to read a new token, or to write it."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     given = settings.get("modules_to_save", [])
     names = [name for name, module in model.named_modules() if module in (embedding, head)]
-    if not (missing := [name for name in names if not name.endswith(tuple(given))]):
+    targets = settings["target_modules"] if isinstance(settings.get("target_modules"), list) else []
+    # An adapter of its own will do, but some stored runs train it whole.
+    adapted = [name for name in names if name.endswith(tuple(targets)) and f"{name}.weight" not in stored]
+    if not (missing := [name for name in names if not name.endswith(tuple(given)) and name not in adapted]):
         return {}
     say(f"LoRA: there are new tokens, so all of {listed(missing, 'and')} is trained too.")
-    is_tied = has_tied_head(model)
+    is_tied = has_tied_head(model) and not adapted
     return {"modules_to_save": [*given, *missing], "ensure_weight_tying": settings.get("ensure_weight_tying", is_tied)}
 
 

@@ -37,7 +37,7 @@ class AutoMicrobatching(Algorithm):
         self._config, self._footprint = config, footprint
         self._blocks = footprint.plan.blocks_of(model.model)
         self._choices = budget_choices(config, footprint, share_tokens)
-        self._recovery = Recovery(model, journal)
+        self._recovery = Recovery(torch.nn.ModuleList(filter(None, [model, model.teacher])), journal)
         self._trials = Trials(model, self._blocks, footprint, self._recovery)
         self._has_started = False
         self._kind = TRAINING
@@ -56,8 +56,7 @@ class AutoMicrobatching(Algorithm):
         elif event in _ENDS_PASS:
             self._recovery.end()
         else:
-            self._has_started = True
-            self._start(state)
+            self.start(state)
 
     def attempt(self, state: State, work: Callable[[], Result]) -> Result:
         """Run a step or an evaluation. If a rank runs out of memory, all lower the budget and raise `Retry`."""
@@ -80,7 +79,9 @@ class AutoMicrobatching(Algorithm):
         for evaluator in state.evaluators:
             evaluator.device_eval_microbatch_size = self.budgets[EVALUATION].tokens
 
-    def _start(self, state: State) -> None:
+    def start(self, state: State) -> None:
+        """Finds the budgets. The first step or evaluation does so, unless they are needed earlier."""
+        self._has_started = True
         was_training, evaluates = state.model.training, bool(state.evaluators)
         recompute_first(self._blocks, self._choices.leanest.recomputed)
         if self._footprint.device.type == "cuda":

@@ -191,6 +191,7 @@ class Checkpoints(Callback):
                 "compute_dtype": str(cast(LanguageModel, state.model).paths.compute_dtype).removeprefix("torch."),
                 "follows_source": True,
                 "compares_after": self._start.compares_after,
+                "first_weights": self._start.first_weights,
                 "last_examples": self._steps and self._steps.checksum(state.timestamp.batch.value - 1),
                 "kind": cast(LanguageModel, state.model).kind.name,
                 "weights": training_state.capture_weights(state.model, tensors),

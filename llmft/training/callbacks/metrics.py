@@ -1,10 +1,12 @@
 """Makes one record of each step and each evaluation, over all ranks."""
 
+import math
 import numbers
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
+import numpy as np
 import torch
 from composer import Logger, State
 from composer.loggers import LoggerDestination
@@ -19,6 +21,7 @@ from llmft.parallel import ranks
 Record = dict[str, Any]
 # The Trainer logs these a step early, and under other names than the records'.
 TRAINERS_OWN = re.compile(r"loss/train/.*|trainer/.*|metrics/eval/Loss|time/(epoch|(batch|sample|token)(_in_epoch)?)")
+_TELL_LINES_APART = ("loss", "eval_loss", "tokens", "target_tokens", "tokens_per_second", "world_size")
 
 
 class MetricsRecorder(LoggerDestination):
@@ -33,7 +36,7 @@ class MetricsRecorder(LoggerDestination):
 
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
         self._logged.update(metrics)
-        self._unpublished |= {name: value for name, value in metrics.items() if not TRAINERS_OWN.fullmatch(name)}
+        self._unpublished |= {str(name): metrics[name] for name in metrics if not TRAINERS_OWN.fullmatch(str(name))}
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
         self._totals = []
@@ -48,7 +51,7 @@ class MetricsRecorder(LoggerDestination):
 
     def batch_end(self, state: State, logger: Logger) -> None:
         # An optimizer such as SAM goes over the step again, at other weights.
-        means = means_of(self._passes[0].result(), self._names)
+        means = means_of(self._passes[0].result(), self._names, cast(LanguageModel, state.model).objective.derived)
         self._passes.clear()
         if "objective" in means:
             # With all that a model's own `loss` has made of it.
@@ -73,7 +76,6 @@ class MetricsRecorder(LoggerDestination):
 
     def eval_end(self, state: State, logger: Logger) -> None:
         means = cast(Loss, state.eval_metrics[str(state.dataloader_label)]["Loss"]).means
-        means = means | cast(LanguageModel, state.model).objective.derived(means)
         self._publish({"step": state.timestamp.batch.value} | {f"eval_{name}": mean for name, mean in means.items()})
 
     def epoch_end(self, state: State, logger: Logger) -> None:
@@ -85,11 +87,17 @@ class MetricsRecorder(LoggerDestination):
 
     def _publish(self, record: Record) -> None:
         logged, self._unpublished = self._unpublished if self._listeners else {}, {}
-        own = {name: value for name, value in logged.items() if name not in record and _is_number(value)}
-        record = record | {name: value.item() if hasattr(value, "item") else value for name, value in own.items()}
+        for name in filter(lambda name: _is_number(logged[name]) and name not in ("lr", "grad_norm"), logged):
+            number = logged[name].item() if hasattr(logged[name], "item") else logged[name]
+            is_taken = name in record or name in _TELL_LINES_APART
+            record[f"callback/{name}" if is_taken else name] = number if type(number) is int else float(number)
         for listener in self._listeners:
             listener(record)
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) or (torch.is_tensor(value) and value.numel() == 1)
+    return isinstance(value, numbers.Real) or (
+        isinstance(value, torch.Tensor | np.ndarray | np.bool_)
+        and math.prod(value.shape) == 1
+        and not isinstance(value.item(), str)
+    )

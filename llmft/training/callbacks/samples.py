@@ -31,8 +31,10 @@ class Samples(Callback):
     def __init__(self, config: Config, kind: Kind, tokenizer: Any, steps: Mapping[str, BaseSteps], folder: RunFolder):
         assert config.samples is not None
         assert config.max_seq_len is not None
-        if kind.hides_tokens:
-            raise ConfigError("samples: a masked model writes no answers; set samples=null.")
+        if kind.hides_tokens or kind.scores:
+            raise ConfigError(
+                f"samples: a {'scoring' if kind.scores else 'masked'} model writes no answers; set samples=null."
+            )
         if tokenizer is None:
             raise ConfigError("samples: the model comes without a tokenizer; set tokenizer.name, or samples=null.")
         self._kind, self._tokenizer, self._folder = kind, tokenizer, folder

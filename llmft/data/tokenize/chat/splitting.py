@@ -57,6 +57,13 @@ class ChatEncoder:
         stops.update(replies.ending(row.messages[turn]).token for turn in turns)
         return sequences
 
+    def whole(self, row: ChatRow) -> np.ndarray:
+        """The ids of the chat as its template renders it."""
+        replies = self._replies(json.dumps(row.arguments), bool(row.tools))
+        row = self._special.chat_as_meant(row, replies)
+        replies.dropped.require_context(row.messages, row.tools)
+        return self._text.tokens(replies.template.render(row.messages, row.tools), self._enough).ids
+
     def possible_stops(self) -> set[int]:
         replies = self._replies("{}", False)
         return {replies.ending(message).token for message in (REPLY, CALLING)}

@@ -1,0 +1,37 @@
+"""Finds a classifier's classes in its training data."""
+
+from dataclasses import dataclass, field
+
+from llmft.config import DatasetConfig
+from llmft.data.pipeline import records_of
+from llmft.data.shape.answers import Answered, Columns, Parser, Record
+from llmft.data.shape.labels import SINGLE, Classes, Label
+from llmft.data.tokenize.samples import SampleMaker
+from llmft.runtime import ConfigError
+
+_KEY = "train_loader.dataset"
+
+
+@dataclass(frozen=True)
+class _Collecting(Classes):
+    found: set[Label] = field(default_factory=set)
+
+    def split(self, record: Record, columns: Columns, parse: Parser) -> Answered:
+        self.found.add(self.label_of(record, columns))
+        return Answered([])
+
+
+def settle_classes(classes: Classes, dataset: DatasetConfig) -> Classes:
+    if classes.is_settled:
+        return classes
+    keys, streams = _Collecting(), {f"{_KEY}.streams.{name}": dataset.of_stream(name) for name in dataset.streams or ()}
+    for key, section in (streams or {_KEY: dataset}).items():
+        if section.local or section.remote:
+            raise ConfigError(
+                f"objective.labels: shards are not read beforehand; list the classes, and set "
+                f"objective.problem_type, such as {SINGLE}."
+            )
+        maker = SampleMaker(section, key, None, max_seq_len=2, vocab_size=0, keys=keys)
+        for place, record in records_of(maker):
+            maker.row(place, record)
+    return classes.settled(keys.found)

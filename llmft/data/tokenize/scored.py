@@ -1,0 +1,66 @@
+"""Rows for a model that scores them: tokenised whole, as plain transformers will be given them."""
+
+import numpy as np
+
+from llmft.batches.sample import TokenSequence
+from llmft.data.shape.rows import PromptRow, Row, TextRow, TokenRow
+from llmft.data.tokenize.samples import SampleMaker
+from llmft.data.tokenize.sequences import Encoded
+from llmft.data.tokenize.summary import Summary
+from llmft.kinds import CAUSAL_SCORER, ENCODER_SCORER
+
+
+class ScoredMaker(SampleMaker):
+    """A sequence's labels are its token types."""
+
+    kind = CAUSAL_SCORER
+
+    def _encode(self, row: Row, summary: Summary) -> Encoded:
+        if isinstance(row, TokenRow):
+            return [_typed(row.input_ids)], set()
+        if isinstance(row, TextRow) and (self.kind.sees_ahead or not self.keys.answers):
+            return self._as_the_tokenizer_has(row.text, row.pair)
+        if isinstance(row, PromptRow) and self.kind.sees_ahead and not self.encoder.tokenizer.chat_template:
+            return self._as_the_tokenizer_has("\n\n".join(filter(None, [row.system, row.prompt])), row.response)
+        if isinstance(row, TextRow) or (isinstance(row, PromptRow) and not self.encoder.tokenizer.chat_template):
+            sequences, found = self.encoder.encode(row, set())
+            return [_typed(sequence.input_ids) for sequence in sequences], found
+        return [_typed(self.encoder.chats.whole(row.as_chat() if isinstance(row, PromptRow) else row))], set()
+
+    def _as_the_tokenizer_has(self, *texts: str) -> Encoded:
+        enough, given = self.encoder.enough, [text for text in texts if text]
+        if not given:
+            return [], set()
+        # One token too many, so that the row counts as cut.
+        limit = {} if enough is None else {"truncation": True, "max_length": enough + 1}
+        tokens = self.encoder.tokenizer(
+            *(self.encoder.text.shortened(text, enough) for text in given),
+            split_special_tokens=self.config.special_tokens == "text",
+            verbose=False,
+            **limit,
+        )
+        return [_typed(tokens["input_ids"], tokens.get("token_type_ids"))], self.encoder.findings(given, [])
+
+    def _targets(self, sequence: TokenSequence) -> int:
+        return len(sequence)
+
+    def _is_document(self, row: Row) -> bool:
+        return False
+
+    def _without_the_common_start(self, answers: list[list[TokenSequence]]) -> list[list[TokenSequence]]:
+        return answers
+
+
+class EncoderScoredMaker(ScoredMaker):
+    kind = ENCODER_SCORER
+
+    def _cut(self, sequence: TokenSequence) -> TokenSequence:
+        """It keeps its closing token."""
+        kept = np.arange(min(len(sequence), self.max_seq_len))
+        if sequence.input_ids[-1] in self._special_ids:
+            kept[-1] = len(sequence) - 1
+        return TokenSequence(sequence.input_ids[kept], sequence.labels[kept])
+
+
+def _typed(ids: list[int] | np.ndarray, types: list[int] | None = None) -> TokenSequence:
+    return TokenSequence(np.array(ids, np.int32), np.array(types or [0] * len(ids), np.int32))

@@ -1,0 +1,1 @@
+"""What some objectives compare the model with: a reference or a teacher."""

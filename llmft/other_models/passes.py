@@ -1,0 +1,53 @@
+"""Runs a model over samples for their log-probabilities alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import FSDPModule
+
+from llmft.batches.sample import Sample
+from llmft.model.forward.predictions import Predictions
+from llmft.objectives.language_model import LanguageModel
+from llmft.runtime import compat
+
+
+@dataclass
+class Pass:
+    """Every rank must make the same calls.
+
+    If it `trains`, it takes training's very path, with a graph that is thrown away. Compiled for inference, the blocks
+    would round otherwise, and the difference would count as a reward.
+    """
+
+    model: LanguageModel
+    device: torch.device
+    max_tokens: int
+    max_examples: int | None
+    trains: bool
+
+    def __post_init__(self) -> None:
+        self._results: list[tuple[list[Sample], torch.Tensor]] = []
+
+    def add(self, share: Sequence[Sample]) -> None:
+        """It does not wait for the device."""
+        was_training = self.model.training
+        self.model.train(self.trains)
+        for group in self.model.groups(share, self.max_tokens, self.max_examples):
+            batch: Any = {
+                name: value.to(self.device, non_blocking=True) if torch.is_tensor(value) else value
+                for name, value in self.model.collate(group).items()
+            }
+            with torch.set_grad_enabled(self.trains):
+                self._results.append((group, self.model.read(batch, torch.no_grad()(Predictions.logprobs))))
+        self.model.train(was_training)
+
+    def take(self) -> list[tuple[Sample, list[float]]]:
+        """Each sample since the last call, with its answers' log-probabilities."""
+        results = [pair for group, values in self._results for pair in zip(group, values.tolist(), strict=False)]
+        self._results = []
+        # FSDP is waiting for the backward passes.
+        for unit in (module for module in self.model.modules() if isinstance(module, FSDPModule)):
+            compat.abandon_pass(unit)
+        return results

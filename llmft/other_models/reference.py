@@ -1,0 +1,143 @@
+"""Computes the reference's log-probabilities before the first step, so that no second model stays in memory."""
+
+import dataclasses
+import hashlib
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from llmft.batches.sample import Sample
+from llmft.checkpoint.load import Checkpoint, find_checkpoint
+from llmft.config import Config
+from llmft.data.pipeline import Bar
+from llmft.data.steps.dealing import BaseSteps
+from llmft.model.loading.fingerprint import model_fingerprint
+from llmft.other_models.frozen import FrozenModel
+from llmft.other_models.passes import Pass
+from llmft.parallel import ranks
+from llmft.parallel.dims import ParallelDims
+from llmft.run.folder import RunFolder
+from llmft.run.reference_values import ReferenceValues, key_of
+from llmft.run.start import Start
+from llmft.runtime import ConfigError, say
+
+_SECONDS_BETWEEN_PARTS = 60
+_OF_THE_MODEL = ("model", "seed", "tokenizer")
+_OF_AN_ORDER = ("train_loader", "eval_loader", "global_train_batch_size", "seed", "objective.name", "max_seq_len")
+
+
+class Reference:
+    """Every rank makes one. Without an `other`, it is the model as the run started."""
+
+    def __init__(
+        self,
+        config: Config,
+        folder: RunFolder,
+        start: Start,
+        steps: Mapping[str, BaseSteps],
+        total_steps: int,
+        other: FrozenModel | None,
+    ):
+        self._start, self._steps, self.other = start, steps, other
+        with ranks.together():
+            of_another = other and ranks.rank() == 0 and model_fingerprint(other.settings)
+        own = [_settings(start, _OF_THE_MODEL), start.first_weights and start.first_weights["digest"]]
+        self.values = ReferenceValues(folder, _checksum(ranks.from_rank_zero(of_another) if other else own))
+        self._ranges = {
+            key: range(start.step, total_steps) if key == "train_loader" else range(each.per_epoch)
+            for key, each in steps.items()
+        }
+        self._orders = {key: _checksum([key, config.max_seq_len, _settings(start, _OF_AN_ORDER)]) for key in steps}
+        with ranks.together():
+            self._missing = {key: self._from_the_first_gap(key) for key in steps}
+
+    @property
+    def is_whole(self) -> bool:
+        return not any(self._missing.values())
+
+    def start_for_the_model(self) -> Start:
+        """A resumed run that lacks values takes its first weights once more, and its checkpoint's only afterwards."""
+        if self.is_whole or self.other is not None or self._start.state is None:
+            return self._start
+        return dataclasses.replace(self._start, weights=self._first_checkpoint())
+
+    def compute(self, dims: ParallelDims, pass_for: Callable[[str], Pass]) -> None:
+        """Every rank must call this."""
+        started, count = time.monotonic(), sum(map(len, self._missing.values()))
+        seconds, is_hidden = 0.1 if sys.stderr.isatty() else 30, ranks.rank() > 0
+        with Bar(
+            desc="Reference",
+            total=count,
+            unit=" steps",
+            leave=False,
+            delay=seconds,
+            mininterval=seconds,
+            disable=is_hidden,
+        ) as bar:
+            for key in self._steps:
+                for _ in self._compute_steps(key, dims, pass_for(key)):
+                    bar.update()
+        self._missing.clear()
+        say(f"Reference: {count:,} step(s) computed in {time.monotonic() - started:.0f} s, and kept with the run")
+
+    def _compute_steps(self, key: str, dims: ParallelDims, forward: Pass) -> Iterator[None]:
+        steps, saved_at, under_way = self._steps[key], time.monotonic(), set[tuple[int, ...]]()
+        for step in self._missing[key]:
+            with ranks.together():
+                planned = steps.planned(step)
+            # Dealt and packed as the step itself will be.
+            share = steps.dealt(planned, dims.data_rank, dims.data_ranks)
+            for of in (_rows, _companions):
+                if wanted := {_keys(each) for each in of(planned) if self.values.lacks(each)} - under_way:
+                    forward.add([each for each in of(share) if _keys(each) in wanted])
+                    under_way |= wanted
+            if ranks.largest(time.monotonic() - saved_at > _SECONDS_BETWEEN_PARTS) or step == self._missing[key][-1]:
+                values = {
+                    key: value for each, own in forward.take() for key, value in zip(_keys(each), own, strict=True)
+                }
+                self.values.add(values, {self._orders[key]: (self._ranges[key].start, step + 1)})
+                saved_at, under_way = time.monotonic(), set()
+            yield
+
+    def _from_the_first_gap(self, key: str) -> range:
+        steps, wanted = self._steps[key], self._ranges[key]
+        first, end = self.values.covered.get(self._orders[key], (0, 0))
+        for step in range(max(end, wanted.start) if first <= wanted.start else wanted.start, wanted.stop):
+            if any(map(self.values.lacks, [*(planned := steps.planned(step)), *_companions(planned)])):
+                return range(step, wanted.stop)
+        return range(0)
+
+    def _first_checkpoint(self) -> Checkpoint | None:
+        if (first := self._start.first_weights) is None:
+            return None
+        try:
+            if (checkpoint := find_checkpoint(first["place"], "load_path")).digest == first["digest"]:
+                return checkpoint
+        except ConfigError:
+            pass
+        raise ConfigError(
+            f"objective.reference: this run has new rows to compare with the weights that it started from, and "
+            f"{first['place']} no longer holds them; restore it, or name their export in objective.reference."
+        )
+
+
+def _rows(samples: list[Sample]) -> list[Sample]:
+    return samples
+
+
+def _companions(samples: list[Sample]) -> list[Sample]:
+    return [sample.companion for sample in samples if sample.companion]
+
+
+def _keys(sample: Sample) -> tuple[int, ...]:
+    return tuple(map(key_of, sample.answers))
+
+
+def _settings(start: Start, sections: tuple[str, ...]) -> dict[str, Any]:
+    return {key: value for key, value in start.identity.items() if key.startswith(sections)}
+
+
+def _checksum(values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,121 @@
+"""Gives a job the reference or the teacher that its objective asks for, each at its place in the start-up."""
+
+import gc
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import composer
+import torch
+
+from llmft.batches.microbatch import Layout
+from llmft.checkpoint.training_state import load_weights
+from llmft.data.steps.dealing import BaseSteps
+from llmft.hardware.precision import Hardware
+from llmft.memory.footprint import Footprint
+from llmft.memory.trials import EVALUATION, TRAINING
+from llmft.objectives.language_model import LanguageModel
+from llmft.other_models.frozen import FrozenModel, placement
+from llmft.other_models.passes import Pass
+from llmft.other_models.reference import Reference
+from llmft.parallel import ranks
+from llmft.parallel.dims import ParallelDims
+from llmft.run.folder import RunFolder
+from llmft.run.start import Start
+from llmft.runtime import ConfigError, say
+from llmft.sharding.journal import Journal
+from llmft.training.algorithms.auto_microbatching import AutoMicrobatching
+from llmft.training.blueprint import Blueprint
+
+_TOKENS_FOR_ANOTHER = 8192
+
+
+class OtherModels:
+    """Every rank makes one, and makes the same calls."""
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        hardware: Hardware,
+        tokenizer: Any,
+        folder: RunFolder,
+        start: Start,
+        steps: Mapping[str, BaseSteps],
+        total_steps: int,
+    ):
+        self._config, self._hardware, self._start = blueprint.config, hardware, start
+        self._teacher, self._longest = blueprint.teacher, max(each.longest for each in steps.values())
+        self.reference, self.packing = None, blueprint.config.packing
+        with ranks.together():
+            blueprint.require_one_vocabulary(tokenizer)
+        if blueprint.objective.needs_reference:
+            self.reference = Reference(self._config, folder, start, steps, total_steps, blueprint.reference)
+        self.start_for_the_model = self.reference.start_for_the_model() if self.reference else start
+        self._objective = blueprint.objective
+        self.with_reference = self.reference.values.given_to if self.reference else None
+
+    def before_the_model(self) -> None:
+        """Another model as the reference has the device to itself, and leaves it again."""
+        if self.reference is None or self.reference.other is None or self.reference.is_whole:
+            return
+        self._compute_with(self.reference, self.reference.other)
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _compute_with(self, reference: Reference, other: FrozenModel) -> None:
+        model = other.load(self._hardware)
+        model.train_for(self._objective)
+        other.fast_paths(model, self._longest, self._config.packing, share_prefix=self._config.share_prefix and "auto")
+        tokens = self._config.device_train_microbatch_tokens
+        forward = self._pass(model, _TOKENS_FOR_ANOTHER if tokens == "auto" else tokens, trains=False)
+        reference.compute(other.plan.dims, lambda key: forward)
+
+    def teachers_footprint(self) -> Footprint | None:
+        if self._teacher is None:
+            return None
+        where = placement(self._hardware)
+        return self._teacher.footprint(where.pop("compute_dtype"), self._hardware.device, self._longest, **where)
+
+    def load_teacher(self, journal: Journal) -> None:
+        """Before the model's checks. The two read the same microbatches, so only both can be packed."""
+        if self._teacher is not None:
+            self._loaded = self._teacher.load(self._hardware, journal)
+            if self._teacher.fast_paths(self._loaded, self._longest, self.packing).layout is not Layout.PACKED:
+                self.packing = False
+
+    def add_teacher(self, model: LanguageModel, usual_lengths: list[int]) -> None:
+        """Once the model has its fast paths."""
+        if self._teacher is None:
+            return
+        paths = self._teacher.fast_paths(
+            self._loaded,
+            self._longest,
+            self._config.packing if self.packing is False or model.paths.layout is Layout.PACKED else False,
+            fused_loss=self._config.fused_loss,
+            compile="auto" if model.paths.compiled else False,
+            usual_lengths=usual_lengths,
+            max_tokens=_TOKENS_FOR_ANOTHER,
+        )
+        if paths.layout is Layout.SINGLE and model.paths.layout is not Layout.SINGLE:
+            raise ConfigError(f"objective.teacher: it takes {paths.description.partition('; ')[0]}; name another.")
+        say(f"Teacher: {self._loaded.describe()}; {paths.description}")
+        model.learn_from(self._loaded)
+
+    def before_training(
+        self, trainer: composer.Trainer, model: LanguageModel, dims: ParallelDims, budgets: AutoMicrobatching
+    ) -> None:
+        if self.reference is None or self.reference.is_whole:
+            return
+        budgets.start(trainer.state)
+        pass_of = self.passes(model, budgets)
+        self.reference.compute(dims, lambda key: pass_of(key == "train_loader"))
+        if self.start_for_the_model is not self._start and self._start.weights is not None:
+            load_weights(self._start.weights, model)
+            self._start.weights.storage.forget_copies()
+
+    def passes(self, model: LanguageModel, budgets: AutoMicrobatching) -> Callable[[bool], Pass]:
+        """For training, or else for an evaluation, under its budget of the moment."""
+        return lambda trains: self._pass(model, budgets.budgets[TRAINING if trains else EVALUATION].tokens, trains)
+
+    def _pass(self, model: LanguageModel, max_tokens: int, trains: bool) -> Pass:
+        size = self._config.device_train_microbatch_size
+        return Pass(model, self._hardware.device, max_tokens, None if size == "auto" else size, trains)

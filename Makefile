@@ -12,7 +12,7 @@ WORKERS ?= --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-r
 # Or each process of the tests would compile torch and transformers anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-ci test-all test-slow test-stock test-fp8 test-bitsandbytes test-newest lint lock
+.PHONY: setup demo test test-ci test-all test-slow test-stock test-fp8 test-bitsandbytes test-trl test-newest lint lock
 
 setup: $(READY)
 
@@ -37,7 +37,7 @@ test-ci: $(READY) $(STOCK)/.ready
 	$(BIN)/pytest $(WORKERS) -m ci
 	$(STOCK)/bin/pytest $(WORKERS) -m quick tests/runtime tests/checkpoint/test_stored.py
 
-test-all: test test-slow test-stock test-fp8 test-bitsandbytes
+test-all: test test-slow test-stock test-fp8 test-bitsandbytes test-trl
 
 test-slow: $(READY) $(STOCK)/.ready
 	$(BIN)/pytest $(WORKERS) -m "not quick"
@@ -60,6 +60,10 @@ test-fp8: $(READY)
 test-bitsandbytes: $(READY)
 	$(BIN)/uv pip install --quiet --python .venv --no-deps --target .venv/bitsandbytes bitsandbytes==0.51.0
 	PYTHONPATH=$(CURDIR)/.venv/bitsandbytes $(BIN)/pytest tests/model/test_quantized_sources.py -k bitsandbytes
+
+test-trl: $(READY)
+	$(BIN)/uv pip install --quiet --python .venv --no-deps --target .venv/trl trl==1.20.0
+	PYTHONPATH=$(CURDIR)/.venv/trl $(BIN)/pytest tests/objectives/test_against_trl.py
 
 # The current stack, but for the newest torch.
 test-newest: $(READY)

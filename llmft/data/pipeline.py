@@ -64,7 +64,10 @@ def _source_of(maker: SampleMaker) -> Any:
 
 
 def _records_of(files: list[Path], maker: SampleMaker) -> Records:
-    reading = Reading({*KEYS, "chosen", "rejected", *maker.keys.names, *map(plain_key, maker.config.columns.values())}, maker.config.encoding)
+    reading = Reading(
+        {*KEYS, "chosen", "rejected", *maker.keys.names, *map(plain_key, maker.config.columns.values())},
+        maker.config.encoding,
+    )
     for file in files:
         yield from read_records(file, reading)
 

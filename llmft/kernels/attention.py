@@ -23,7 +23,11 @@ def can_take(query: torch.Tensor, value: torch.Tensor) -> bool:
 
 def beats_flash(query: torch.Tensor) -> bool:
     """Only where the kernels were tuned and found faster."""
-    return torch.cuda.get_device_capability(query.device)[0] == _HOPPER and query.shape[-1] <= 128
+    return is_on_hopper(query) and query.shape[-1] <= 128
+
+
+def is_on_hopper(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.get_device_capability(tensor.device)[0] == _HOPPER
 
 
 def tiles_of(lengths: Sequence[int], device: torch.device) -> torch.Tensor:

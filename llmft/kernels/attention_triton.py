@@ -13,6 +13,8 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from llmft.kernels.attention import is_on_hopper
+
 # By head size; 64 and 128 as tuned on an H200.
 # A program has ROWS of a tile, and takes STEP positions of the other side at a time.
 _LAUNCHES = {
@@ -36,6 +38,13 @@ _LAUNCHES = {
         "queries": {"ROWS": 64, "STEP": 16, "num_warps": 4, "num_stages": 2},
         "keys": {"ROWS": 64, "STEP": 16, "num_warps": 8, "num_stages": 2},
     },
+}
+# As tuned on an H100. They take more shared memory than other cards have.
+_ON_HOPPER = {
+    (256, "queries"): {"num_stages": 3},
+    (256, "keys"): {"STEP": 64},
+    (512, "forward"): {"num_stages": 3},
+    (512, "queries"): {"num_stages": 3},
 }
 # More would not fit the registers. The halves of a larger head run as two heads, whose scores are summed.
 _LARGEST_PART = 256
@@ -87,7 +96,8 @@ def _launch(
     scoring = {"factor": (cap or scale) * _LOG2_E, "squash": cap and scale / cap, "window": window, "tokens": tokens}
     parts = triton.cdiv(size, _LARGEST_PART)
     sizes = {"HEADS": heads * parts, "KEY_HEADS": key.shape[1] * parts, "SIZE": size // parts, "PARTS": parts}
-    return {**sizes, "TILE": tile, **_LAUNCHES[size][kernel], **scoring}
+    tuned = _ON_HOPPER.get((size, kernel), {}) if is_on_hopper(query) else {}
+    return {**sizes, "TILE": tile, **_LAUNCHES[size][kernel], **tuned, **scoring}
 
 
 def _readers(rows: int, *tensors: torch.Tensor) -> list[TensorDescriptor]:

@@ -13,12 +13,12 @@ from fla.utils import IS_NVIDIA_HOPPER
 _OWN, _COMMON = "fla.ops.gated_delta_rule", "fla.ops.common"
 _ON_HOPPER = {
     "fla.ops.utils.cumsum:chunk_local_cumsum_scalar_kernel": (2, 3, {}),
-    f"{_OWN}.chunk_fwd_intra:chunk_gated_delta_rule_fwd_kernel_intra_sub_chunk": (1, 2, {"BK": 64}),
-    f"{_OWN}.chunk_fwd_intra:chunk_gated_delta_rule_fwd_kernel_inter_solve": (4, 2, {"BK": 64, "BV": 64}),
+    f"{_OWN}.chunk_fwd_intra:chunk_gated_delta_rule_fwd_kernel_intra_sub_chunk": (1, 3, {"BK": 32}),
+    f"{_OWN}.chunk_fwd_intra:chunk_gated_delta_rule_fwd_kernel_inter_solve": (2, 3, {"BK": 64, "BV": 64}),
     f"{_OWN}.chunk_fwd_wy:chunk_gated_delta_rule_fwd_kernel_wy": (4, 3, {}),
-    f"{_OWN}.chunk_bwd_wy:chunk_gated_delta_rule_bwd_kernel_wy_dqkg": (4, 1, {"BK": 64, "BV": 64}),
-    f"{_COMMON}.chunk_delta_h:chunk_gated_delta_rule_fwd_kernel_h_blockdim64": (4, 2, {"BV": 64}),
-    f"{_COMMON}.chunk_delta_h:chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64": (4, 2, {"BV": 64}),
+    f"{_OWN}.chunk_bwd_wy:chunk_gated_delta_rule_bwd_kernel_wy_dqkg": (4, 1, {"BK": 64, "BV": 128}),
+    f"{_COMMON}.chunk_delta_h:chunk_gated_delta_rule_fwd_kernel_h_blockdim64": (4, 3, {"BV": 64}),
+    f"{_COMMON}.chunk_delta_h:chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64": (4, 2, {"BV": 32}),
     f"{_COMMON}.chunk_o:chunk_fwd_kernel_o": (4, 3, {"BK": 64, "BV": 64}),
     f"{_COMMON}.chunk_o:chunk_bwd_kernel_dv_local": (4, 3, {}),
 }

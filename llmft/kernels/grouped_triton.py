@@ -8,11 +8,15 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from llmft.kernels.attention import is_on_hopper
+
 _RANKS = 16
 # A program has ROWS x COLUMNS of the output, and takes STEP of the inputs at a time.
 _LAUNCHES = {
-    "thin": {"ROWS": 64, "COLUMNS": _RANKS, "STEP": 128, "num_warps": 4, "num_stages": 3},
+    "thin": {"ROWS": 64, "COLUMNS": _RANKS, "STEP": 64, "num_warps": 4, "num_stages": 4},
     "wide": {"ROWS": 128, "COLUMNS": 128, "STEP": 64, "num_warps": 4, "num_stages": 3},
+    # As tuned on an H100. It takes more shared memory than other cards have.
+    "hopper": {"ROWS": 128, "COLUMNS": 256, "STEP": 64, "num_warps": 8, "num_stages": 4},
     "outer": {"COLUMNS": 128, "STEP": 64, "num_warps": 4, "num_stages": 4},
 }
 
@@ -27,7 +31,7 @@ def multiply(
     thin: torch.Tensor | None,
 ) -> torch.Tensor:
     count, width = len(rows if index is None else index), stack.shape[1 if transposes else 2]
-    launch = _LAUNCHES["thin" if width <= 2 * _RANKS else "wide"]
+    launch = _LAUNCHES["thin" if width <= 2 * _RANKS else "hopper" if is_on_hopper(rows) else "wide"]
     block = [launch["COLUMNS"], launch["STEP"]] if transposes else [launch["STEP"], launch["COLUMNS"]]
     matrices, outputs = TensorDescriptor.from_tensor(stack, [1, *block]), rows.new_empty(count, width)
     # Each run may end with a tile that is not full.

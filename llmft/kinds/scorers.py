@@ -30,6 +30,10 @@ class _Scorer(Kind):
     def count_targets(self, sequence: TokenSequence) -> int:
         return 1
 
+    def labels_at(self, labels: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """For the start-up checks, which take the scores for logits."""
+        return torch.zeros_like(positions)
+
     def positions_of(self, sequences: Sequence[TokenSequence], batch: Microbatch) -> torch.Tensor:
         lengths = torch.tensor(list(map(len, sequences)))
         if "boundaries" in batch:

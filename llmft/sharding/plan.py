@@ -96,8 +96,12 @@ def build_fsdp_plan(
         )
     if world_size > 1:
         _refuse_skipped_layers(model)
-    # Autocast does not reach experts that are stacked in one tensor; FSDP's casts do.
-    needs_casts = compute_dtype != torch.float32 and any(weight.ndim == 3 for weight in model.parameters())
+    # Autocast does not reach experts that are stacked in one tensor; FSDP's casts do. Frozen ones need none.
+    layers = (layer for layer in model.modules() if not isinstance(layer, nn.Conv1d))
+    stacks = (weight for layer in layers for weight in layer.parameters(recurse=False) if weight.ndim == 3)
+    needs_casts = compute_dtype != torch.float32 and any(
+        weight.dtype != compute_dtype or weight.requires_grad for weight in stacks
+    )
     needs_fsdp = world_size > 1 or needs_casts or config.offload != "none"
     automatic: ShardingStrategy | None = "FULL_SHARD" if needs_fsdp else None
     return FSDPPlan(

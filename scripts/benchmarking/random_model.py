@@ -23,5 +23,9 @@ def quick_random_model(recipe: llmft.Recipe) -> llmft.CausalLM:
             for part in values.view(-1).split(_POOL - 1009 * number):
                 part.copy_(pool[-len(part) :])
         torch.utils.swap_tensors(weight, torch.nn.Parameter(values))
+    for layer in model.modules():
+        # As in trained weights. With scores that nothing scales down, rounding would decide the logits.
+        if getattr(layer, "scaling", None) == 1 and (norm := getattr(layer, "k_norm", None)) is not None:
+            norm.weight.data.fill_(len(norm.weight) ** -0.5)
     prepare_model(model, config, llmft.CausalLM.kind, dtype, hardware.device)
     return llmft.CausalLM(model)

@@ -47,12 +47,15 @@ class Work:
     def architecture(self) -> transformers.PretrainedConfig:
         return transformers.AutoConfig.for_model(**self.shape, max_position_embeddings=self.max_seq_len)
 
-    def model(self, **arguments: Any) -> transformers.PreTrainedModel:
+    def model(
+        self, auto_class: Any = transformers.AutoModelForCausalLM, **arguments: Any
+    ) -> transformers.PreTrainedModel:
         """Random weights, for a peer: fp32 masters, or on a GPU a bf16 base."""
         on_gpu = torch.cuda.is_available()
         dtype = torch.bfloat16 if self.trains_adapter and on_gpu else torch.float32
+        (architecture := self.architecture()).num_labels = 1
         with torch.device("cuda" if on_gpu else "cpu"):
-            return transformers.AutoModelForCausalLM.from_config(self.architecture(), dtype=dtype, **arguments)
+            return auto_class.from_config(architecture, dtype=dtype, **arguments)
 
     def rows(self, steps: int) -> list[dict[str, list[int]]]:
         return random_rows(steps * self.examples_per_step, self.shape["vocab_size"], self.fixed_length)

@@ -195,3 +195,14 @@ def test_distillation_equals_its_definition(settings, family, has_adapter, ranks
         if isinstance(layer, torch.nn.Linear):
             layer.weight.data = nf4_rounded(layer.weight.data)
     assert_equals_the_definition(job, config, load_plain(source), teacher)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dpo", "distill"])
+def test_the_compiled_path_equals_the_definition(name, source, tmp_path):
+    settings = {"teacher": save_another(tmp_path / "teacher", spare_rows=7), "beta": 0.3} if name == "distill" else {}
+    config = config_for(tmp_path, source, {"name": name} | settings)
+    job = train_until(None, config, "compile=true", SMALL, recipe=ProbedRecordingRecipe)
+
+    assert job.fast_paths.compiled
+    assert_equals_the_definition(job, config, load_plain(source), load_plain(settings["teacher"]) if settings else None)

@@ -96,7 +96,7 @@ def test_prepared_shards_and_shards_of_rows_give_the_files_result(name, source, 
     rows = [{key: str(value) for key, value in row.items()} for row in rows]
     expected = train(config)
 
-    for folder in (str(tmp_path / "prepared"), write_mds(tmp_path / "rows", rows)):
+    for folder in (str(tmp_path / "prepared"), write_mds(tmp_path / "rows", rows, dict.fromkeys(rows[0], "str"))):
         in_shards = with_data(config, local=folder, shuffle=False) | {"save_folder": f"{folder}-run"}
         assert_same_losses(train(in_shards, ranks=2), expected)
     with pytest.raises(llmft.ConfigError, match=r"these shards hold .*, and the objective needs supervised rows"):

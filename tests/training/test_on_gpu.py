@@ -113,7 +113,11 @@ def test_our_own_attention_kernels_track_the_plain_loop(head_size, ranks, tmp_pa
     ],
 )
 def test_every_kind_of_layer_is_packed_and_compiled(family, sizes, ranks, tmp_path):
-    tiny_model(family, **sizes).save_pretrained(tmp_path / "model")
+    model = tiny_model(family, **sizes)
+    # As in trained weights. Nothing else scales Gemma 4's scores, and plain autocast would be 14% off.
+    for name, weight in model.named_parameters() if family == "gemma4_text" else ():
+        weight.data *= len(weight) ** -0.5 if "k_norm" in name else 1
+    model.save_pretrained(tmp_path / "model")
     job = train(job_config(tmp_path, tmp_path / "model"), COMPILED, ranks=ranks, gpu=True)
 
     assert job.fast_paths.description == "packed, with flash attention; fused loss; compiled"
@@ -121,9 +125,12 @@ def test_every_kind_of_layer_is_packed_and_compiled(family, sizes, ranks, tmp_pa
 
 
 @needs_current
-@pytest.mark.parametrize(("family", "quantization", "ranks"), [("gpt_oss", "nf4", 2), ("mixtral", None, 1)])
+@pytest.mark.parametrize(
+    ("family", "quantization", "ranks"), [("gpt_oss", "nf4", 2), ("gpt_oss", None, 1), ("mixtral", None, 1)]
+)
 def test_adapters_on_experts_track_a_cpus_run(family, quantization, ranks, tmp_path):
-    tiny_model(family, num_local_experts=4, num_experts_per_tok=4).save_pretrained(tmp_path / "model")
+    # In bf16, or the two runs would round other values to NF4.
+    tiny_model(family, num_local_experts=4, num_experts_per_tok=4).bfloat16().save_pretrained(tmp_path / "model")
     config = with_lora(job_config(tmp_path, tmp_path / "model"), quantization, init_lora_weights=False)
     job, exact = train(config, COMPILED, ranks=ranks, gpu=True), train(config, f"save_folder={tmp_path / 'cpu'}")
 

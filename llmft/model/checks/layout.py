@@ -53,7 +53,8 @@ def is_causal(probe: Probe, length: int) -> bool:
 
 def check_positions(probe: Probe, length: int) -> None:
     """Both comparisons are between the same kernels on the same shapes, so they are as sharp in bf16 as in fp32."""
-    example, eager = probe.example(length), probe.on(packed_attention="eager", padded_attention="eager")
+    example = probe.example(length)
+    eager = probe.on(packed_attention="eager", padded_attention="eager", recurrent_kernels=False)
     first, second = probe.logits([example, example], Layout.PACKED)
     require(difference(second, first) <= _SAME_KERNELS, "its positions do not restart with each packed example")
     [given], [own] = eager.logits([example], Layout.PACKED), eager.logits([example])

@@ -133,6 +133,8 @@ def _inject(model: PreTrainedModel, settings: dict[str, Any], stored: Collection
         with warnings.catch_warnings():
             # We untie what comes apart, peft finds the layout by itself, and what is excluded may be gone already.
             warnings.filterwarnings("ignore", ".*(tie_word_embeddings|fan_in_fan_out|exclude_modules)")
+            # It overlooks stacks of experts, and we check the patterns ourselves.
+            warnings.filterwarnings("ignore", ".*_pattern keys did not match")
             targets = full_targets(model, settings, stored)
             config = peft.LoraConfig(**copy.deepcopy(settings | targets))
             peft.inject_adapter_in_model(config, model, NAME)

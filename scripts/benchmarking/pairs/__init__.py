@@ -1,0 +1,1 @@
+"""The works and the contenders of `preference_benchmark.py`."""

@@ -1,0 +1,73 @@
+"""llmft, with the default settings of a long job."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import composer
+import torch
+
+import llmft
+from benchmarking.pairs.work import PairWork
+from benchmarking.random_model import quick_random_model
+from benchmarking.stopwatch import Stopwatch
+from benchmarking.with_composer import TimeSteps
+from llmft.other_models import frozen
+from llmft.other_models.reference import Reference
+
+
+def train(work: PairWork, folder: Path, stopwatch: Stopwatch, microbatch_tokens: int | str = "auto") -> float:
+    """Returns the seconds of the reference's pass over the timed rows."""
+    seconds, compute = [0.0], Reference.compute
+
+    def timed(*arguments: Any) -> None:
+        started = time.perf_counter()
+        compute(*arguments)
+        seconds.append(time.perf_counter() - started)
+
+    class TimedRecipe(llmft.Recipe):
+        def build_model(self) -> llmft.LanguageModel:
+            if work.model.trains_adapter:
+                return quick_random_model(self)
+            with self.hardware.device:
+                return super().build_model()
+
+        def build_callbacks(self) -> list[composer.Callback]:
+            return [TimeSteps(stopwatch)]
+
+    config = _config(work, folder) | {"device_train_microbatch_tokens": microbatch_tokens}
+    with (
+        mock.patch.object(Reference, "compute", timed),
+        mock.patch.object(frozen, "load_model", side_effect=lambda *unused: work.teacher and work.teacher.model()),
+    ):
+        TimedRecipe(llmft.load_config(config)).run()
+    tokens = [count for count, _ in stopwatch.steps]
+    return sum(seconds) * sum(tokens[1:]) / sum(tokens)
+
+
+def _config(work: PairWork, folder: Path) -> dict[str, Any]:
+    objective = {"name": work.objective} | ({"teacher": str(folder / "teacher")} if work.teacher else {})
+    for name, model in {"model": work.model, "teacher": work.teacher or work.model}.items():
+        model.architecture().save_pretrained(folder / name)
+    work.tokenizer().save_pretrained(folder / "model")
+    with (folder / "train.jsonl").open("w") as file:
+        for row in work.rows():
+            texts = {key: " ".join(map(str, ids if key == "prompt" else ids[:-1])) for key, ids in row.items()}
+            print(
+                json.dumps({"prompt": texts["prompt"], "response": texts["chosen"]} if work.teacher else texts),
+                file=file,
+            )
+    adapter = {"peft_config": {"peft_type": "LORA", **work.model.lora}} if work.model.trains_adapter else {}
+    return {
+        "model": {"pretrained_model_name_or_path": str(folder / "model"), "pretrained": False, **adapter},
+        "objective": objective,
+        "train_loader": {"dataset": {"path": str(folder / "train.jsonl"), "shuffle": False}},
+        "compile": torch.cuda.is_available(),
+        "global_train_batch_size": work.rows_per_step,
+        "algorithms": {"gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 1.0}},
+        "save_folder": str(folder / "run"),
+        "save_interval": "never",
+        "export": None,
+    }

@@ -1,6 +1,7 @@
 """Write a config, its schema for editors and sample data into a folder, ready to train."""
 
 import argparse
+import re
 import shlex
 from pathlib import Path
 
@@ -8,18 +9,21 @@ from llmft.config.schema import JSON_SCHEMA
 from llmft.runtime import ConfigError, explained
 
 _STARTER = Path(__file__).parents[1] / "starter"
-_FILES = ("train.yaml", "data/train.jsonl", "data/eval.jsonl")
+_DATA = {"sft": "data", "distill": "data", "kto": "verdicts", "classify": "classes"}
+_DATA |= dict.fromkeys(["dpo", "orpo", "simpo", "reward"], "pairs")
+_TEACHER = "  teacher: HuggingFaceTB/SmolLM2-360M-Instruct  # any model with the same tokenizer\n"
 _SCHEMA = "llmft.schema.json"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", type=Path)
+    parser.add_argument("--objective", choices=_DATA, default="sft", help="default: sft, supervised training")
 
 
 def run(arguments: argparse.Namespace) -> int:
     folder: Path = arguments.folder
-    files = {name: (_STARTER / name).read_bytes() for name in _FILES} | {_SCHEMA: JSON_SCHEMA.read_bytes()}
-    files["train.yaml"] = f"# yaml-language-server: $schema={_SCHEMA}\n".encode() + files["train.yaml"]
+    files = {"train.yaml": _config(arguments.objective).encode(), _SCHEMA: JSON_SCHEMA.read_bytes()}
+    files |= {f"data/{path.name}": path.read_bytes() for path in (_STARTER / _DATA[arguments.objective]).iterdir()}
     for name in files:
         if (folder / name).exists():
             raise ConfigError(f"{folder / name} exists already and would be overwritten; name another folder.")
@@ -29,3 +33,15 @@ def run(arguments: argparse.Namespace) -> int:
             (folder / name).write_bytes(content)
     print(f"Wrote train.yaml and sample data. To train:\n  cd {shlex.quote(str(folder))}\n  llmft train train.yaml")
     return 0
+
+
+def _config(objective: str) -> str:
+    text = f"# yaml-language-server: $schema={_SCHEMA}\n" + (_STARTER / "train.yaml").read_text(encoding="utf-8")
+    if objective != "sft":
+        section = f"objective:\n  name: {objective}\n" + _TEACHER * (objective == "distill")
+        text = text.replace("\n# The sample rows", f"{section}\n# The sample rows")
+    if objective in ("dpo", "kto", "simpo"):
+        text = re.sub(
+            "  lr: .*", "  lr: 1.0e-5  # high, for so few steps; 1e-6 suits longer runs and larger models", text
+        )
+    return re.sub("samples: .*\n", "", text) if objective in ("reward", "classify") else text

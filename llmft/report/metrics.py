@@ -30,6 +30,17 @@ SECTIONS = {
         Metric("eval_perplexity", "Perplexity"),
         Metric("eval_token_accuracy", "Token accuracy", "%", 100),
     ),
+    "Preferences and classes": (
+        Metric("reward_accuracy", "Reward accuracy", "%", 100),
+        Metric("eval_reward_accuracy", "Reward accuracy in evaluation", "%", 100),
+        Metric("reward_margin", "Reward margin"),
+        Metric("eval_reward_margin", "Reward margin in evaluation"),
+        Metric("logp_chosen", "Log-probability of chosen answers"),
+        Metric("logp_rejected", "Log-probability of rejected answers"),
+        Metric("accuracy", "Accuracy", "%", 100),
+        Metric("eval_accuracy", "Accuracy in evaluation", "%", 100),
+        Metric("eval_f1", "F1 in evaluation"),
+    ),
     "Optimisation": (
         Metric("lr", "Learning rate", from_zero=True),
         Metric("grad_norm", "Gradient norm"),

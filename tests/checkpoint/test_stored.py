@@ -138,10 +138,10 @@ def test_a_stored_run_on_raw_shards_whose_targets_were_right_just_resumes(stored
 @pytest.mark.sweep(ci="2")
 @pytest.mark.parametrize("version", range(1, prepared.FORMAT_VERSION + 1))
 def test_stored_shards_train_as_the_rows_that_they_were_prepared_from(version, tmp_path, monkeypatch):
-    source = {1: "v1", 2: "v1-chats"}[version]
+    source, config = {1: ("v1", "train.yaml"), 2: ("v1-chats", "train.yaml"), 3: ("v1-chats", "pairs.yaml")}[version]
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored", tmp_path / "stored") / source)
     in_order = "train_loader.dataset.shuffle=false"
     shards = ["train_loader.dataset.path=null", f"train_loader.dataset.local=../shards-v{version}"]
-    job = train_until(None, "train.yaml", in_order, *shards, "save_folder=from-shards")
+    job = train_until(None, config, in_order, *shards, "save_folder=from-shards")
 
-    assert_same_records(job.records, train_until(None, "train.yaml", in_order, "save_folder=from-rows").records)
+    assert_same_records(job.records, train_until(None, config, in_order, "save_folder=from-rows").records)

@@ -6,15 +6,18 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import transformers
 from rich.console import Console
 
 from llmft import ConfigError, cli, load_config
+from llmft.objectives.choosing import OBJECTIVES
 from llmft.training.callbacks.progress import Progress
+from tests.objectives.test_equalities import save_another
 from tests.support import ROOT
-from tests.support.jobs import train
+from tests.support.jobs import command, train
 from tests.support.models import CHATML, save_with_tokenizer
 
 LLMFT = [sys.executable, "-m", "llmft"]
@@ -38,11 +41,12 @@ def project(tmp_path):
 
 FAMILIES = (
     {"gemma4": "gemma4_text", "gpt-oss": "gpt_oss", "qwen3.5": "qwen3_5_text"}
-    | dict.fromkeys(["quickstart", "lora", "qlora"], "llama")
+    | dict.fromkeys(["quickstart", "lora", "qlora", "dpo", "kto", "orpo", "simpo", "reward", "distill"], "llama")
     | {
         "offload": "opt",
         "nvme": "opt",
         "bert": "distilbert",
+        "classify": "distilbert",
     }
 )
 
@@ -57,6 +61,7 @@ def test_every_shipped_yaml_trains_a_tiny_model_of_its_family(path, tmp_path, mo
     model = save_with_tokenizer(family, tmp_path / "model", CHATML if family == "llama" else None)
 
     files = [f"fsdp_config.offload_path={tmp_path}"] if path.stem == "nvme" else []
+    files += [f"objective.teacher={save_another(tmp_path / 'teacher')}"] if path.stem == "distill" else []
 
     job = train(path, f"model.pretrained_model_name_or_path={model}", f"save_folder={tmp_path / 'run'}", *files)
 
@@ -89,6 +94,24 @@ def test_init_then_train_on_two_ranks_with_overrides_intact(project):
     assert (result.returncode, result.stderr) == (0, "")
     assert load_config(folder / "runs/first/config.yaml").run_name == "~ $HOME 'x'"
     assert json.loads((folder / "runs/first/metrics.jsonl").read_text().splitlines()[1])["world_size"] == 2
+
+
+@pytest.mark.sweep(quick="classify")
+@pytest.mark.parametrize("name", [name for name in OBJECTIVES if name != "sft"])
+def test_each_objectives_project_is_inspected_planned_trained_and_reported(name, tmp_path, monkeypatch):
+    assert command("init", tmp_path / "project", "--objective", name).returncode == 0
+    monkeypatch.chdir(tmp_path / "project")
+    model = save_with_tokenizer("llama", tmp_path / "model", CHATML)
+    job = ["train.yaml", f"model.pretrained_model_name_or_path={model}", "max_duration=2ba"]
+    job += [f"objective.teacher={save_another(tmp_path / 'teacher')}"] * (name == "distill")
+
+    assert "96 kept" in command("inspect", *job).stdout
+    assert "It fits" in command("plan", *job, "--gpu-memory", "8GiB").stdout
+    assert len(train(*job).steps) == 2
+    assert command("report", "runs/first").returncode == 0
+    chart = {"classify": "F1 in evaluation", "distill": "Gradient norm"}.get(name, "Reward margin in evaluation")
+    assert chart in Path("runs/first/report.html").read_text()
+    assert f"objective.name: {name}" in Path("runs/first/hf/README.md").read_text()
 
 
 def test_init_overwrites_nothing(project):

@@ -58,7 +58,7 @@ def test_a_row_is_read_for_what_it_means(record, columns, row, unused):
     [
         ({"prompt": "2+2?", "completion": "5", "label": False}, ["label"], "label says whether the answer is good"),
         (CHAT | {"Label": "TRUE"}, ["label"], "label says whether"),
-        (PREFERENCE | CHAT | {"conversations": None}, ["chosen", "rejected"], "chosen and rejected, .*DPO"),
+        (PREFERENCE | CHAT | {"conversations": None}, ["chosen", "rejected"], "chosen and rejected, .*dpo"),
         ({"prompt": "Q3", "reponse": "A3", "text": "n3"}, ["prompt"], "read as text, so prompt would be left out"),
         ({"prompt": "Q", "answer": "A", "text": "Q A"}, ["prompt", "answer"], "read as text"),
         *(

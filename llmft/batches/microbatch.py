@@ -5,7 +5,7 @@ All that depends on the values of the labels is worked out on the host, so that 
 
 import enum
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -52,6 +52,8 @@ class Microbatch(TypedDict, total=False):
     num_tokens: int
     num_targets: int
     weight: float
+    teacher: Any
+    """Its `Predictions` for this microbatch."""
     # Its place in the step:
     is_first: bool
     is_last: bool

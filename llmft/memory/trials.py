@@ -20,7 +20,7 @@ from llmft.sharding.activation_checkpointing import recompute_first
 from llmft.sharding.apply import reshard
 from llmft.sharding.exchange import Exchange
 
-TRAINING, EVALUATION = "training", "evaluation"
+TRAINING, EVALUATION, READING = "training", "evaluation", "reading"
 # Whether each microbatch is the first and the last, in a step of three and a step of one.
 _PLACES = ((True, False), (False, False), (False, True), (True, True))
 

@@ -1,6 +1,6 @@
 """A model together with its objective, as Composer trains it: a class for each kind."""
 
-import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -86,13 +86,18 @@ class LanguageModel(Network):
         batch["weight"] = sum(map(self.objective.weight, samples))
         return batch if samples else batch | {"num_examples": 0, "num_tokens": 0, "num_targets": 0}
 
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if self.teacher is not None and arguments and "labels" in (batch := arguments[0]):
+            # Before FSDP's hooks, so that the two models' gathers never interleave.
+            with torch.no_grad():
+                arguments = batch | {"teacher": self.teacher.read(batch, lambda own: own)}, *arguments[1:]
+        return super().__call__(*arguments, **options)
+
     def forward(self, batch: Microbatch) -> dict[str, Any]:
         """The mean to minimise as `loss`, with the objective's `sums`, their `weight`, and `num_targets`."""
         if "labels" not in batch:
             return super().forward(batch)
-        with torch.no_grad():
-            teachers = None if self.teacher is None else self.teacher.read(batch, lambda predictions: predictions)
-        return self.predict(batch, lambda own: self._outputs(batch, dataclasses.replace(own, teacher=teachers)))
+        return self.predict(batch, functools.partial(self._outputs, batch))
 
     def loss(self, outputs: dict[str, Any], batch: Microbatch) -> torch.Tensor:
         return outputs["loss"]

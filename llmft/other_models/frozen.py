@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -50,6 +51,8 @@ class FrozenModel:
         self._config = dataclasses.replace(
             config, model=self.settings, tokenizer=TokenizerConfig(), fsdp_config=sharding
         )
+        if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
+            raise ConfigError(f"{key}: {name} is an adapter; name the model from `llmft export RUN --merge-adapter`.")
         with self._under_its_own_key():
             self._architecture = load_architecture(self.settings)
         if usual_kind(self._architecture) is not kind:

@@ -1,16 +1,22 @@
 """Runs a model over samples for their log-probabilities alone."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.distributed.fsdp import FSDPModule
 
+from llmft.batches.microbatch import Microbatch
 from llmft.batches.sample import Sample
 from llmft.model.forward.predictions import Predictions
 from llmft.objectives.language_model import LanguageModel
 from llmft.runtime import compat
+
+Results = list[tuple[list[Sample], torch.Tensor]]
+Work = Callable[[int, Callable[[Microbatch], None]], Results]
+"""It is given the tokens of a microbatch, and what to call before each."""
 
 
 @dataclass
@@ -23,24 +29,18 @@ class Pass:
 
     model: LanguageModel
     device: torch.device
-    max_tokens: int
+    within_budget: Callable[[Work], Results]
     max_examples: int | None
     trains: bool
 
     def __post_init__(self) -> None:
-        self._results: list[tuple[list[Sample], torch.Tensor]] = []
+        self._results: Results = []
 
     def add(self, share: Sequence[Sample]) -> None:
         """It does not wait for the device."""
         was_training = self.model.training
         self.model.train(self.trains)
-        for group in self.model.groups(share, self.max_tokens, self.max_examples):
-            batch: Any = {
-                name: value.to(self.device, non_blocking=True) if torch.is_tensor(value) else value
-                for name, value in self.model.collate(group).items()
-            }
-            with torch.set_grad_enabled(self.trains):
-                self._results.append((group, self.model.read(batch, torch.no_grad()(Predictions.logprobs))))
+        self._results += self.within_budget(functools.partial(self._read, share))
         self.model.train(was_training)
 
     def take(self) -> list[tuple[Sample, list[float]]]:
@@ -50,4 +50,16 @@ class Pass:
         # FSDP is waiting for the backward passes.
         for unit in (module for module in self.model.modules() if isinstance(module, FSDPModule)):
             compat.abandon_pass(unit)
+        return results
+
+    def _read(self, share: Sequence[Sample], max_tokens: int, begin: Callable[[Microbatch], None]) -> Results:
+        results = []
+        for group in self.model.groups(share, max_tokens, self.max_examples):
+            begin(on_host := self.model.collate(group))
+            batch: Any = {
+                name: value.to(self.device, non_blocking=True) if torch.is_tensor(value) else value
+                for name, value in on_host.items()
+            }
+            with torch.set_grad_enabled(self.trains):
+                results.append((group, self.model.read(batch, torch.no_grad()(Predictions.logprobs))))
         return results

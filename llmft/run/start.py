@@ -38,7 +38,7 @@ class Start:
     """The steps of the run's own checkpoints, up to the one that it starts from."""
     stopped_early: bool = False
     compares_after: int = 0
-    """The eval losses up to this step were taken on other data."""
+    """The eval losses up to this step were taken on other data, or with other settings of the objective."""
 
     @property
     def step(self) -> int:
@@ -190,7 +190,7 @@ def _resume(
     is_data = all(change.key.endswith(".dataset") for change in refused)
     if refused and not (is_data and config.resume_on_changed_data):
         raise _refusal(checkpoint, refused, is_data)
-    has_other_losses = any(change.key == "eval_loader.dataset" for change in changed)
+    has_other_losses = any(change.key == "eval_loader.dataset" or change.is_under("objective") for change in changed)
     compares_after = checkpoint.step if has_losses and has_other_losses else checkpoint.state.get("compares_after", 0)
     if checkpoint.step > total_steps:
         raise ConfigError(

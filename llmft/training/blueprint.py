@@ -28,6 +28,7 @@ from llmft.objectives.language_model import OWN_CLASSES, LanguageModel
 from llmft.other_models.frozen import FrozenModel
 from llmft.runtime import ConfigError, listed, muted, say
 from llmft.training.freezing import freeze
+from llmft.training.score_head import names_in, require_same_places, with_its_head
 
 
 class Blueprint:
@@ -39,19 +40,16 @@ class Blueprint:
         self.model_class = model_class(config.model, self.architecture, bool(objective.score_names))
         self.kind = self.model_class.kind
         config.max_seq_len = resolve_max_seq_len(self.architecture, config.max_seq_len, self.kind)
-        if isinstance(objective, Classify) and reads_data:
-            objective.use(settle_classes(objective.keys(), config.train_loader.dataset))
-        self.keys = objective.keys()
         if self.kind.scores:
-            config.model = _with_its_head(config.model, objective)
-            self.architecture = load_architecture(config.model)
+            self._settle_the_head(reads_data)
+        self.keys = objective.keys()
         compares = self.keys.answers or objective.needs_reference or objective.teacher
         if compares and self.kind.hides_tokens:
             raise ConfigError("objective.name: it needs answers, and a masked model writes none; name another model.")
         if objective.teacher and config.share_prefix is True:
             raise ConfigError("share_prefix: a teacher reads whole sequences; set it to auto.")
         self.reference = self.teacher = None
-        if objective.needs_reference and objective.reference is not None and not self._starts_as(objective.reference):
+        if objective.needs_reference and objective.reference is not None:
             self.reference = FrozenModel(config, "objective.reference", objective.reference, self.kind)
         if objective.teacher is not None:
             teacher = objective.teacher, self.kind, objective.teacher_quantization
@@ -68,6 +66,8 @@ class Blueprint:
         steps = {key: steps_of(self.config, data, key, self.architecture) for key, data in datasets.items()}
         longest = (self.config.max_seq_len or 0) * (2 if self.kind.has_encoder else 1)
         for each in steps.values() if type(self.objective).companions is not Objective.companions else ():
+            if each.batch_size == 1:
+                raise ConfigError("global_train_batch_size: the objective compares a step's rows; use 2 or more.")
             each.companions = functools.partial(self.objective.companions, longest=longest)
         return steps
 
@@ -89,22 +89,15 @@ class Blueprint:
         freeze(model, self.config.optimizer, dtype)
         return model
 
-    def _starts_as(self, name: str) -> bool:
-        model = self.config.model
-        changes = model.pretrained_lora_id_or_path, model.quantization, model.config_overrides, self.config.load_path
-        return name == model.pretrained_model_name_or_path and model.pretrained and not any(changes)
-
-
-def _with_its_head(config: ModelConfig, objective: Objective) -> ModelConfig:
-    names = {str(number): name for number, name in enumerate(objective.score_names)}
-    own: dict[str, Any] = {"id2label": names, "label2id": {name: int(number) for number, name in names.items()}}
-    own |= {} if objective.problem_type == "auto" else {"problem_type": objective.problem_type}
-    for key in (key for key in config.config_overrides if key == "num_labels" or key in own):
-        if config.config_overrides[key] != own.get(key):
-            raise ConfigError(
-                f"model.config_overrides.{key}: the objective decides it; remove it, or set objective.labels."
-            )
-    return dataclasses.replace(config, config_overrides=config.config_overrides | own)
+    def _settle_the_head(self, reads_data: bool) -> None:
+        config, objective, own = self.config, self.objective, names_in(self.architecture.id2label or {})
+        if isinstance(objective, Classify) and reads_data:
+            classes = settle_classes(objective.keys(), config.train_loader.dataset)
+            keeps_order = not objective.keys().labels and set(own) == set(classes.labels)
+            objective.use(dataclasses.replace(classes, labels=own) if keeps_order else classes)
+        require_same_places(own, objective.score_names, config.model.pretrained_model_name_or_path)
+        config.model = with_its_head(config.model, objective)
+        self.architecture = load_architecture(config.model)
 
 
 def model_class(config: ModelConfig, architecture: Any, scores: bool = False) -> type[LanguageModel]:

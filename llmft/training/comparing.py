@@ -1,21 +1,23 @@
 """Gives a job the reference or the teacher that its objective asks for, each at its place in the start-up."""
 
+import functools
 import gc
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import composer
 import torch
 
 from llmft.batches.microbatch import Layout
 from llmft.checkpoint.training_state import load_weights
+from llmft.config import Config
 from llmft.data.steps.dealing import BaseSteps
 from llmft.hardware.precision import Hardware
 from llmft.memory.footprint import Footprint
 from llmft.memory.trials import EVALUATION, TRAINING
 from llmft.objectives.language_model import LanguageModel
 from llmft.other_models.frozen import FrozenModel, placement
-from llmft.other_models.passes import Pass
+from llmft.other_models.passes import Pass, Results, Work
 from llmft.other_models.reference import Reference
 from llmft.parallel import ranks
 from llmft.parallel.dims import ParallelDims
@@ -48,7 +50,8 @@ class OtherModels:
         with ranks.together():
             blueprint.require_one_vocabulary(tokenizer)
         if blueprint.objective.needs_reference:
-            self.reference = Reference(self._config, folder, start, steps, total_steps, blueprint.reference)
+            other = None if _is_the_start(self._config, blueprint.objective.reference, start) else blueprint.reference
+            self.reference = Reference(self._config, folder, start, steps, total_steps, other)
         self.start_for_the_model = self.reference.start_for_the_model() if self.reference else start
         self._objective = blueprint.objective
         self.with_reference = self.reference.values.given_to if self.reference else None
@@ -66,7 +69,8 @@ class OtherModels:
         model.train_for(self._objective)
         other.fast_paths(model, self._longest, self._config.packing, share_prefix=self._config.share_prefix and "auto")
         tokens = self._config.device_train_microbatch_tokens
-        forward = self._pass(model, _TOKENS_FOR_ANOTHER if tokens == "auto" else tokens, trains=False)
+        tokens = _TOKENS_FOR_ANOTHER if tokens == "auto" else tokens
+        forward = self._pass(model, lambda work: work(tokens, lambda batch: None), trains=False)
         reference.compute(other.plan.dims, lambda key: forward)
 
     def teachers_footprint(self) -> Footprint | None:
@@ -106,16 +110,23 @@ class OtherModels:
         if self.reference is None or self.reference.is_whole:
             return
         budgets.start(trainer.state)
-        pass_of = self.passes(model, budgets)
-        self.reference.compute(dims, lambda key: pass_of(key == "train_loader"))
+        self.reference.compute(dims, lambda key: self.budgeted_pass(budgets, trainer.state, key == "train_loader"))
         if self.start_for_the_model is not self._start and self._start.weights is not None:
             load_weights(self._start.weights, model)
             self._start.weights.storage.forget_copies()
 
-    def passes(self, model: LanguageModel, budgets: AutoMicrobatching) -> Callable[[bool], Pass]:
-        """For training, or else for an evaluation, under its budget of the moment."""
-        return lambda trains: self._pass(model, budgets.budgets[TRAINING if trains else EVALUATION].tokens, trains)
+    def budgeted_pass(self, budgets: AutoMicrobatching, state: composer.State, trains: bool) -> Pass:
+        """As in training, or else as in an evaluation."""
+        within_budget = functools.partial(budgets.read, state, TRAINING if trains else EVALUATION)
+        return self._pass(cast(LanguageModel, state.model), within_budget, trains)
 
-    def _pass(self, model: LanguageModel, max_tokens: int, trains: bool) -> Pass:
+    def _pass(self, model: LanguageModel, within_budget: Callable[[Work], Results], trains: bool) -> Pass:
         size = self._config.device_train_microbatch_size
-        return Pass(model, self._hardware.device, max_tokens, None if size == "auto" else size, trains)
+        return Pass(model, self._hardware.device, within_budget, None if size == "auto" else size, trains)
+
+
+def _is_the_start(config: Config, name: str | None, start: Start) -> bool:
+    """A reference that is, is computed on the model's own path."""
+    model = config.model
+    changes = model.pretrained_lora_id_or_path, model.quantization, model.config_overrides, start.first_weights
+    return name == model.pretrained_model_name_or_path and model.pretrained and not any(changes)

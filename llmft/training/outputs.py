@@ -77,7 +77,7 @@ class Outputs:
         for callback in self.callbacks:
             callback.fit_end(trainer.state, trainer.logger)
 
-    def finish(self, step: int, total_steps: int, has_tokenizer: bool) -> None:
+    def finish(self, step: int, total_steps: int, can_answer: bool) -> None:
         best = self._best.step if self._best else None
         with ranks.together():
             if ranks.rank() == 0:
@@ -89,7 +89,7 @@ class Outputs:
             say(f"The best eval loss is {self._best.losses[best]:.4f}, of {self._folder.checkpoints}/ba{best}")
         say(f"Done. The result is in {result_of(self._config, self._folder)}")
         folder = shlex.quote(str(self._folder))
-        if has_tokenizer and self._config.export:
+        if can_answer and self._config.export:
             say(f"  Try it:      llmft generate {folder} 'your prompt'")
         say(f"  See the run: llmft report {folder}")
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import functools
 
 import composer
@@ -22,17 +21,15 @@ from llmft.data.tokenize.loading import (
     load_tokenizer,
 )
 from llmft.hardware.device_memory import host_memory_a_rank, prepare_allocator
-from llmft.hardware.gpu_speeds import usual_flops
 from llmft.hardware.precision import Hardware
 from llmft.memory.advice import require_room, tokens_for_checks
 from llmft.memory.footprint import Footprint
-from llmft.memory.forecast import expected_footprint, keeps_attention_scores
 from llmft.model.checks.choose import choose_fast_paths
 from llmft.model.checks.probe import Probe
 from llmft.model.forward.fast_paths import FastPaths
 from llmft.objectives.language_model import OWN_CLASSES, LanguageModel
 from llmft.optim.groups import describe_groups, require_groups, weight_groups
-from llmft.optim.optimizers import build_optimizer, check_optimizer, state_bytes
+from llmft.optim.optimizers import build_optimizer, check_optimizer
 from llmft.optim.schedules import build_schedule, require_warmup_to_end
 from llmft.optim.streamed import step_on_device
 from llmft.parallel import ranks
@@ -47,12 +44,12 @@ from llmft.sharding.journal import Journal
 from llmft.sharding.plan import FSDPPlan, build_fsdp_plan
 from llmft.sharding.prefetch import prefetch_in_running_order
 from llmft.training import extensions
-from llmft.training.algorithms.auto_microbatching import AutoMicrobatching
 from llmft.training.algorithms.companion_pass import CompanionPass
 from llmft.training.algorithms.learning_rate import LearningRate
 from llmft.training.algorithms.loss_scaling import LossScaling
 from llmft.training.algorithms.step_seed import StepSeed
 from llmft.training.blueprint import Blueprint
+from llmft.training.budgeting import build_microbatching, first_footprint
 from llmft.training.callbacks.intervals import EvaluationSchedule, Interval
 from llmft.training.callbacks.metrics import MetricsRecorder
 from llmft.training.callbacks.progress import Progress
@@ -108,7 +105,8 @@ class Recipe:
                 self._train(trainer)
                 self.train_steps.report()
                 trainer.close()
-                self._outputs.finish(trainer.state.timestamp.batch.value, self.total_steps, self.tokenizer is not None)
+                answers = self.tokenizer is not None and not self.kind.scores
+                self._outputs.finish(trainer.state.timestamp.batch.value, self.total_steps, answers)
             push.run()
 
     @functools.cached_property
@@ -196,10 +194,12 @@ class Recipe:
         require_groups(optimizer := self.build_optimizer(model), self.config.optimizer)
         if plan.offload != "none":
             step_on_device(optimizer, self.hardware.device, required=plan.offload == "nvme")
-        self.microbatching = self._microbatching(model, optimizer, journal)
+        self.microbatching = build_microbatching(
+            self.config, model, self._footprint, optimizer, journal, self.steps.values()
+        )
         algorithms += [StepSeed(self.config.seed), LearningRate(schedule), self.microbatching]
         if self.train_steps.companions is not None:
-            algorithms.append(CompanionPass(plan.dims, others.passes(model, self.microbatching)))
+            algorithms.append(CompanionPass(plan.dims, functools.partial(others.budgeted_pass, self.microbatching)))
         scaling = LossScaling() if plan.compute_dtype == torch.float16 else None
         progress = Progress(self.total_steps)
         recorder = MetricsRecorder([self.folder.add_record, progress.show, self._relay.add_record])
@@ -337,36 +337,16 @@ class Recipe:
 
     def _expected_footprint(self, model: LanguageModel, plan: FSDPPlan) -> Footprint:
         is_ours = type(self).build_optimizer is Recipe.build_optimizer
-        state = state_bytes(check_optimizer(self.config.optimizer)) if is_ours else 0
-        longest = max(steps.longest for steps in self.steps.values())
-        footprint = expected_footprint(self.config, model.model, plan, self.hardware.device, state, longest)
-        flops = min(ranks.gather(usual_flops(self.hardware.device)))
-        return dataclasses.replace(footprint, flops=flops, teacher=self._others.teachers_footprint())
-
-    def _microbatching(
-        self, model: LanguageModel, optimizer: torch.optim.Optimizer, journal: Journal
-    ) -> AutoMicrobatching:
-        footprint = dataclasses.replace(
-            self._footprint,
-            state_bytes=state_bytes(optimizer),
-            is_compiled=self.fast_paths.compiled,
-            has_fused_loss=self.fast_paths.fused_loss,
-            keeps_attention_scores=keeps_attention_scores(model.model, self.fast_paths.tiled_attention),
-            narrows_stream=self.fast_paths.narrows_stream,
+        optimizer, teacher = (
+            check_optimizer(self.config.optimizer) if is_ours else None,
+            self._others.teachers_footprint(),
         )
-        share_tokens = max(steps.large_share(footprint.plan.dims.data_ranks) for steps in self.steps.values())
-        return AutoMicrobatching(self.config, model, footprint, journal, share_tokens)
+        return first_footprint(self.config, model, plan, self.hardware.device, optimizer, self.steps.values(), teacher)
 
     def _data_spec(self, key: str, model: LanguageModel, next_step: int = 0) -> composer.DataSpec:
         masking = masking_of(self.config, key, self.tokenizer, self.kind)
         size = self.config.device_train_microbatch_size
-        loader = StepLoader(
-            self.steps[key],
-            self._footprint.plan.dims,
-            next_step,
-            masking,
-            self._others.with_reference,
-        )
+        loader = StepLoader(self.steps[key], self._footprint.plan.dims, next_step, masking, self._others.with_reference)
         return build_data_spec(loader, model, None if size == "auto" else size)
 
     def _evaluator(self, model: LanguageModel) -> composer.Evaluator | None:

@@ -18,6 +18,7 @@ from llmft.run.start import Start
 from llmft.runtime import muted
 from llmft.training.blueprint import Blueprint
 from llmft.training.first_weights import load_first_weights
+from llmft.training.score_head import require_same_places, saved_names
 from llmft.training.unlearned_tokens import train_unlearned_tokens
 
 
@@ -30,6 +31,8 @@ def starting_model(
     if config.first_adapter is not None and resumed is None:
         with ranks.together():
             tokens = {token: [] for token in _spare_rows(blueprint, config.first_adapter)} | dict(tokens)
+    if blueprint.kind.scores and start.weights is not None:
+        require_same_places(saved_names(start.weights), blueprint.objective.score_names, start.weights)
     source = config.model, blueprint.architecture, blueprint.kind, config.seed, tokens
     model = build_model(
         *source, hardware.compute_dtype, hardware.device, stored_weights(resumed or start.weights), maps_matrices

@@ -1,5 +1,7 @@
 """The reference is the model as the run started, is computed once, and is kept with the run."""
 
+import contextlib
+import json
 import math
 import shutil
 
@@ -8,8 +10,10 @@ import torch
 
 import llmft
 from llmft.other_models import reference
+from llmft.parallel import ranks
 from tests.model.lora.test_first_adapter import plain_adapter
-from tests.objectives.test_equalities import config_for, rows_for
+from tests.objectives.test_equalities import config_for, rows_for, save_another
+from tests.support import faults
 from tests.support.jobs import job_config, train, write_rows
 from tests.support.objectives import pairs
 from tests.support.resuming import ProbedRecipe, assert_same_records, train_until
@@ -113,3 +117,51 @@ def test_a_pair_objective_of_ones_own_needs_only_its_losses(config, tmp_path):
 
     assert_same_losses(ours, train(config, "objective.loss=hinge", f"save_folder={tmp_path / 'hinge'}"))
     assert ours.lines("samples.jsonl")[0]["samples"][0]["reference"] == pairs(9, 1)[0]["chosen"]
+
+
+class ShortOfMemory(ProbedRecipe):
+    """The last rank fails in the last block of each pass without backward that has several rows."""
+
+    def build_fast_paths(self, model, plan):
+        read, layer = model.read, model.model.model.layers[-1].mlp
+
+        def fail(*unused):
+            raise torch.OutOfMemoryError("out of memory")
+
+        def reading(batch, function):
+            fails = ranks.rank() == ranks.world_size() - 1 and batch["num_examples"] > 1
+            with layer.register_forward_hook(fail) if fails else contextlib.nullcontext():
+                return read(batch, function)
+
+        model.read = reading
+        return super().build_fast_paths(model, plan)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_the_passes_before_a_step_recover_from_running_out_of_memory(world_size, source, tmp_path):
+    config = config_for(tmp_path, source, {"name": "kto", "beta": 0.5})
+    job = train(config, ranks=world_size, recipe=ShortOfMemory)
+
+    assert "Out of memory in step 1" in job.output
+    assert "Out of memory in the evaluation" in job.output
+    assert_same_losses(job, train(config, f"save_folder={tmp_path / 'roomy'}"))
+
+
+@pytest.mark.sweep
+def test_distillation_recovers_in_its_first_step(source, tmp_path):
+    config = config_for(tmp_path, source, {"name": "distill", "teacher": save_another(tmp_path / "teacher")})
+    job = train(config, ranks=2, recipe=faults.failing(["last block"], faults.above_two_examples))
+
+    assert "Out of memory in step 1" in job.output
+    assert_same_losses(job, train(config, f"save_folder={tmp_path / 'roomy'}"))
+
+
+@pytest.mark.sweep
+def test_the_best_loss_is_not_sought_across_a_change_of_beta(config):
+    config |= {"keep_best": True, "eval_interval": "1ba", "eval_loader": config["train_loader"]}
+    before = train(config, "max_duration=2ba").evaluations
+    job = train(config, "objective.beta=0.001")
+
+    assert before[-1]["eval_loss"] < job.evaluations[-1]["eval_loss"]
+    assert json.loads((job.folder / "run.json").read_text())["best_step"] > 2

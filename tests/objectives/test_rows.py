@@ -79,6 +79,8 @@ def test_pairs_that_teach_nothing_are_counted(name, look):
     [
         ({"name": "dpo"}, [{"prompt": "say", "chosen": "ab"}], "line 1: the objective needs rejected"),
         ({"name": "dpo"}, [{"question": "say", "chosen": "ab", "rejected": "hello"}], "question would be left out"),
+        ({"name": "dpo"}, [{"text": "say", "chosen": "ab", "rejected": "hello"}], "text would be left out"),
+        ({"name": "dpo"}, [{"chosen": [user("ab"), GOOD], "rejected": [user("say"), GOOD]}], "differ before any reply"),
         ({"name": "kto"}, [labelled()[0] | {"label": "maybe"}], 'line 1: label is "maybe"; write true'),
         ({"name": "kto"}, labelled()[1:3], "every label is true"),
         ({"name": "dpo", "beta": 0}, None, r"objective\.beta: 0 is not valid; use a number above 0"),

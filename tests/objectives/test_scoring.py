@@ -154,11 +154,19 @@ def test_a_new_head_is_the_same_on_any_world_size_and_a_trained_one_goes_on(tmp_
     config = config_for(
         tmp_path, save_source("llama", tmp_path / "model"), {"name": "classify"}, *[texts("single")] * 2
     )
-    first, other = (train(config, f"save_folder={tmp_path / str(ranks)}", ranks=ranks) for ranks in (1, 2))
+    order = "objective.labels=[sad, glad, mad]"
+    first, other = (train(config, order, f"save_folder={tmp_path / str(ranks)}", ranks=ranks) for ranks in (1, 2))
     second = train(config, f"model.pretrained_model_name_or_path={first.folder / 'hf'}", "eval_first=true")
 
     assert other.steps[0]["loss"] == pytest.approx(first.steps[0]["loss"], abs=1e-6)
     assert second.evaluations[0]["eval_loss"] == pytest.approx(first.evaluations[-1]["eval_loss"], abs=1e-6)
+    anew = "objective.labels=[glad, mad, sad]", f"save_folder={tmp_path / 'third'}"
+    for start in (
+        [f"model.pretrained_model_name_or_path={first.folder / 'hf'}"],
+        [f"load_path={first.folder}", "load_weights_only=true"],
+    ):
+        with pytest.raises(ConfigError, match=r'in their places there: \["sad", "glad", "mad"\]'):
+            train(config, *start, *anew)
 
 
 @pytest.mark.parametrize(
@@ -189,7 +197,9 @@ def test_labels_are_read_as_a_table_has_them(cells, labels, tmp_path):
         (["a", "b"], ["c"], {"labels": ["a", "b", "c"]}, "the class c is in the evaluation data alone"),
         (["a", "a"], ["a"], {}, "have only the class a"),
         (["a", ""], ["a"], {}, "line 2: label is empty"),
-        ([[0, 1, 0], [1, 0, 0]], [[0]], {}, "line 1: label names a class twice"),
+        ([[0, 1, 0], [1, 0, 0]], [[0]], {}, "line 1: label has a class twice"),
+        ([[0, 1], [1, 0]], [[0]], {}, "every label has the same classes"),
+        ([[0.2, 0.8], [1, 0]], [[0]], {}, "line 1: label has a class twice, or a fraction"),
         (["a", "b"], ["a"], {"problem_type": "regression"}, 'line 1: label is "a"; write a number'),
     ],
 )

@@ -75,7 +75,7 @@ def require(own: Record, names: Collection[str]) -> None:
 
 def rows_of_answers(answers: Record, rest: Record, columns: Columns, parse: Parser) -> list[Row]:
     """All messages that the answers start with alike are the prompt."""
-    fields = with_plain_keys(rest, {*ANSWERS, *_PROMPTS})
+    fields = with_plain_keys(rest, {*ANSWERS, *_PROMPTS, "text"})
     answers = {
         name: as_structure(value, name) if isinstance(value, str) and MESSAGES_AS_TEXT.match(value) else value
         for name, value in answers.items()
@@ -90,6 +90,8 @@ def rows_of_answers(answers: Record, rest: Record, columns: Columns, parse: Pars
         is_chat = isinstance(value, list) and any(each["role"] != "assistant" for each in parse_messages(value, name))
         if not has_prompt and not is_chat and not isinstance(value, str):
             raise RowError(f"{name} has no prompt to answer; add a prompt, or a chat that asks.")
+        if not has_prompt and not is_chat and fields.get("text") is not None:
+            raise RowError("text would be left out; if it is the prompt, set columns: {prompt: text}.")
         row = parse(fields | {"response" if has_prompt else "messages" if is_chat else "text": value}, columns)
         if has_prompt and (isinstance(row, TextRow | TokenRow) or "response" in row.unused):
             raise RowError(f"{name} has no prompt to answer; end the chat with a user's message.")
@@ -101,6 +103,10 @@ def rows_of_answers(answers: Record, rest: Record, columns: Columns, parse: Pars
     chats = [row.messages for row in rows if isinstance(row, ChatRow)]
     shared = len(commonprefix([[str(message) for message in chat[:-1]] for chat in chats]))
     for chat in chats:
+        if chat[shared:] and chat[shared]["role"] != "assistant":
+            raise RowError(
+                f"{' and '.join(answers)} differ before any reply, in message {shared + 1}; give them one prompt."
+            )
         leave_untrained(chat, shared)
     return rows
 

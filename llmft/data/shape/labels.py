@@ -15,6 +15,7 @@ from llmft.runtime import ConfigError, listed
 SINGLE, MULTIPLE, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
 _PAIR = ("chosen", "rejected")
 _VERDICTS = {"true": 1, "1": 1, "1.0": 1, "false": 0, "0": 0, "0.0": 0}
+_ONLY_NAMES = "list the classes that apply, and not a number for each"
 
 Label = str | tuple[str, ...]
 
@@ -66,6 +67,8 @@ class Classes(ObjectiveKeys):
         elif problem == "auto":
             has_fractions = are_numbers and any(float(name) % 1 for name in names)
             problem = REGRESSION if has_fractions and not self.labels else SINGLE
+        if len({frozenset(label) for label in found}) == 1 and problem == MULTIPLE:
+            raise ConfigError(f"train_loader.dataset: every label has the same classes; {_ONLY_NAMES}.")
         labels = self.labels or tuple(sorted(names, key=float if are_numbers else str))
         if problem != REGRESSION and len(labels) < (2 if problem == SINGLE else 1):
             raise ConfigError(
@@ -103,8 +106,9 @@ class Classes(ObjectiveKeys):
         label = own["label"]
         if not isinstance(label, list) and not (isinstance(label, str) and label.lstrip().startswith("[")):
             return class_name(label)
-        if len(names := tuple(map(class_name, as_structure(label, "label")))) > len(set(names)):
-            raise RowError("label names a class twice; list the classes that apply, and not a 0 or 1 for each.")
+        names = tuple(map(class_name, as_structure(label, "label")))
+        if len(names) > len(set(names)) or any((_number(name) or 0) % 1 for name in names):
+            raise RowError(f"label has a class twice, or a fraction; {_ONLY_NAMES}.")
         return names
 
     def _number_of(self, name: str) -> int:

@@ -27,7 +27,6 @@ class Predictions:
     _head: Any
     _paths: FastPaths
     _batch: Microbatch
-    teacher: "Predictions | None" = None
 
     @property
     def hidden_states(self) -> torch.Tensor:
@@ -133,7 +132,7 @@ class Predictions:
         return with_trained_rows(self._head, states, nn.functional.linear(states, self._head.weight, self._head.bias))
 
     def _with_the_teachers(self, raw: torch.Tensor, rows: Any) -> tuple[list[torch.Tensor], list[LogitTransform]]:
-        if (teacher := self.teacher) is None:
+        if (teacher := self._batch.get("teacher")) is None:
             return [raw], [self._transform]
         return [raw, teacher._raw(teacher._states[rows])], [self._transform, teacher._transform]  # noqa: SLF001
 

@@ -1,11 +1,13 @@
 """Picks the microbatch budget, and lowers it when memory runs out all the same."""
 
+import contextlib
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from composer import Algorithm, Event, Logger, State
 
+from llmft.batches.microbatch import Microbatch
 from llmft.config import Config
 from llmft.memory.advice import single_example_problem
 from llmft.memory.budget import Budget
@@ -13,7 +15,7 @@ from llmft.memory.fit import estimated_fit, measured_fit
 from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import budget_choices
 from llmft.memory.recovery import PassFailed, Recovery
-from llmft.memory.trials import EVALUATION, TRAINING, Trials
+from llmft.memory.trials import EVALUATION, READING, TRAINING, Trials
 from llmft.objectives.language_model import LanguageModel
 from llmft.parallel import ranks
 from llmft.runtime import RunError, say
@@ -71,6 +73,22 @@ class AutoMicrobatching(Algorithm):
         self._lower(state, failed)
         raise Retry
 
+    def read(self, state: State, kind: str, work: Callable[[int, Callable[[Microbatch], None]], Result]) -> Result:
+        """Forward passes alone, until they fit. `work` gets the budget's tokens, and what to call before each pass."""
+
+        def begin(batch: Microbatch) -> None:
+            self._recovery.begin(READING, Exchange())
+            self._kind, self._microbatch = kind, (batch["num_examples"], batch["input_ids"].numel())
+
+        def whole() -> Result:
+            result = work(self.budgets[kind].tokens, begin)
+            self._recovery.end()
+            return result
+
+        while True:
+            with contextlib.suppress(Retry):
+                return self.attempt(state, whole)
+
     def use(self, state: State, budget: Budget, kind: str = TRAINING) -> None:
         """From the next step or evaluation on."""
         self.budgets[kind] = budget
@@ -90,6 +108,9 @@ class AutoMicrobatching(Algorithm):
             )
         else:
             fit = estimated_fit(self._config, self._choices, self._footprint, self._trials, evaluates)
+        if cast(LanguageModel, state.model).objective.needs_reference and ranks.world_size() > 1:
+            with torch.compiler.set_stance("force_eager"):
+                self._trials.rehearse(READING, min(self._footprint.longest, 16))
         state.model.train(was_training)
         reshard(state.model)
         state.model.zero_grad()

@@ -11,14 +11,14 @@ from llmft.parallel.dims import ParallelDims
 
 
 class CompanionPass(Algorithm):
-    def __init__(self, dims: ParallelDims, pass_of: Callable[[bool], Pass]):
+    def __init__(self, dims: ParallelDims, pass_of: Callable[[State, bool], Pass]):
         self._dims, self._pass_of = dims, pass_of
 
     def match(self, event: Event, state: State) -> bool:
         return event in (Event.BATCH_START, Event.EVAL_BATCH_START)
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
-        forward = self._pass_of(event == Event.BATCH_START)
+        forward = self._pass_of(state, event == Event.BATCH_START)
         forward.add([sample.companion for sample in state.batch])
         ratios = [sum(values) - sum(sample.reference) for sample, values in forward.take()]
         total, count = self._dims.over_the_step([sum(ratios), len(ratios)])

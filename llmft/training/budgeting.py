@@ -1,0 +1,53 @@
+"""What a job expects of memory: before the start-up checks, and with their verdicts."""
+
+import dataclasses
+from collections.abc import Collection
+
+import torch
+
+from llmft.config import Config
+from llmft.data.steps.dealing import BaseSteps
+from llmft.hardware.gpu_speeds import usual_flops
+from llmft.memory.footprint import Footprint
+from llmft.memory.forecast import expected_footprint, keeps_attention_scores
+from llmft.objectives.language_model import LanguageModel
+from llmft.optim.optimizers import state_bytes
+from llmft.parallel import ranks
+from llmft.sharding.journal import Journal
+from llmft.sharding.plan import FSDPPlan
+from llmft.training.algorithms.auto_microbatching import AutoMicrobatching
+
+
+def first_footprint(
+    config: Config,
+    model: LanguageModel,
+    plan: FSDPPlan,
+    device: torch.device,
+    optimizer: torch.optim.Optimizer | None,
+    steps: Collection[BaseSteps],
+    teacher: Footprint | None,
+) -> Footprint:
+    """Every rank must call this. `optimizer` is one like the job's, if that is known yet."""
+    state, longest = state_bytes(optimizer) if optimizer else 0, max(each.longest for each in steps)
+    footprint = expected_footprint(config, model.model, plan, device, state, longest)
+    return dataclasses.replace(footprint, flops=min(ranks.gather(usual_flops(device))), teacher=teacher)
+
+
+def build_microbatching(
+    config: Config,
+    model: LanguageModel,
+    first: Footprint,
+    optimizer: torch.optim.Optimizer,
+    journal: Journal,
+    steps: Collection[BaseSteps],
+) -> AutoMicrobatching:
+    footprint = dataclasses.replace(
+        first,
+        state_bytes=state_bytes(optimizer),
+        is_compiled=model.paths.compiled,
+        has_fused_loss=model.paths.fused_loss,
+        keeps_attention_scores=keeps_attention_scores(model.model, model.paths.tiled_attention),
+        narrows_stream=model.paths.narrows_stream,
+    )
+    share_tokens = max(each.large_share(footprint.plan.dims.data_ranks) for each in steps)
+    return AutoMicrobatching(config, model, footprint, journal, share_tokens)

@@ -161,7 +161,8 @@ def test_a_base_model_borrows_a_template_and_its_tokens(family, spare_rows, tmp_
             getattr(model, part)().parameters(), getattr(exported, part)().parameters(), strict=True
         ):
             assert torch.equal(after[: len(base)], before[: len(base)])
-            torch.testing.assert_close(after[new_ids], before[: len(base)].mean(0).expand_as(after[new_ids]))
+            pieces = [base.encode(token, add_special_tokens=False) for token in SPECIAL_TOKENS[:3]]
+            torch.testing.assert_close(after[new_ids], torch.stack([before[ids].mean(0) for ids in pieces]))
 
 
 def with_a_random_ending(row):

@@ -6,12 +6,14 @@ import torch
 import transformers
 from tokenizers import processors
 
+import llmft
 from llmft import ConfigError
 from tests.model.lora.test_lora import with_lora
 from tests.objectives.test_equalities import SMALL, UNSHARED, assert_equals_the_definition, config_for, over_a_resume
+from tests.support import ROOT
 from tests.support.jobs import command, export, train
 from tests.support.models import CHATML, save_with_tokenizer, tiny_model, tiny_tokenizer
-from tests.support.objectives import chat_text, pairs
+from tests.support.objectives import TERMS, chat_text, pairs
 from tests.support.reference import load_plain
 from tests.support.shards import inspected
 
@@ -212,3 +214,22 @@ def test_labels_that_cannot_be_learned_are_refused(training, evaluation, setting
 
     with pytest.raises(ConfigError, match=message):
         train(config)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["reward", "classify"])
+def test_a_real_models_export_gives_the_trained_scores_alone_and_in_a_padded_batch(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    source = "model.pretrained_model_name_or_path=HuggingFaceTB/SmolLM2-135M-Instruct"
+    short = "max_duration=2ba", "eval_first=false", "save_interval=never", "export.dtype=float32"
+    job = train(f"yamls/{name}.yaml", source, *short, f"save_folder={tmp_path}", recipe=llmft.Recipe)
+
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf"), load_plain(tmp_path / "hf", SCORER)
+    rows = job.lines(ROOT / f"llmft/starter/{'pairs' if name == 'reward' else 'classes'}/eval.jsonl")
+    inputs = [row.get("text") or chat_text(tokenizer, row["prompt"], row["chosen"]) for row in rows]
+    with torch.no_grad():
+        loss = TERMS[name](model, None, tokenizer, rows, name)["loss"]
+        alone = torch.cat([model(**tokenizer(text, return_tensors="pt")).logits for text in inputs])
+        padded = model(**tokenizer(inputs, padding=True, return_tensors="pt")).logits
+    assert loss.item() == pytest.approx(job.evaluations[-1]["eval_loss"], abs=1e-4)
+    torch.testing.assert_close(padded, alone, rtol=0, atol=1e-4)

@@ -1,5 +1,6 @@
 """The GPU path: flash attention, bf16, the compiler and NCCL."""
 
+import inspect
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -112,8 +113,11 @@ def test_our_own_attention_kernels_track_the_plain_loop(head_size, ranks, tmp_pa
         ("granitemoehybrid", {"num_experts_per_tok": 4, "mamba_d_state": 64, "mamba_expand": 8}, 1),
     ],
 )
-def test_every_kind_of_layer_is_packed_and_compiled(family, sizes, ranks, tmp_path):
+def test_every_kind_of_layer_is_packed_and_compiled(family, sizes, ranks, tmp_path, monkeypatch):
     model = tiny_model(family, **sizes)
+    # transformers 5.17 would give the reference's tensors on the CPU to flash-linear-attention.
+    if rule := getattr(code := inspect.getmodule(model), "torch_chunk_gated_delta_rule", None):
+        monkeypatch.setattr(code, "torch_chunk_gated_delta_rule", inspect.unwrap(rule))
     # As in trained weights. Nothing else scales Gemma 4's scores, and plain autocast would be 14% off.
     for name, weight in model.named_parameters() if family == "gemma4_text" else ():
         weight.data *= len(weight) ** -0.5 if "k_norm" in name else 1

@@ -156,7 +156,7 @@ def test_a_borrowed_templates_new_tokens_train_and_survive_both_exports(family, 
 
     merged = load_plain(job.folder / "hf")
     first = next(weight for name, weight in job.probe["first"].items() if "embed" in name)
-    assert len(first) == len(tokenizer) + 2
+    assert len(first) == 2
     assert (merged.get_input_embeddings().weight[-2:] != first[-2:]).any(1).all()
     assert (merged.get_output_embeddings().weight is merged.get_input_embeddings().weight) == (family == "llama")
     assert_gives_the_live_logits(merged, job)

@@ -12,7 +12,7 @@ from tests.model.lora.test_lora import with_lora
 from tests.objectives.test_equalities import SMALL, UNSHARED, assert_equals_the_definition, config_for, over_a_resume
 from tests.support import ROOT
 from tests.support.jobs import command, export, train
-from tests.support.models import CHATML, save_with_tokenizer, tiny_model, tiny_tokenizer
+from tests.support.models import CHATML, needs_current, save_with_tokenizer, tiny_model, tiny_tokenizer
 from tests.support.objectives import TERMS, chat_text, pairs
 from tests.support.reference import load_plain
 from tests.support.shards import inspected
@@ -120,7 +120,8 @@ def test_a_reward_model_trains_and_scores_as_in_plain_transformers(
         ("llama", "multiple", True, (3, 1)),
         ("bert", "regression", True, (3, 1)),
         ("roberta", "multiple", False, (2, 1)),
-        ("distilbert", "single", True, (1, 2)),
+        # The stock stack's peft cannot build this one.
+        pytest.param("distilbert", "single", True, (1, 2), marks=needs_current),
         ("llama", "single", False, (1, 3)),
     ],
 )

@@ -39,6 +39,10 @@ def lora_settings(peft_config: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
+def is_adapter_folder(name: str) -> bool:
+    return Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists()
+
+
 def check_adapter(config: Config) -> None:
     """What depends on an earlier adapter's own settings waits until those have been read."""
     merges = config.export is None or config.export.merge_adapter
@@ -46,8 +50,7 @@ def check_adapter(config: Config) -> None:
         _check_keys(lora_settings(config.model.peft_config or {}))
         return
     if config.model.peft_config is None:
-        folder = Path(config.model.pretrained_model_name_or_path)
-        if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+        if is_adapter_folder(config.model.pretrained_model_name_or_path):
             return
         example = f"'{KEY}={{peft_type: LORA, r: 16, lora_alpha: 32, target_modules: all-linear}}'"
         if config.model.quantization is not None:

@@ -34,9 +34,15 @@ _LIBRARIES = ("jinja2", "pyarrow", "tokenizers", "transformers")
 Records = Iterable[tuple[str, Any]]
 
 
-class Bar(tqdm.tqdm):
+class _Bar(tqdm.tqdm):
     # No thread, which a fork could catch holding a lock.
     monitor_interval = 0
+
+
+def progress_bar(title: str, unit: str, **options: Any) -> tqdm.tqdm:
+    """Where there is no terminal, only a long wait shows."""
+    seconds = 0.1 if sys.stderr.isatty() else 30
+    return _Bar(desc=title, unit=f" {unit}", leave=False, delay=seconds, mininterval=seconds, **options)
 
 
 def load_dataset(maker: SampleMaker, workers: int | None = None) -> Dataset:
@@ -160,9 +166,7 @@ def _tokenised(maker: SampleMaker, chunks: Iterator[list[bytes]], workers: int |
 
 
 def _with_progress(chunks: Iterator[list[bytes]], title: str) -> Iterator[list[bytes]]:
-    """Where there is no terminal, only a long wait shows."""
-    seconds = 0.1 if sys.stderr.isatty() else 30
-    with Bar(desc=title, unit=" rows", leave=False, delay=seconds, mininterval=seconds) as bar:
+    with progress_bar(title, "rows") as bar:
         for chunk in chunks:
             yield chunk
             bar.update(len(chunk))

@@ -31,7 +31,8 @@ def weight_groups(model: nn.Module, optimizer: Component, weights: Iterable[torc
         if not (own := [weight for weight in _matching(model, _trained(model), text, key) if weight in rest]):
             raise ConfigError(f"{key}: earlier groups have all the weights that {text} matches; move it up.")
         groups.append(own)
-        rest = dict.fromkeys(weight for weight in rest if weight not in set(own))
+        for weight in own:
+            del rest[weight]
     return [list(rest), *groups]  # type: ignore[list-item]
 
 

@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from composer.utils import dist
 
 from llmft.config import Config, ModelConfig
+from llmft.config.adapter import is_adapter_folder
 from llmft.config.schema import TokenizerConfig
 from llmft.data.tokenize.loading import load_tokenizer
 from llmft.hardware.precision import Hardware
@@ -51,7 +51,7 @@ class FrozenModel:
         self._config = dataclasses.replace(
             config, model=self.settings, tokenizer=TokenizerConfig(), fsdp_config=sharding
         )
-        if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
+        if is_adapter_folder(name):
             raise ConfigError(f"{key}: {name} is an adapter; name the model from `llmft export RUN --merge-adapter`.")
         with self._under_its_own_key():
             self._architecture = load_architecture(self.settings)

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 from llmft.batches.sample import Sample
 from llmft.checkpoint.load import Checkpoint, find_checkpoint
 from llmft.config import Config
-from llmft.data.pipeline import Bar
+from llmft.data.pipeline import progress_bar
 from llmft.data.steps.dealing import BaseSteps
 from llmft.model.loading.fingerprint import model_fingerprint
 from llmft.other_models.frozen import FrozenModel
@@ -66,16 +65,7 @@ class Reference:
     def compute(self, dims: ParallelDims, pass_for: Callable[[str], Pass]) -> None:
         """Every rank must call this."""
         started, count = time.monotonic(), sum(map(len, self._missing.values()))
-        seconds, is_hidden = 0.1 if sys.stderr.isatty() else 30, ranks.rank() > 0
-        with Bar(
-            desc="Reference",
-            total=count,
-            unit=" steps",
-            leave=False,
-            delay=seconds,
-            mininterval=seconds,
-            disable=is_hidden,
-        ) as bar:
+        with progress_bar("Reference", "steps", total=count, disable=ranks.rank() > 0) as bar:
             for key in self._steps:
                 for _ in self._compute_steps(key, dims, pass_for(key)):
                     bar.update()

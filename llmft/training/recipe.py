@@ -7,7 +7,7 @@ import functools
 import composer
 import torch
 from composer.loggers import LoggerDestination
-from composer.utils import ParallelismConfig, dist
+from composer.utils import ParallelismConfig
 from transformers import PreTrainedTokenizerBase
 
 from llmft.batches.prefixes import share_saved
@@ -17,9 +17,7 @@ from llmft.config.schema import SUPERVISED
 from llmft.config.units import Duration
 from llmft.data.sets import Data, build_datasets, masking_of
 from llmft.data.steps.dealing import BaseSteps, StepLoader
-from llmft.data.tokenize.loading import (
-    load_tokenizer,
-)
+from llmft.data.tokenize.loading import load_tokenizer
 from llmft.hardware.device_memory import host_memory_a_rank, prepare_allocator
 from llmft.hardware.precision import Hardware
 from llmft.memory.advice import require_room, tokens_for_checks
@@ -32,6 +30,7 @@ from llmft.optim.groups import describe_groups, require_groups, weight_groups
 from llmft.optim.optimizers import build_optimizer, check_optimizer
 from llmft.optim.schedules import build_schedule, require_warmup_to_end
 from llmft.optim.streamed import step_on_device
+from llmft.other_models.frozen import placement
 from llmft.parallel import ranks
 from llmft.run.carried_over import earlier_identity, pin_commits, pin_template_date
 from llmft.run.first_adapter import find_first_adapter, take_adapter_as_model
@@ -243,13 +242,7 @@ class Recipe:
         return self._build_model(maps_matrices=False)
 
     def build_fsdp_plan(self, model: LanguageModel) -> FSDPPlan:
-        return build_fsdp_plan(
-            model.model,
-            self.config.fsdp_config,
-            world_size=ranks.world_size(),
-            ranks_per_node=dist.get_local_world_size(),
-            compute_dtype=self.hardware.compute_dtype,
-        )
+        return build_fsdp_plan(model.model, self.config.fsdp_config, **placement(self.hardware))
 
     def build_fast_paths(self, model: LanguageModel, plan: FSDPPlan) -> FastPaths:
         usual_lengths = self.train_steps.usual_lengths(plan.dims.data_ranks)

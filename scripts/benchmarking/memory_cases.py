@@ -1,6 +1,7 @@
 """The models and settings of the memory benchmark."""
 
 import dataclasses
+import json
 from dataclasses import dataclass
 
 import transformers
@@ -11,6 +12,8 @@ from llmft.memory.budget import Budget
 ARCHITECTURES = {
     "1b": WORKS["1b-full"].architecture(),
     "8b": WORKS["8b-lora"].architecture(),
+    "gpt-oss-20b": WORKS["gpt-oss-20b-lora"].architecture(),
+    "qwen3-30b-a3b": WORKS["qwen3-30b-a3b-lora"].architecture(),
     "opt-6.7b": transformers.OPTConfig.from_dict(
         {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "ffn_dim": 16384}
     ),
@@ -19,6 +22,8 @@ ARCHITECTURES = {
 }
 _LORA = "model.peft_config={peft_type: LORA, r: 16, lora_alpha: 32, target_modules: all-linear}"
 _8BIT = "optimizer.name=adamw_8bit"
+_EXPERT_LORA = json.dumps({"peft_type": "LORA", **WORKS["gpt-oss-20b-lora"].lora})
+_EXPERT_QLORA = f"model.peft_config={_EXPERT_LORA}", "model.quantization=nf4", _8BIT
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,8 @@ CASES = {
     "opt-6.7b": Case("opt-6.7b", 64, ("max_device_memory=24GiB", "fsdp_config.offload=cpu", _8BIT)),
     "bloom-3b": Case("bloom-3b", 8, ("max_device_memory=40GiB", _8BIT)),
     "8b-qlora": Case("8b", 8, ("max_device_memory=8GiB", _LORA, "model.quantization=nf4", _8BIT)),
+    "gpt-oss-20b-qlora": Case("gpt-oss-20b", 2, ("max_device_memory=16GiB", *_EXPERT_QLORA)),
+    "qwen3-30b-a3b-qlora": Case("qwen3-30b-a3b", 2, ("max_device_memory=24GiB", *_EXPERT_QLORA)),
     "8b-lora": Case("8b", 8, (_LORA, _tokens(4096))),
     # To try the script on a CPU.
     "tiny": Case("tiny", 4, (_LORA, "model.quantization=nf4"), length=64, fixed_budgets=(Budget(64, 1),)),

@@ -15,13 +15,13 @@ def quick_random_model(recipe: llmft.Recipe) -> llmft.CausalLM:
     model = empty_model(recipe.architecture, llmft.CausalLM.kind, trust_remote_code=False)
     dtype = torch.float32 if config.peft_config is None else hardware.compute_dtype
     pool = torch.randn(_POOL, generator=torch.Generator().manual_seed(0)).mul_(0.02).to(dtype)
+    pool = pool.repeat(2 + max(weight.numel() for weight in model.parameters()) // _POOL)
     for number, (name, weight) in enumerate(model.named_parameters()):
-        values = torch.empty(weight.shape, dtype=dtype)
         if weight.ndim == 1:
-            values.fill_(0 if name.endswith("bias") else 1)
+            values = torch.full(weight.shape, 0 if name.endswith("bias") else 1, dtype=dtype)
         else:
-            for part in values.view(-1).split(_POOL - 1009 * number):
-                part.copy_(pool[-len(part) :])
+            # A view will do: sharding copies each weight.
+            values = pool[1024 * number :][: weight.numel()].view(weight.shape)
         torch.utils.swap_tensors(weight, torch.nn.Parameter(values))
     for layer in model.modules():
         # As in trained weights. With scores that nothing scales down, rounding would decide the logits.

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
+from llmft.kernels.cards import is_on_hopper
+
 TILE = 128
 _HEAD_SIZES = (64, 128, 256, 512)
-_AMPERE, _HOPPER = 8, 9
+_AMPERE = 8
 
 
 def can_take(query: torch.Tensor, value: torch.Tensor) -> bool:
@@ -26,18 +28,18 @@ def beats_flash(query: torch.Tensor) -> bool:
     return is_on_hopper(query) and query.shape[-1] <= 128
 
 
-def is_on_hopper(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.get_device_capability(tensor.device)[0] == _HOPPER
+def tiles_of(lengths: Sequence[int], device: torch.device, query_lengths: Sequence[int] | None = None) -> torch.Tensor:
+    """Tiles start with their example, so that its result does not depend on its place in the row.
 
-
-def tiles_of(lengths: Sequence[int], device: torch.device) -> torch.Tensor:
-    """Tiles start with their example, so that its result does not depend on its place in the row."""
-    tiles, start = [], 0
-    for length in lengths:
-        tiles += [(start, length, first) for first in range(0, length, TILE)]
+    With `query_lengths`, only so many of each example's last tokens have queries.
+    """
+    tiles, start, query_end = [], 0, 0
+    for length, count in zip(lengths, query_lengths or lengths, strict=True):
+        query_end += count
+        tiles += [(start, length, first, query_end - length, length - count) for first in range(0, length, TILE)]
         start += length
     # A second tile changes nothing, and spares a row of one tile a compiled graph of its own.
-    tiles += [(0, 0, 0)] * (len(tiles) == 1)
+    tiles += [(0, 0, 0, 0, 0)] * (len(tiles) == 1)
     return torch.tensor(tiles, dtype=torch.int32).to(device, non_blocking=True)
 
 

@@ -1,8 +1,9 @@
 """Causal attention within the examples of a packed row, as Triton kernels with one program for each tile and head.
 
-Tensors are contiguous `[tokens, heads, head size]`. A row of `tiles` is an example's first token, its length, and the
-tile's first position within it. Scores are in units of log 2, and no sum depends on the order in which programs run.
-An argument that is None is compiled away.
+Tensors are contiguous `[tokens, heads, head size]`. A row of `tiles` is an example's first key, its length, the tile's
+first position within it, where its first query would lie, and how many of its first positions have no query.
+Scores are in units of log 2, and no sum depends on the order in which programs run. An argument that is None is
+compiled away.
 """
 
 import math
@@ -13,30 +14,31 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from llmft.kernels.attention import is_on_hopper
+from llmft.kernels.cards import is_on_hopper
 
 # By head size; 64 and 128 as tuned on an H200.
 # A program has ROWS of a tile, and takes STEP positions of the other side at a time.
+# With more than a GROUP of queries' heads for each of the keys', the longest example's programs would finish last.
 _LAUNCHES = {
     64: {
         "forward": {"ROWS": 64, "STEP": 64, "num_warps": 4, "num_stages": 2, "maxnreg": 96},
         "queries": {"ROWS": 64, "STEP": 32, "num_warps": 4, "num_stages": 3, "maxnreg": 96},
-        "keys": {"ROWS": 128, "STEP": 32, "num_warps": 4, "num_stages": 2},
+        "keys": {"ROWS": 128, "STEP": 32, "GROUP": 4, "num_warps": 4, "num_stages": 2},
     },
     128: {
         "forward": {"ROWS": 64, "STEP": 64, "num_warps": 4, "num_stages": 3},
         "queries": {"ROWS": 64, "STEP": 64, "num_warps": 4, "num_stages": 2},
-        "keys": {"ROWS": 64, "STEP": 64, "num_warps": 4, "num_stages": 2},
+        "keys": {"ROWS": 64, "STEP": 64, "GROUP": 4, "num_warps": 4, "num_stages": 2},
     },
     256: {
         "forward": {"ROWS": 64, "STEP": 32, "num_warps": 4, "num_stages": 2},
         "queries": {"ROWS": 64, "STEP": 32, "num_warps": 4, "num_stages": 2},
-        "keys": {"ROWS": 64, "STEP": 32, "num_warps": 8, "num_stages": 2},
+        "keys": {"ROWS": 64, "STEP": 32, "GROUP": 2, "num_warps": 8, "num_stages": 2},
     },
     512: {
         "forward": {"ROWS": 64, "STEP": 32, "num_warps": 4, "num_stages": 2},
         "queries": {"ROWS": 64, "STEP": 16, "num_warps": 4, "num_stages": 2},
-        "keys": {"ROWS": 64, "STEP": 16, "num_warps": 8, "num_stages": 2},
+        "keys": {"ROWS": 64, "STEP": 16, "GROUP": 1, "num_warps": 8, "num_stages": 2},
     },
 }
 # As tuned on an H100. They take more shared memory than other cards have.
@@ -70,7 +72,7 @@ def gradients(
     saved: list[torch.Tensor], sinks: torch.Tensor | None, tiles: torch.Tensor, tile: int, *scoring: Any
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     d_output, query, key, value, output, normalizer = saved
-    d_query, d_key, d_value, mean = map(torch.empty_like, (query, key, value, normalizer))
+    d_query, mean = torch.empty_like(query), torch.empty_like(normalizer)
     shared = normalizer, mean, tiles, scoring[0]
 
     launch = _launch("queries", query, key, tile, *scoring)
@@ -80,8 +82,12 @@ def gradients(
 
     launch = _launch("keys", query, key, tile, *scoring)
     inputs = *_readers(launch["STEP"], query, d_output), *_readers(launch["ROWS"], key, value)
-    programs = len(tiles) * tile // launch["ROWS"] * launch["KEY_HEADS"]
-    _key_gradients[(programs,)](d_key, d_value, *inputs, *shared, **launch)
+    sharing = query.shape[1] // key.shape[1]
+    group = max(count for count in range(1, launch["GROUP"] + 1) if sharing % count == 0)
+    d_key, d_value = (key.new_empty(*key.shape[:2], sharing // group, key.shape[2]) for _ in range(2))
+    programs = len(tiles) * tile // launch["ROWS"] * launch["HEADS"] // group
+    _key_gradients[(programs,)](d_key, d_value, *inputs, *shared, **launch | {"GROUP": group})
+    d_key, d_value = (each.sum(2) if sharing > group else each.squeeze(2) for each in (d_key, d_value))
     if sinks is None:
         return d_query, d_key, d_value, mean.new_empty(query.shape[1])
     # A sink is a key whose value is zero.
@@ -110,8 +116,9 @@ def _readers(rows: int, *tensors: torch.Tensor) -> list[TensorDescriptor]:
 
 @triton.jit
 def _part(tiles: tl.tensor, number: tl.tensor, TILE: tl.constexpr, ROWS: tl.constexpr) -> Any:
-    row = tiles + number // (TILE // ROWS) * 3
-    return tl.load(row), tl.load(row + 1), tl.load(row + 2) + number % (TILE // ROWS) * ROWS
+    row = tiles + number // (TILE // ROWS) * 5
+    first = tl.load(row + 2) + number % (TILE // ROWS) * ROWS
+    return tl.load(row), tl.load(row + 1), first, tl.load(row + 3), tl.load(row + 4)
 
 
 @triton.jit
@@ -201,13 +208,14 @@ def _forward(
     STEP: tl.constexpr,
 ) -> None:
     # From the end, since the last queries see the most keys and should not be left for last.
-    start, length, first = _part(tiles, (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS, TILE, ROWS)
-    if first >= length:
+    start, length, first, own, skipped = _part(tiles, (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS, TILE, ROWS)
+    if first >= length or first + ROWS <= skipped:
         return
     head = tl.program_id(0) % HEADS
     key_column = (head // PARTS // (HEADS // KEY_HEADS) * PARTS + head % PARTS) * SIZE
     rows, steps = first + tl.arange(0, ROWS), tl.arange(0, STEP)
-    query = _load(queries, start + first, head * SIZE, PARTS)
+    is_row = (rows >= skipped) & (rows < length)
+    query = _load(queries, own + first, head * SIZE, PARTS)
     total, weight_sum = tl.zeros([ROWS, SIZE], tl.float32), tl.zeros([ROWS], tl.float32)
     # Finite, since a query may see no key of a step at the window's edge.
     highest = tl.full([ROWS], -1e30, tl.float32)
@@ -224,9 +232,9 @@ def _forward(
             weights, decay = tl.exp2(scores * factor - new_highest[:, None]), tl.exp2(highest - new_highest)
             total = tl.dot(weights.to(value[0].dtype), value[0], total * decay[:, None])
             weight_sum, highest = weight_sum * decay + tl.sum(weights, 1), new_highest
-    tl.store(_at(outputs, start, head, rows, HEADS, SIZE), total / weight_sum[:, None], (rows < length)[:, None])
+    tl.store(_at(outputs, own, head, rows, HEADS, SIZE), total / weight_sum[:, None], is_row[:, None])
     if head % PARTS == 0:
-        tl.store(normalizers + head // PARTS * tokens + start + rows, highest + tl.log2(weight_sum), rows < length)
+        tl.store(normalizers + head // PARTS * tokens + own + rows, highest + tl.log2(weight_sum), is_row)
 
 
 @triton.jit(do_not_specialize=_CHANGING)
@@ -254,21 +262,21 @@ def _query_gradient(
     STEP: tl.constexpr,
 ) -> None:
     """It also writes `means`: for each query, the gradient by its weights, averaged with those weights."""
-    start, length, first = _part(tiles, (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS, TILE, ROWS)
-    if first >= length:
+    start, length, first, own, skipped = _part(tiles, (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS, TILE, ROWS)
+    if first >= length or first + ROWS <= skipped:
         return
     head = tl.program_id(0) % HEADS
     key_column = (head // PARTS // (HEADS // KEY_HEADS) * PARTS + head % PARTS) * SIZE
     rows, steps = first + tl.arange(0, ROWS), tl.arange(0, STEP)
-    is_row = rows < length
-    query = _load(queries, start + first, head * SIZE, PARTS)
-    d_output = _load(d_outputs, start + first, head * SIZE, PARTS)
-    normalizer = tl.load(normalizers + head // PARTS * tokens + start + rows, is_row, 0)[:, None]
+    is_row = (rows >= skipped) & (rows < length)
+    query = _load(queries, own + first, head * SIZE, PARTS)
+    d_output = _load(d_outputs, own + first, head * SIZE, PARTS)
+    normalizer = tl.load(normalizers + head // PARTS * tokens + own + rows, is_row, 0)[:, None]
     mean = tl.zeros([ROWS], tl.float32)
     for part in tl.static_range(PARTS):
-        output = tl.load(_at(outputs, start, head ^ part, rows, HEADS, SIZE), is_row[:, None], 0)
+        output = tl.load(_at(outputs, own, head ^ part, rows, HEADS, SIZE), is_row[:, None], 0)
         mean += tl.sum(output.to(tl.float32) * d_output[part].to(tl.float32), 1)
-    tl.store(means + head // PARTS * tokens + start + rows, mean, is_row)
+    tl.store(means + head // PARTS * tokens + own + rows, mean, is_row)
     total = tl.zeros([ROWS, SIZE], tl.float32)
     for phase in tl.static_range(1 if window is None else 0, 3):
         begin, end = _keys_of(first, length, window, phase, ROWS, STEP)
@@ -282,7 +290,7 @@ def _query_gradient(
             if squash is not None:
                 d_scores *= 1 - scores * scores
             total = tl.dot(d_scores.to(key[0].dtype), key[0], total)
-    tl.store(_at(d_queries, start, head, rows, HEADS, SIZE), total * scale, is_row[:, None])
+    tl.store(_at(d_queries, own, head, rows, HEADS, SIZE), total * scale, is_row[:, None])
 
 
 @triton.jit
@@ -326,31 +334,34 @@ def _key_gradients(
     TILE: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> None:
-    start, length, first = _part(tiles, tl.program_id(0) // KEY_HEADS, TILE, ROWS)
+    """It sums over `GROUP` heads of queries, and so writes the gradients of `HEADS // GROUP` heads of keys."""
+    start, length, first, own, skipped = _part(tiles, tl.program_id(0) // (HEADS // GROUP), TILE, ROWS)
     if first >= length:
         return
-    key_head = tl.program_id(0) % KEY_HEADS
+    group = tl.program_id(0) % (HEADS // GROUP)
+    key_head = group // PARTS * GROUP // (HEADS // KEY_HEADS) * PARTS + group % PARTS
     rows, steps = first + tl.arange(0, ROWS), tl.arange(0, STEP)
     is_row = (rows < length)[:, None]
     key = _load(keys, start + first, key_head * SIZE, PARTS)
     value = _load(values, start + first, key_head * SIZE, PARTS)
     d_key, d_value = tl.zeros([ROWS, SIZE], tl.float32), tl.zeros([ROWS, SIZE], tl.float32)
-    GROUP: tl.constexpr = HEADS // KEY_HEADS
     for phase in tl.static_range(2 if window is None else 3):
         begin, end = _queries_of(first, length, window, phase, ROWS, STEP)
+        begin = tl.maximum(begin, skipped // STEP * STEP)
         for turn in range(tl.cdiv(end - begin, STEP) * GROUP):
             head, at = (
-                (key_head // PARTS * GROUP + turn % GROUP) * PARTS + key_head % PARTS,
+                (group // PARTS * GROUP + turn % GROUP) * PARTS + group % PARTS,
                 begin + turn // GROUP * STEP,
             )
-            query = _load(queries, start + at, head * SIZE, PARTS)
-            d_output = _load(d_outputs, start + at, head * SIZE, PARTS)
+            query = _load(queries, own + at, head * SIZE, PARTS)
+            d_output = _load(d_outputs, own + at, head * SIZE, PARTS)
             columns = at + steps
-            # An infinite normalizer takes all weight from the queries past the example's end.
-            exists = columns < length
-            normalizer = tl.load(normalizers + head // PARTS * tokens + start + columns, exists, float("inf"))
-            mean = tl.load(means + head // PARTS * tokens + start + columns, exists, 0)
+            # An infinite normalizer takes all weight from the queries of other examples.
+            exists = (columns >= skipped) & (columns < length)
+            normalizer = tl.load(normalizers + head // PARTS * tokens + own + columns, exists, float("inf"))
+            mean = tl.load(means + head // PARTS * tokens + own + columns, exists, 0)
             scores = _scores(key, query, squash)
             weights = tl.exp2(scores * factor - normalizer[None, :])
             if phase != 1:
@@ -361,5 +372,5 @@ def _key_gradients(
             if squash is not None:
                 d_scores *= 1 - scores * scores
             d_key = tl.dot(d_scores.to(key[0].dtype), query[0], d_key)
-    tl.store(_at(d_keys, start, key_head, rows, KEY_HEADS, SIZE), d_key * scale, is_row)
-    tl.store(_at(d_values, start, key_head, rows, KEY_HEADS, SIZE), d_value, is_row)
+    tl.store(_at(d_keys, start, group, rows, HEADS // GROUP, SIZE), d_key * scale, is_row)
+    tl.store(_at(d_values, start, group, rows, HEADS // GROUP, SIZE), d_value, is_row)

@@ -101,7 +101,9 @@ def _through(
     if first is not None:
         low = _multiply(rows, index, routes.ends, first, None, first.shape[1], True, None, None, in_triton)
     output = _multiply(rows, index, routes.ends, *stack, low, second, in_triton)
-    return output if spreads else output[routes.places].sum(1, dtype=output.dtype), low
+    if spreads:
+        return output, low
+    return _sum_rows(output, routes.places) if in_triton else output[routes.places].sum(1, dtype=output.dtype), low
 
 
 # Operators of ours, so that the compiler leaves the strides alone, and keeps no decoded stack for backward.
@@ -135,6 +137,19 @@ def _multiply(
 @_multiply.register_fake
 def _product_shape(rows: torch.Tensor, index: Any, ends: Any, stack: Any, scales: Any, outputs: int, *rest: Any) -> Any:
     return rows.new_empty((rows if index is None else index).shape[0], outputs)
+
+
+# The compiler's own kernel for this takes four times as long.
+@torch.library.custom_op("llmft::sum_rows", mutates_args=())
+def _sum_rows(rows: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    from llmft.kernels import grouped_triton
+
+    return grouped_triton.sum_rows(rows.contiguous(), places.contiguous())
+
+
+@_sum_rows.register_fake
+def _sums_shape(rows: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    return rows.new_empty(places.shape[0], rows.shape[1])
 
 
 @torch.library.custom_op("llmft::grouped_outer_product", mutates_args=())

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from llmft.kernels.attention import is_on_hopper
+from llmft.kernels.cards import is_on_hopper
 
-_RANKS = 16
+_RANKS, _SUMMED = 16, 1024
 # A program has ROWS x COLUMNS of the output, and takes STEP of the inputs at a time.
 _LAUNCHES = {
     "thin": {"ROWS": 64, "COLUMNS": _RANKS, "STEP": 64, "num_warps": 4, "num_stages": 4},
@@ -49,6 +49,24 @@ def outer_product(
     programs = triton.cdiv(rank, _RANKS), triton.cdiv(width, launch["COLUMNS"]), len(ends)
     _outer_product[programs](low, rows, index, ends, outputs, width, rank, _RANKS, **launch)
     return outputs
+
+
+def sum_rows(rows: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    """`rows[places].sum(1)`."""
+    outputs = rows.new_empty(len(places), width := rows.shape[1])
+    _sum_rows[len(places), triton.cdiv(width, _SUMMED)](rows, places, outputs, width, places.shape[1], _SUMMED)
+    return outputs
+
+
+@triton.jit
+def _sum_rows(
+    rows: tl.tensor, places: tl.tensor, outputs: tl.tensor, width: tl.tensor, COUNT: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros([COLUMNS], tl.float32)
+    for choice in tl.static_range(COUNT):
+        total += tl.load(rows + tl.load(places + token * COUNT + choice) * width + columns, columns < width, 0)
+    tl.store(outputs + token * width + columns, total, columns < width)
 
 
 @triton.jit

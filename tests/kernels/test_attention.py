@@ -10,33 +10,41 @@ from tests.support.reference import relative_distance
 
 LENGTHS = [2 * TILE + 44, 1, 77, TILE, TILE + 1]
 SCALE = 0.2
-# The lengths, the heads of the keys, their size, the window, the soft cap, and whether there are sinks.
+# The lengths, the heads of the keys, their size, the window, the soft cap, whether there are sinks, and the queries.
 CASES = {
     "plain": [(LENGTHS, 1, 64), (LENGTHS, 2, 128), ([5], 1, 64)],
     "windows": [(LENGTHS, 1, size, window) for size in (64, 128) for window in (3, TILE, TILE + 43)],
     "sinks": [(LENGTHS, 1, 64, None, None, True), (LENGTHS, 1, 64, TILE, None, True)],
-    "wide heads": [(LENGTHS, 1, 512), (LENGTHS, 2, 512, 70, None, True)],
+    "wide heads": [(LENGTHS, 1, 512), (LENGTHS, 1, 256), (LENGTHS, 2, 512, 70, None, True)],
+    "shared prefixes": [
+        (LENGTHS, 1, size, window, None, True, [2 * TILE + 44, 1, 30, 1, 70])
+        for size in (64, 128)
+        for window in (None, 50)
+    ]
+    + [([TILE * 3, TILE * 3 - 5], 1, 512, None, None, False, [TILE * 3, 60])],
     "soft caps": [(LENGTHS, 1, 128, None, 1.5), (LENGTHS, 2, 256, 70, 50.0)],
 }
 
 
 def _alone(query, key, value, window, cap, sinks):
-    distance = torch.arange(len(query), device=query.device)[:, None] - torch.arange(len(query), device=query.device)
-    scores = SCALE * torch.einsum("qhd,khd->hqk", query, key.expand_as(query))
+    places = torch.arange(len(key), device=query.device)
+    distance, (key, value) = places[-len(query) :, None] - places, (each.expand(-1, 2, -1) for each in (key, value))
+    scores = SCALE * torch.einsum("qhd,khd->hqk", query, key)
     weights = (scores if cap is None else cap * (scores / cap).tanh()).exp()
-    weights = weights * ((distance >= 0) & (distance < (window or len(query))))
+    weights = weights * ((distance >= 0) & (distance < (window or len(key))))
     total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
-    return torch.einsum("hqk,khd->qhd", weights / total, value.expand_as(query))
+    return torch.einsum("hqk,khd->qhd", weights / total, value)
 
 
-def _errors(device, dtype, lengths, key_heads, size, window=None, cap=None, has_sinks=False):
+def _errors(device, dtype, lengths, key_heads, size, window=None, cap=None, has_sinks=False, queries=None):
     torch.manual_seed(0)
-    direction, *states = (torch.randn(sum(lengths), heads, size).to(dtype) for heads in (2, 2, key_heads, key_heads))
+    sizes = [(queries or lengths, 2)] * 2 + [(lengths, key_heads)] * 2
+    direction, *states = (torch.randn(sum(own), heads, size).to(dtype) for own, heads in sizes)
     states += [torch.tensor([2.0, -0.5])] * has_sinks
     ours, exact = ([part.to(device, kind).requires_grad_() for part in states] for kind in (dtype, torch.float64))
-    examples = zip(*(part.split(lengths) for part in exact[:3]), strict=True)
+    examples = zip(exact[0].split(queries or lengths), *(part.split(lengths) for part in exact[1:3]), strict=True)
     outputs = (
-        tiled_attention(*ours[:3], tiles_of(lengths, device), SCALE, window, cap, *ours[3:]),
+        tiled_attention(*ours[:3], tiles_of(lengths, device, queries), SCALE, window, cap, *ours[3:]),
         torch.cat([_alone(*example, window, cap, exact[3] if has_sinks else None) for example in examples]),
     )
     actual, expected = (

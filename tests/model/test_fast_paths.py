@@ -15,11 +15,12 @@ from llmft.model.checks import choose as choose_module
 from llmft.model.checks import compiler
 from llmft.model.checks.choose import choose_fast_paths
 from llmft.model.checks.probe import Probe
+from llmft.model.experts.layers import use_grouped_products
 from llmft.model.forward.fast_paths import FastPaths
 from llmft.model.forward.predictions import Predictions
 from llmft.runtime import compat
 from llmft.sharding.blocks import find_blocks
-from tests.support.models import tiny_config, tiny_model
+from tests.support.models import needs_current, tiny_config, tiny_model
 from tests.support.ranks import run_ranks
 
 BOTH_PRECISIONS = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -88,6 +89,16 @@ def test_a_faint_leak_outside_attention_is_caught(dtype):
     _, paths = choose(model, dtype)
 
     assert paths.description.startswith("padded (no packing: packed examples leak into each other)")
+
+
+@needs_current
+def test_experts_that_rounding_picks_otherwise_do_not_count_against_packing():
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 16, "initializer_range": 0.125}
+    model = freshly_initialised("gpt_oss", num_local_experts=32, num_experts_per_tok=4, **sizes).bfloat16()
+    use_grouped_products(model)
+    paths = choose(model, torch.bfloat16, share_prefix="auto")[1]
+
+    assert (paths.layout, paths.shares_prefixes) == (Layout.PACKED, True), paths.description
 
 
 def _verdict_on_a_compiler_that_never_ends():

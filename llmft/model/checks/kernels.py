@@ -10,7 +10,9 @@ from llmft.kernels.attention import TILE, tiled_attention, tiles_of
 from llmft.kernels.plain_attention import plain_attention
 from llmft.model.checks.probe import Probe, difference, require
 
-_LENGTHS = [2 * TILE + 5, 1, TILE - 6]
+_LENGTHS = [2 * TILE + 5, 1, TILE - 6, 2 * TILE]
+# The last example shares a prefix.
+_QUERIES = [*_LENGTHS[:-1], TILE - 9]
 # One layer's rounding, not a whole model's.
 _ROUNDING = 0.02
 
@@ -30,15 +32,20 @@ def check_tiled_attention(probe: Probe, shapes: Iterable[AttentionShape]) -> Non
     device, dtype = probe.device, probe.paths.compute_dtype
     for heads, key_heads, size, has_window, has_softcap, has_sinks in shapes:
         direction, *states = (
-            torch.randn(sum(_LENGTHS), count, size, device=device).to(dtype).float().requires_grad_()
-            for count in (heads, heads, key_heads, key_heads)
+            torch.randn(sum(lengths), count, size, device=device).to(dtype).float().requires_grad_()
+            for lengths, count in [(_QUERIES, heads)] * 2 + [(_LENGTHS, key_heads)] * 2
         )
         sinks = torch.randn(heads, device=device, requires_grad=True)
-        scoring = size**-0.5, TILE + 9 if has_window else None, 2.0 if has_softcap else None
+        scoring = (
+            size**-0.5,
+            TILE + 9 if has_window else None,
+            2.0 if has_softcap else None,
+            sinks if has_sinks else None,
+        )
         query, key, value = (part.to(dtype) for part in states)
-        ours = tiled_attention(query, key, value, tiles_of(_LENGTHS, device), *scoring, sinks if has_sinks else None)
+        ours = tiled_attention(query, key, value, tiles_of(_LENGTHS, device, _QUERIES), *scoring)
         query, key, value = (part.transpose(0, 1).unsqueeze(0) for part in states)
-        exact = plain_attention(query, key, value, torch.tensor(_LENGTHS), *scoring, sinks if has_sinks else None)
+        exact = plain_attention(query, key, value, torch.tensor(_LENGTHS), *scoring, 0, torch.tensor(_QUERIES))
         leaves = states + [sinks] * has_sinks
         actual, expected = ([out, *torch.autograd.grad(out, leaves, direction)] for out in (ours.float(), exact[0]))
         require(max(map(difference, actual, expected)) <= _ROUNDING, "they differ from torch's")

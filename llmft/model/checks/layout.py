@@ -34,8 +34,8 @@ def _reaches(settings: dict[str, Any]) -> Iterator[int]:
 
 def check_same_as_eager(probe: Probe, length: int) -> None:
     example = probe.example(length)
-    expected = probe.on(padded_attention="eager").logits([example])
-    require(probe.agree(probe.logits([example]), expected), "it differs from eager attention")
+    expected = probe.steady.on(padded_attention="eager").logits([example])
+    require(probe.agree(probe.steady.logits([example]), expected), "it differs from eager attention")
 
 
 def is_causal(probe: Probe, length: int) -> bool:
@@ -74,5 +74,5 @@ def check_layout(probe: Probe, layout: Layout, length: int) -> None:
     moved = max(difference(changed[index], together[index]) for index in (0, 2))
     require(moved <= UNMOVED, f"{layout.value} examples leak into each other")
 
-    alone = [probe.logits([example])[0] for example in examples]
+    together, alone = probe.steady.logits(examples, layout), [probe.steady.logits([each])[0] for each in examples]
     require(probe.agree(together, alone), f"a {layout.value} example's logits differ from its own")

@@ -29,7 +29,7 @@ def explaining_dtype_errors(probe: Probe) -> Iterator[None]:
 
 
 def check_narrow_stream(probe: Probe, blocks: Sequence[nn.Module], length: int) -> None:
-    example, dtypes = probe.example(length), set()
+    probe, example, dtypes = probe.steady, probe.example(length), set()
     expected = probe.logits([example])
 
     def record(block: nn.Module, args: Any, output: Any) -> None:

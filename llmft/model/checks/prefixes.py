@@ -18,7 +18,7 @@ def check_shared_prefix(probe: Probe, length: int) -> None:
     second = probe.example(max(length, 2))
     count = min(_ANSWER, len(second) - 1)
 
-    def beside_another() -> torch.Tensor:
+    def beside_another(probe: Probe) -> torch.Tensor:
         ids = np.concatenate([second.input_ids[:-count], probe.example(count).input_ids])
         # Or the two might go on alike, and the shapes would differ.
         ids[-count] = second.input_ids[-count] + 1
@@ -26,6 +26,6 @@ def check_shared_prefix(probe: Probe, length: int) -> None:
         batch |= {"target_positions": batch["places"][-count - 1 :], "target_ids": batch.pop("labels")}
         return probe.run(batch)["logits"]
 
-    ours = beside_another()
-    require(difference(beside_another(), ours) <= UNMOVED, "one answer leaks into the other")
-    require(probe.agree([ours], [probe.logits([second])[0][-count - 1 :]]), "an answer's logits differ from its own")
+    require(difference(beside_another(probe), beside_another(probe)) <= UNMOVED, "one answer leaks into the other")
+    alone = probe.steady.logits([second])[0][-count - 1 :]
+    require(probe.agree([beside_another(probe.steady)], [alone]), "an answer's logits differ from its own")

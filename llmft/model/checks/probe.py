@@ -1,5 +1,6 @@
 """What the checks share: made-up examples, the model's logits on them, and a verdict that all ranks agree on."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -10,6 +11,7 @@ import torch
 from llmft.batches.microbatch import Layout, Microbatch
 from llmft.batches.sample import Sample, TokenSequence
 from llmft.hardware.device_memory import is_out_of_driver_memory
+from llmft.model.checks.routes import pinned_routes
 from llmft.model.forward.fast_paths import FastPaths
 from llmft.model.forward.network import Network
 from llmft.parallel import ranks
@@ -80,6 +82,7 @@ class Probe:
     model: Network
     device: torch.device
     paths: FastPaths
+    pins_routes: bool = False
     _random: np.random.RandomState = field(default_factory=lambda: np.random.RandomState(0))
 
     @property
@@ -88,6 +91,11 @@ class Probe:
 
     def on(self, **changes: Any) -> Self:
         return replace(self, paths=replace(self.paths, **changes))
+
+    @property
+    def steady(self) -> Self:
+        """To compare two kernels by. In 16 bits, rounding alone sends tokens to other experts, and so all astray."""
+        return replace(self, pins_routes=self.paths.compute_dtype != torch.float32)
 
     def example(self, length: int) -> TokenSequence:
         # Special tokens, which some models treat apart, lie at the ends of a vocabulary.
@@ -98,7 +106,7 @@ class Probe:
     def run(self, batch: Microbatch) -> dict[str, Any]:
         if (problem := _first_problem(None)) is not None:
             raise _FailedElsewhere(problem)
-        with self.model.trying(self.paths):
+        with self.model.trying(self.paths), pinned_routes(self.model) if self.pins_routes else contextlib.nullcontext():
             return self.model(self.on_device(batch))
 
     def on_device(self, batch: Microbatch) -> Any:

@@ -17,6 +17,7 @@ from llmft.model.forward.compiling import compile_blocks
 from llmft.model.forward.fast_paths import FastPaths
 from llmft.model.forward.inner_calls import InnerCalls
 from llmft.model.forward.packing import mark_chunked_layers, packing_arguments
+from llmft.model.forward.per_layer_inputs import deal_per_layer_inputs_once
 from llmft.model.forward.predictions import Predictions
 from llmft.model.forward.recurrent import keep_examples_apart
 from llmft.model.lora.adapter import adapter_of
@@ -47,6 +48,7 @@ class Network(ComposerModel):
         self._attention_chunk = mark_chunked_layers(model)
         if self.kind.packs:
             keep_examples_apart(model)
+        deal_per_layer_inputs_once(model)
         for embedding in (part for part in model.modules() if isinstance(part, nn.Embedding)):
             embedding.register_forward_hook(self._narrowed)
 

@@ -56,9 +56,8 @@ def packed_attention(
     own_boundaries = own_lengths = None
     if sharing is not None:
         key, value = key.index_select(0, sharing.places), value.index_select(0, sharing.places)
-        is_tiled = is_tiled and obstacle is not None
-        # Tiles and chunks need a query for each key, so there the prefix attends once for each sequence.
-        if is_tiled or is_chunked:
+        # Chunks need a query for each key, so there the prefix attends once for each sequence.
+        if is_chunked:
             query = query.index_select(0, sharing.places)
         else:
             own_boundaries, own_lengths = sharing.own_boundaries, sharing.own_lengths

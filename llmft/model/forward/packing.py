@@ -30,13 +30,13 @@ def packing_arguments(
     lengths, device = batch["example_lengths"], batch["input_ids"].device
     # A block keeps `position_ids` to itself.
     arguments: dict[str, Any] = dict.fromkeys(["position_ids", "example_positions"], batch["position_ids"])
-    arguments |= _segments(lengths, batch["boundaries"], with_tiles)
+    arguments |= _segments(lengths, batch["boundaries"], with_tiles, own := batch.get("own_lengths"))
     if with_scan:
         arguments["scan"] = scan_of(lengths, batch["position_ids"], batch["boundaries"])
     if chunk is not None:
         parts = [min(chunk, length - start) for length in lengths for start in range(0, length, chunk)]
         arguments["chunks"] = tuple(_segments(parts, _boundaries(parts, device), with_tiles).values())
-    if own := batch.get("own_lengths"):
+    if own:
         arguments["sharing"] = Sharing(
             batch["places"], batch["own_tokens"], _boundaries(own, device), torch.tensor(own)
         )
@@ -47,13 +47,15 @@ def _boundaries(lengths: Sequence[int], device: torch.device) -> torch.Tensor:
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
 
 
-def _segments(lengths: Sequence[int], boundaries: torch.Tensor, with_tiles: bool) -> dict[str, Any]:
+def _segments(
+    lengths: Sequence[int], boundaries: torch.Tensor, with_tiles: bool, own: list[int] | None = None
+) -> dict[str, Any]:
     return {
         "cu_seq_lens_q": boundaries,
         "max_length_q": max(lengths),
         # A host tensor: it is read without waiting for the GPU, and the compiler does not specialise on its values.
         "example_lengths": torch.tensor(lengths),
-        "tiles": tiles_of(lengths, boundaries.device) if with_tiles else None,
+        "tiles": tiles_of(lengths, boundaries.device, own) if with_tiles else None,
     }
 
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.activations import ACT2FN
 
+from llmft.kernels.convolution import convolution, plain_convolution
 from llmft.kernels.delta_rule import Scan, delta_rule
 from llmft.runtime import compat
 
 # Mamba 2 is the delta rule at a rate so low that no key erases another's value, with the output scaled up again.
 _NO_ERASING = 2.0**-40
-_ACTIVATIONS: dict[str | None, Callable] = {None: nn.Identity(), "silu": ACT2FN["silu"], "swish": ACT2FN["swish"]}
+_HAS_SILU = {None: False, "silu": True, "swish": True}
 
 
 def _convolution(
@@ -30,13 +30,9 @@ def _convolution(
     scan: Scan,
     **unused: Any,
 ) -> torch.Tensor:
-    """Of `[1, channels, tokens]`. The compiler makes one kernel of it."""
-    rows, weight = states[0].T, weight.float()
-    total = rows * weight[:, -1] + (0 if bias is None else bias)
-    for back in range(1, weight.shape[1]):
-        earlier = nn.functional.pad(rows, (0, 0, back * dilation, 0))[: rows.shape[0]]
-        total = total + torch.where(back * dilation <= scan.positions.T, earlier, 0) * weight[:, -1 - back]
-    return _ACTIVATIONS[activation](total).to(states.dtype).T.unsqueeze(0)
+    """Of `[1, channels, tokens]`."""
+    convolve = convolution if states.is_cuda else plain_convolution
+    return convolve(states[0].T, weight, bias, scan.positions[0], dilation, _HAS_SILU[activation]).T.unsqueeze(0)
 
 
 def _gated_delta_rule(

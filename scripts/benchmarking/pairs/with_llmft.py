@@ -15,17 +15,24 @@ from benchmarking.random_model import quick_random_model
 from benchmarking.stopwatch import Stopwatch
 from benchmarking.with_composer import TimeSteps
 from llmft.other_models import frozen
+from llmft.other_models.passes import Pass
 from llmft.other_models.reference import Reference
 
 
 def train(work: PairWork, folder: Path, stopwatch: Stopwatch, microbatch_tokens: int | str = "auto") -> float:
     """Returns the seconds of the reference's pass over the timed rows."""
-    seconds, compute = [0.0], Reference.compute
+    moments, compute, add = list[float](), Reference.compute, Pass.add
+
+    def timed_after_the_first(*arguments: Any) -> None:
+        add(*arguments)
+        if not moments:
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            moments.append(time.perf_counter())
 
     def timed(*arguments: Any) -> None:
-        started = time.perf_counter()
         compute(*arguments)
-        seconds.append(time.perf_counter() - started)
+        moments.append(time.perf_counter())
 
     class TimedRecipe(llmft.Recipe):
         def build_model(self) -> llmft.LanguageModel:
@@ -40,11 +47,11 @@ def train(work: PairWork, folder: Path, stopwatch: Stopwatch, microbatch_tokens:
     config = _config(work, folder) | {"device_train_microbatch_tokens": microbatch_tokens}
     with (
         mock.patch.object(Reference, "compute", timed),
+        mock.patch.object(Pass, "add", timed_after_the_first),
         mock.patch.object(frozen, "load_model", side_effect=lambda *unused: work.teacher and work.teacher.model()),
     ):
         TimedRecipe(llmft.load_config(config)).run()
-    tokens = [count for count, _ in stopwatch.steps]
-    return sum(seconds) * sum(tokens[1:]) / sum(tokens)
+    return moments[-1] - moments[0] if moments else 0
 
 
 def _config(work: PairWork, folder: Path) -> dict[str, Any]:

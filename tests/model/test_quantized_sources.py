@@ -14,9 +14,11 @@ from llmft.config import ModelConfig
 from llmft.model.loading.architecture import load_architecture
 from llmft.model.loading.quantized import split_quantized
 from tests.export.test_source import files_of
-from tests.model.lora.test_lora import INPUT_IDS, Observed, assert_gives_the_live_logits, with_lora
+from tests.model.lora.test_lora import INPUT_IDS, Observed, assert_gives_the_live_logits, plain_peft_steps, with_lora
+from tests.model.test_mapped_loading import peak_of_loading
 from tests.support.jobs import batches_of, export, job_config, token_rows, train
 from tests.support.models import needs_current, tiny_model
+from tests.support.ranks import run_ranks
 from tests.support.reference import load_plain, plain_loss, relative_distance
 
 pytestmark = needs_current
@@ -58,22 +60,22 @@ def _save(model, folder, settings, quantize, is_quantized, extra):
     (folder / "model/config.json").write_text(json.dumps(config | {"quantization_config": settings}))
 
 
-def fp8(folder, family="qwen3"):
+def fp8(folder, family="qwen3", **sizes):
     settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
     spare = {SPARE: torch.randn(16, 24)}
-    _save(tiny_model(family), folder, settings, _as_fp8, lambda name: name.endswith("_proj.weight"), spare)
+    _save(tiny_model(family, **sizes), folder, settings, _as_fp8, lambda name: name.endswith("_proj.weight"), spare)
 
 
-def fp8_experts(folder):
-    fp8(folder, "qwen3_moe")
+def fp8_experts(folder, **sizes):
+    fp8(folder, "qwen3_moe", **sizes)
 
 
-def mxfp4(folder):
-    model, settings = tiny_model("gpt_oss", intermediate_size=64), {"quant_method": "mxfp4"}
+def mxfp4(folder, **sizes):
+    model, settings = tiny_model("gpt_oss", **{"intermediate_size": 64} | sizes), {"quant_method": "mxfp4"}
     _save(model, folder, settings, _as_mxfp4, lambda name: name.endswith("_proj"), {})
 
 
-def bitsandbytes(folder):
+def bitsandbytes(folder, **sizes):
     functional = pytest.importorskip("bitsandbytes").functional
 
     def quantize(name, weight):
@@ -84,7 +86,10 @@ def bitsandbytes(folder):
     settings = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
     )
-    model, spare = tiny_model("qwen2", hidden_size=64, intermediate_size=64), {SPARE: torch.randn(16, 64)}
+    model, spare = (
+        tiny_model("qwen2", **{"hidden_size": 64, "intermediate_size": 64} | sizes),
+        {SPARE: torch.randn(16, 64)},
+    )
     _save(model, folder, settings.to_dict(), quantize, lambda name: name.endswith("_proj.weight"), spare)
 
 
@@ -115,6 +120,52 @@ def test_it_starts_from_its_decoded_weights_and_exports_as_bf16(save, adapts, tm
         adapter = peft.PeftModel.from_pretrained(plain, tmp_path / "adapter")
         assert_gives_the_live_logits(adapter, job)
         assert peft.PeftConfig.from_pretrained(tmp_path / "adapter").base_model_name_or_path == str(tmp_path / "model")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "settings", [{"use_dora": True}, {"target_modules": ["q_proj"], "modules_to_save": ["o_proj"]}]
+)
+def test_an_adapter_that_reads_or_trains_decoded_weights_equals_plain_peft(settings, tmp_path):
+    fp8(tmp_path)
+    config = with_lora(job_config(tmp_path, tmp_path / "model"), **settings)
+
+    job = train(config, "model.allow_unused_weights=true", recipe=Observed)
+
+    plain_peft_steps(load_plain(tmp_path / "decoded"), job, settings)
+    assert export(job.folder, "--out", tmp_path / "again") == 0
+    assert files_of(tmp_path / "again") == files_of(job.folder / "hf")
+
+
+def plain_experts(folder, **sizes):
+    tiny_model("mixtral", **sizes).bfloat16().save_pretrained(folder / "model")
+
+
+@pytest.mark.sweep(ci="fp8_experts")
+@pytest.mark.parametrize(
+    ("save", "inner", "training"),
+    [
+        (plain_experts, {"intermediate_size": 1024}, "full"),
+        (plain_experts, {"intermediate_size": 1024}, "nf4"),
+        (fp8, {"intermediate_size": 4096}, "lora"),
+        (fp8_experts, {"moe_intermediate_size": 512}, "full"),
+        (mxfp4, {"intermediate_size": 1024}, "lora"),
+        (bitsandbytes, {"intermediate_size": 4096}, "lora"),
+    ],
+)
+def test_the_host_holds_only_a_few_of_its_blocks_at_a_time(save, inner, training, tmp_path):
+    def config_of(folder, **sizes):
+        save(folder, **sizes)
+        config = job_config(folder, folder / "model") | {"precision": "amp_bf16"}
+        config["model"]["allow_unused_weights"] = True
+        return config if training == "full" else with_lora(config, "nf4" if training == "nf4" else None)
+
+    config = config_of(tmp_path / "large", hidden_size=256, num_hidden_layers=24, **inner)
+
+    peak, shards, values = run_ranks(2, peak_of_loading, config, config_of(tmp_path / "small"))[0]
+
+    # Held whole, a value would take at least two bytes.
+    assert peak - shards < values
 
 
 def test_scales_that_transformers_passes_over_are_refused_even_if_unused_weights_are_allowed(tmp_path):

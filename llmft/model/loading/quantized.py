@@ -1,5 +1,6 @@
 """Sources that are published quantized. transformers decodes them as they load, and they train as any other."""
 
+import functools
 import importlib.util
 import re
 from collections import defaultdict
@@ -8,7 +9,9 @@ from typing import Any
 
 import torch
 import transformers
+from torch import nn
 
+from llmft.model.loading.deferred import Deferred, deferring
 from llmft.runtime import ConfigError, compat
 
 KEY = "quantization_config"
@@ -51,22 +54,55 @@ def require_decodable(architecture: Any, place: str) -> None:
 
 def load_decoded(auto_class: Any, name: str, config: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
     """The model and the loading's report. This changes `config`."""
+    is_quantized = quantization_of(config)
+    model, report = _load(auto_class, name, config, False, options)
+    # Some come in 16 bits, whatever was asked for.
+    for weight in (weight for weight in model.parameters() if weight.itemsize == 2 and is_quantized):
+        weight.data = weight.data.to(options["dtype"])
+    return model, report
+
+
+def load_deferred(own_class: Any, name: str, config: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
+    """The same by a model's own class. Weights that are stacked or decoded are `Deferred`, and some are in 16 bits."""
+    # The class may be that of a multimodal model's text alone.
+    if own_class.config_class is type(text := config.get_text_config()) and text is not config:
+        if settings := quantization_of(config):
+            setattr(text, KEY, settings)
+        config = text
+    # bitsandbytes' layers load as they are stored.
+    stays_coded = (quantization_of(config) or {}).get("quant_method") == _BITSANDBYTES
+    return _load(own_class if stays_coded else deferring(own_class), name, config, True, options)
+
+
+def _load(auto_class: Any, name: str, config: Any, defers: bool, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     if not (settings := quantization_of(config)):
         return auto_class.from_pretrained(name, config=config, **options)
     if settings["quant_method"] == _BITSANDBYTES:
         model, report = auto_class.from_pretrained(name, config=config, device_map="cpu", **options)
+        model = _with_deferred_layers(model, options["dtype"]) if defers else model.dequantize(options["dtype"])
         # Loading has frozen the quantized layers' biases.
-        model = model.dequantize(options["dtype"]).requires_grad_()
+        model.requires_grad_()
     else:
         setattr(config, KEY, settings | {"dequantize": True})
         model, report = auto_class.from_pretrained(name, config=config, **options)
     weights = dict(model.named_parameters())
     if coded := sorted(key for key in report["unexpected_keys"] if key.removesuffix("_scale_inv") in weights):
         raise ConfigError(f"{name}: transformers does not apply {coded[0]} to its weight; name the unquantized model.")
-    # Some come in 16 bits, whatever was asked for.
-    for weight in (weight for weight in weights.values() if weight.itemsize == 2):
-        weight.data = weight.data.to(options["dtype"])
     return model, report
+
+
+def _with_deferred_layers(model: Any, dtype: torch.dtype) -> Any:
+    from bitsandbytes.nn import Linear4bit
+    from transformers.integrations.bitsandbytes import dequantize_bnb_weight
+
+    for name, layer in [(name, layer) for name, layer in model.named_modules() if isinstance(layer, Linear4bit)]:
+        plain = nn.Linear(layer.in_features, layer.out_features, device="meta")
+        decode = functools.partial(dequantize_bnb_weight, layer.weight)
+        weight = Deferred.of(plain.weight.shape, layer.weight.quant_state.dtype, decode).to(dtype)
+        plain.weight, plain.bias = nn.Parameter(weight), layer.bias
+        model.set_submodule(name, plain)
+    model.hf_quantizer.remove_quantization_config(model)
+    return model
 
 
 def forget_quantization(settings: dict[str, Any]) -> None:

@@ -14,9 +14,10 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from llmft.config import ModelConfig
 from llmft.kinds import Kind
+from llmft.model.experts.layers import has_stacked_experts
 from llmft.model.loading.architecture import SOURCE_KEY
 from llmft.model.loading.new_tokens import NewTokens, add_token_rows
-from llmft.model.loading.quantized import forget_quantization, load_decoded, quantization_of
+from llmft.model.loading.quantized import forget_quantization, load_decoded, load_deferred, quantization_of
 from llmft.model.loading.source_files import mapped_tensors, weight_files
 from llmft.model.loading.ties import note_untied_head, tie, tied_names
 from llmft.parallel import ranks
@@ -43,16 +44,18 @@ def load_model(
 
     A `dtype` below fp32 is for a base that will be frozen, and only spares the host a larger copy of stored weights.
     If it `maps_matrices`, they stay in their files and in their type until they are read, and take no memory.
+    In both cases, and under an adapter, weights that are stacked or decoded are `Deferred`.
     """
     # Building a model writes to its config.
     architecture = copy.deepcopy(architecture)
-    maps_matrices = maps_matrices and not new_tokens and not quantization_of(architecture)
+    defers = compat.MAPS_WEIGHTS and (maps_matrices or dtype != torch.float32 or config.peft_config is not None)
+    maps_matrices = maps_matrices and not new_tokens
     with ranks.together(), loading_errors(SOURCE_KEY, config.pretrained_model_name_or_path), muted("transformers"):
         if ranks.rank() > 0:
             model = empty_model(architecture, kind, config.trust_remote_code)
         elif config.pretrained:
             with _matrices_as_stored(config) if maps_matrices else contextlib.nullcontext():
-                model = _from_pretrained(config, architecture, kind, dtype, seed)
+                model = _from_pretrained(config, architecture, kind, dtype, seed, defers)
         else:
             torch.manual_seed(seed)
             model = _from_config(architecture, kind, config.trust_remote_code)
@@ -98,10 +101,11 @@ def _commit_of_own_code(kind: Kind, architecture: PretrainedConfig) -> str | Non
 
 
 def _from_pretrained(
-    config: ModelConfig, architecture: PretrainedConfig, kind: Kind, dtype: torch.dtype, seed: int
+    config: ModelConfig, architecture: PretrainedConfig, kind: Kind, dtype: torch.dtype, seed: int, defers: bool
 ) -> PreTrainedModel:
-    model, report = load_decoded(
-        kind.auto_class(architecture),
+    own_class = _class_to_defer(config, architecture, kind) if defers else None
+    model, report = (load_deferred if own_class else load_decoded)(
+        own_class or kind.auto_class(architecture),
         config.pretrained_model_name_or_path,
         architecture,
         revision=config.revision,
@@ -122,6 +126,15 @@ def _from_pretrained(
         ]
     _require_exact_match(report, config)
     return model
+
+
+def _class_to_defer(config: ModelConfig, architecture: PretrainedConfig, kind: Kind) -> type | None:
+    """The model's, if it has weights to stack or decode. One that brings its own code needs the auto class."""
+    if config.trust_remote_code and getattr(architecture, "auto_map", None):
+        return None
+    with torch.device("meta"):
+        model = _from_config(copy.deepcopy(architecture), kind, config.trust_remote_code)
+    return type(model) if has_stacked_experts(model) or quantization_of(architecture) else None
 
 
 def _draw(model: Any, names: list[str], seed: int) -> None:

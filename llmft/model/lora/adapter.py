@@ -19,6 +19,7 @@ from llmft.config import ModelConfig
 from llmft.config.adapter import KEY, lora_settings
 from llmft.kinds import Kind
 from llmft.model.experts.layers import grouped_layers, has_stacked_experts
+from llmft.model.loading.deferred import values_of, without_weights
 from llmft.model.loading.new_tokens import NewTokens
 from llmft.model.loading.ties import note_untied_head, tie, tied_names
 from llmft.model.loading.towers import tower_names
@@ -79,7 +80,7 @@ def add_adapter(
             f"model.quantization: most weights of {type(model).__name__} are stacked experts of a kind that "
             "cannot be quantized; remove it, and use fsdp_config.offload if memory is short."
         )
-    structure = _without_weights(model)
+    structure = without_weights(model)
     named_rows = settings.pop("trainable_token_indices", None)
     if new_parts := kind.new_parts(model):
         settings["modules_to_save"] = list(dict.fromkeys([*settings.get("modules_to_save", ()), *new_parts]))
@@ -98,7 +99,7 @@ def add_adapter(
 
     for weight in model.parameters():
         if weight.is_floating_point():
-            weight.data = weight.data.to(torch.float32 if weight.requires_grad else frozen_dtype)
+            weight.data = values_of(weight.data).float() if weight.requires_grad else weight.data.to(frozen_dtype)
     _tie_as_merged(structure, model)
     if config.quantization:
         towers = tuple(f"{name}." for name in tower_names(model))
@@ -191,11 +192,6 @@ def _training_embeddings(model: PreTrainedModel, settings: dict[str, Any], store
     say(f"LoRA: there are new tokens, so all of {listed(missing, 'and')} is trained too.")
     is_tied = has_tied_head(model) and not adapted
     return {"modules_to_save": [*given, *missing], "ensure_weight_tying": settings.get("ensure_weight_tying", is_tied)}
-
-
-def _without_weights(model: PreTrainedModel) -> PreTrainedModel:
-    kept = {id(item): item for item in [model.config, *model.buffers()]}
-    return copy.deepcopy(model, kept | {id(weight): nn.Parameter(weight.to("meta")) for weight in model.parameters()})
 
 
 def _tie_as_merged(structure: PreTrainedModel, model: nn.Module) -> None:

@@ -7,6 +7,7 @@ import torch
 from peft.tuners import lora
 from torch import nn
 
+from llmft.model.loading.deferred import values_of
 from llmft.model.lora.adapter import NAME
 from llmft.model.lora.dora import DoraLinear
 from llmft.model.lora.experts import adapters_of
@@ -26,7 +27,7 @@ def merged_weight(model: nn.Module, name: str, whole: Callable[[torch.Tensor], t
         stack = getattr(base, attribute)
         stack = stack.decoded(whole(stack.codes), whole(stack.scales)) if isinstance(stack, NF4Stack) else whole(stack)
         adapter = adapters_of(layer).get(attribute) if layer is not base else None
-        return stack if adapter is None else _merged_stack(stack, adapter, base.is_transposed, whole)
+        return values_of(stack) if adapter is None else _merged_stack(stack, adapter, base.is_transposed, whole)
     # Decoded, not the original: the adapter has learned to make up for the rounding.
     weight = base.decoded(whole(base.codes), whole(base.scales)) if isinstance(base, NF4Linear) else whole(base.weight)
     if has_trained_rows(layer):
@@ -37,7 +38,7 @@ def merged_weight(model: nn.Module, name: str, whole: Callable[[torch.Tensor], t
         up, down = whole(layer.lora_B[NAME].weight), whole(layer.lora_A[NAME].weight)  # type: ignore[arg-type]
         is_transposed = layer.fan_in_fan_out
     else:
-        return weight
+        return values_of(weight)
     left, right = (down.T, up.T) if is_transposed else (up, down)
     merged = _with_product(weight, left, right.double() * layer.scaling[NAME])
     if isinstance(layer, DoraLinear):

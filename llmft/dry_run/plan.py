@@ -30,7 +30,7 @@ Report = dict[str, Any]
 
 
 def plan_memory(config: Config, gpus: int, machine: Machine, speeds: Speeds | None = None) -> Report:
-    """It takes every example to be of `max_seq_len`, and the GPUs to have bf16 and flash attention."""
+    """It takes every example to be of `max_seq_len`, and the GPUs to have bf16 and every fast kernel."""
     take_adapter_as_model(config := copy.copy(config))
     find_first_adapter(config)
     blueprint = Blueprint(config, reads_data=False)

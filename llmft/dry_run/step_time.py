@@ -12,6 +12,7 @@ from llmft.memory.forecast import Forecast
 _SHARE_OF_PEAK = 0.64
 _H100_PEAK = 790e12
 _HOST_BYTES_A_SECOND = 25e9
+_GPU_BYTES_A_SECOND = 3e12
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def step_time(outlook: Forecast, share_tokens: int, speeds: Speeds) -> dict[str,
     microbatches = math.ceil(share_tokens / footprint.fullest(outlook.budget).tokens)
     compute = share_tokens * footprint.flops_a_token * outlook.time_a_token / (_SHARE_OF_PEAK * speeds.flops)
     offloaded = footprint.weights + footprint.gradients + footprint.optimizer - footprint.resident
-    compute += offloaded / _HOST_BYTES_A_SECOND
+    compute += offloaded / _HOST_BYTES_A_SECOND + microbatches * _decoding(outlook)
     communication = _communication(footprint, microbatches, outlook.machine.ranks_per_node, speeds)
     return {
         "compute": compute,
@@ -63,6 +64,13 @@ def step_time(outlook: Forecast, share_tokens: int, speeds: Speeds) -> dict[str,
         "least": max(compute, communication),
         "most": compute + communication,
     }
+
+
+def _decoding(outlook: Forecast) -> float:
+    """Each pass of a microbatch reads all NF4 codes and writes their values, however few experts a token takes."""
+    shapes, size = outlook.footprint.shapes, outlook.footprint.plan.compute_dtype.itemsize
+    passes = 2 + outlook.budget.recomputed / max(shapes.block_count, 1)
+    return passes * shapes.quantized_values * (0.5 + size) / _GPU_BYTES_A_SECOND
 
 
 def _communication(footprint: Footprint, microbatches: int, ranks_per_node: int, speeds: Speeds) -> float:

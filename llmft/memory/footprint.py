@@ -64,11 +64,11 @@ class Footprint:
         # Two each for the output, the input's gradient and, where the weight trains, its own.
         in_block = shapes.block_products * (4 + 2 * (shapes.block.frozen_bytes == 0))
         in_head = shapes.vocabulary * shapes.width * (4 + 2 * (shapes.head.frozen_bytes == 0))
-        # Doubled, since it runs at about half the speed of the other products.
-        attention = 2 * 6 * shapes.width * self.longest * (shapes.attention_heads > 0)
+        # Doubled, since it runs at about half the speed of the other products. A token sees half of its example.
+        mixing = 2 * 12 * sum(width * min(span, self.longest / 2) for width, span in shapes.mixers)
         # A teacher has the output alone.
         teaching = self.teacher.flops_a_token / 2 if self.teacher else 0
-        return max(shapes.block_count, 1) * (in_block + attention) + in_head + teaching
+        return max(shapes.block_count, 1) * in_block + mixing + in_head + teaching
 
     def fullest(self, budget: Budget) -> Budget:
         """An example that is longer than the budget is a microbatch all the same."""

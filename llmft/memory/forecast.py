@@ -16,6 +16,7 @@ from llmft.hardware.gpu_speeds import H100_FLOPS
 from llmft.memory.budget import HOST_SECONDS_A_BLOCK, MOST_TOKENS, Budget, Choices, room_within
 from llmft.memory.footprint import Footprint
 from llmft.memory.shapes import Shapes
+from llmft.model.experts.layers import has_stacked_experts
 from llmft.model.loading.architecture import caps_attention_scores
 from llmft.parallel.dims import ParallelDims
 from llmft.runtime import compat
@@ -52,7 +53,7 @@ class Forecast:
 
     @property
     def host(self) -> float:
-        """Of the node of rank 0, which holds the whole model while it loads."""
+        """Of the node of rank 0, which loads the model."""
         footprint, ranks = self.footprint, self.machine.ranks_per_node
         return ranks * PROCESS_BYTES + max(ranks * footprint.on_host(self.budget), footprint.shapes.loaded_bytes)
 
@@ -65,7 +66,7 @@ def expected_footprint(
     config: Config, model: PreTrainedModel, plan: FSDPPlan, device: torch.device, state_bytes: float, longest: int
 ) -> Footprint:
     """Before the start-up checks, whose verdicts it guesses."""
-    has_experts = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+    has_experts = has_stacked_experts(model) or getattr(model.config.get_text_config(), "num_experts_per_tok", None)
     is_packed = config.packing is not False and model.is_backend_compatible() and not model.config.is_encoder_decoder
     is_tiled = (
         is_packed and device.type == "cuda" and plan.compute_dtype != torch.float32 and compat.HAS_VARLEN_ATTENTION

@@ -11,6 +11,8 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from llmft.kernels.delta_rule import CHUNK
+from llmft.model.forward.recurrent import recurrent_layers
 from llmft.model.loading.quantized import quantization_of
 from llmft.model.lora.adapter import adapter_of
 from llmft.model.lora.nf4 import NF4Linear, NF4Stack
@@ -51,6 +53,8 @@ class Shapes:
     width: int
     vocabulary: int
     attention_heads: int
+    mixers: tuple[tuple[int, float], ...]
+    """Of each layer that mixes tokens: its width, and how many tokens it spans at most."""
     block_products: float
     """The weights that each token is multiplied by in a block, on average."""
     saved_values: float
@@ -61,6 +65,7 @@ class Shapes:
     """A token's widest activation."""
     decoded_values: int
     """Those of the largest quantized weight."""
+    quantized_values: int
 
     @classmethod
     def of(cls, model: PreTrainedModel, block_names: Sequence[str]) -> Self:
@@ -72,12 +77,13 @@ class Shapes:
         layers = list(_layers(largest, config))
         width = getattr(config, "hidden_size", None) or min((inputs for inputs, _, _ in layers), default=1)
         inner = max((inputs * share for inputs, _, share in layers), default=width)
-        # Each product's output but the last, and the attention's.
-        saved = sum(outputs * share for _, outputs, share in layers)
-        quantized = [module.codes for module in largest.modules() if isinstance(module, NF4Linear | NF4Stack)]
+        # Each product's output but the last, the attention's, and a recurrent layer's convolution's.
+        saved = sum(outputs * share for _, outputs, share in layers) + sum(_channels(largest))
+        quantized = [module for module in model.modules() if isinstance(module, NF4Linear | NF4Stack)]
+        heads = getattr(config, "num_attention_heads", None) or 0
         return cls(
             total=Weights.of(model.parameters()),
-            loaded_bytes=_loaded_bytes(model),
+            loaded_bytes=_loaded_bytes(model, quantized),
             block=Weights.of(largest.parameters() if blocks else ()),
             root=Weights.of(weight for weight in model.parameters() if id(weight) not in in_blocks),
             head=Weights.of(head.parameters()),
@@ -86,22 +92,44 @@ class Shapes:
             block_count=len(blocks),
             width=width,
             vocabulary=1 if isinstance(head, nn.Identity) else config.vocab_size,
-            attention_heads=getattr(config, "num_attention_heads", None) or 0,
+            attention_heads=heads,
+            mixers=tuple(mixer for block in blocks or [model] for mixer in _mixers(block, heads, width)),
             block_products=statistics.fmean(sum(map(math.prod, _layers(block, config))) for block in blocks or [model]),
             saved_values=saved,
             redone_values=2 * width + inner,
             widest_values=max(inner, width),
-            decoded_values=max((2 * codes.nbytes for codes in quantized), default=0),
+            decoded_values=max((2 * layer.codes.nbytes for layer in quantized), default=0),
+            quantized_values=sum(2 * layer.codes.nbytes for layer in quantized),
         )
 
 
-def _loaded_bytes(model: PreTrainedModel) -> float:
-    """An adapter's base may need casting. For full training, only experts are copied, as they are stacked."""
-    if (adapter := adapter_of(model)) is not None:
-        return adapter.merged_structure.num_parameters() * adapter.frozen_dtype.itemsize
-    if quantization_of(model.config) or not compat.MAPS_WEIGHTS:
-        return Weights.of(model.parameters()).size()
-    return 2 * sum(weight.numel() for weight in model.parameters() if weight.ndim == 3)
+def _loaded_bytes(model: PreTrainedModel, quantized: Sequence[nn.Module]) -> float:
+    """The source is taken to be in bf16, unless it is quantized. What needs no casting stays in its files."""
+    adapter, is_decoded = adapter_of(model), quantization_of(model.config)
+    plain, dtype = (adapter.merged_structure, adapter.frozen_dtype) if adapter else (model, torch.float32)
+    is_cast = adapter and (adapter.config.use_dora if is_decoded else dtype != torch.bfloat16)
+    if is_cast or not compat.MAPS_WEIGHTS:
+        return plain.num_parameters() * dtype.itemsize
+    made = [weight.numel() for weight in plain.parameters() if weight.ndim == 3 or is_decoded]
+    # The largest that is stacked or decoded, beside its parts.
+    converting = 2 * dtype.itemsize * max(made, default=0)
+    return converting + sum(Weights.of(layer.parameters()).size() for layer in quantized)
+
+
+def _channels(block: nn.Module) -> list[int]:
+    parts = (part for layer in recurrent_layers(block) for part in layer.children())
+    return [part.in_channels for part in parts if isinstance(part, nn.Conv1d)]
+
+
+def _mixers(block: nn.Module, heads: int, width: int) -> Iterable[tuple[int, float]]:
+    """A recurrent layer's kernels do about the work of attention within a chunk."""
+    yield from ((channels, CHUNK) for channels in _channels(block))
+    recurrent = recurrent_layers(block)
+    attention = [layer for layer in block.modules() if "Attention" in type(layer).__name__ and layer not in recurrent]
+    # One is often wrapped in another.
+    for layer in attention[-1:] if heads else ():
+        size = getattr(layer, "head_dim", None)
+        yield heads * size if size else width, getattr(layer, "sliding_window", None) or math.inf
 
 
 def _layers(block: nn.Module, config: Any) -> Iterable[tuple[int, int, float]]:

@@ -4,8 +4,10 @@ import dataclasses
 import json
 import math
 import random
+from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 from llmft import cli
@@ -13,7 +15,9 @@ from llmft.config.units import GIB
 from llmft.memory import fit
 from llmft.memory.budget import Budget, Choices, search
 from llmft.memory.trials import TRAINING
+from scripts.benchmarking.work import WORKS
 from tests.support.jobs import RecordingRecipe, assert_equals_plain_loop, job_config, train
+from tests.support.models import needs_current
 from tests.support.ranks import run_ranks
 
 CHOICES = Choices(leanest=Budget(2048, 16), roomiest=Budget(32768, 0), block_count=16)
@@ -123,6 +127,67 @@ def plan(tmp_path_factory):
         return json.loads(output) if "--json" in arguments else (status, output)
 
     return run
+
+
+def _plan_of(folder, yaml, architecture, *arguments):
+    architecture.save_pretrained(folder)
+    settings = f"model.pretrained_model_name_or_path={folder}", "max_seq_len=2048", "--json", *arguments
+    [(_, output)] = run_ranks(1, _plan, Path(__file__).parents[2] / "yamls" / yaml, *settings)
+    return json.loads(output)
+
+
+def _count(architecture):
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(architecture).num_parameters()
+
+
+@needs_current
+@pytest.mark.sweep
+def test_plan_counts_no_tower_and_no_attention_in_recurrent_layers(tmp_path):
+    def plan_of(length, **changes):
+        whole = transformers.AutoConfig.for_model("qwen3_5", text_config=text | changes, tie_word_embeddings=True)
+        return _plan_of(tmp_path, "qwen3.5.yaml", whole, "--gpu-memory", "141GiB", f"max_seq_len={length}")
+
+    text = WORKS["qwen3.5-2b-full"].shape
+    hybrid, dense = plan_of(32_768), plan_of(32_768, layer_types=["full_attention"] * 24)
+    parameters = _count(WORKS["qwen3.5-2b-full"].architecture())
+
+    assert hybrid["trained_parameters"] == parameters
+    assert (hybrid["fits"], hybrid["recomputed_blocks"]) == (True, 0)
+    at_the_peak = 6 * parameters * 8 * 32_768 / 790e12
+    assert at_the_peak < hybrid["modelled_step_seconds"]["compute"] < 0.6 * dense["modelled_step_seconds"]["compute"]
+
+
+@needs_current
+@pytest.mark.sweep
+def test_plan_counts_each_experts_adapter_and_the_decoding_of_nf4(tmp_path):
+    architecture = WORKS["gpt-oss-20b-lora"].architecture()
+    architecture.quantization_config = {"quant_method": "mxfp4"}
+    tight, roomy, plain = (
+        _plan_of(tmp_path, "gpt-oss.yaml", architecture, "--gpu-memory", *arguments)
+        for arguments in (["16GiB"], ["141GiB"], ["141GiB", "model.quantization=null"])
+    )
+
+    on_experts, on_attention = 32 * (2880 * 3 + 2880 * 2), 4 * 2880 + 2 * 4096 + 2 * 512
+    assert tight["trained_parameters"] == 24 * 8 * (on_experts + on_attention)
+    assert tight["fits"]
+    assert plain["host"] < tight["host"] < 24 * GIB < plain["gpu"]["weights"]
+    assert plain["modelled_step_seconds"]["compute"] < roomy["modelled_step_seconds"]["compute"]
+
+
+@needs_current
+@pytest.mark.sweep
+def test_plan_counts_no_tower_under_an_adapter_and_attention_only_within_its_window(tmp_path):
+    def plan_of(window):
+        text = WORKS["gemma4-e4b-lora"].shape | {"sliding_window": window}
+        whole = transformers.AutoConfig.for_model("gemma4", text_config=text, vision_config={}, audio_config={})
+        return _plan_of(tmp_path, "gemma4.yaml", whole, "--gpu-memory", "141GiB", "max_seq_len=16384")
+
+    narrow, wide = plan_of(512), plan_of(16_384)
+
+    frozen = _count(WORKS["gemma4-e4b-lora"].architecture())
+    assert narrow["gpu"]["weights"] == 2 * frozen + 4 * narrow["trained_parameters"]
+    assert narrow["modelled_step_seconds"]["compute"] < 0.8 * wide["modelled_step_seconds"]["compute"]
 
 
 def test_plan_counts_sixteen_bytes_a_parameter_over_the_gpus(plan):

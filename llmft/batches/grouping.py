@@ -29,7 +29,9 @@ def taken_apart(example: Sample, layout: Layout, max_tokens: int, size: Size = l
     """For a loss that only adds up over tokens. The example stays whole in a packed row that can hold it."""
     if len(example.sequences) == 1 or (layout is Layout.PACKED and size(example) <= max_tokens):
         return [example]
-    return [Sample((sequence,), number=example.number) for sequence in example.sequences]
+    sequences, half = example.sequences, len(example.sequences) // 2
+    halves = (Sample(part, number=example.number) for part in (sequences[:half], sequences[half:]))
+    return [part for each in halves for part in taken_apart(each, layout, max_tokens, size)]
 
 
 def extend_to(groups: list[list[Sample]], count: int) -> list[list[Sample]]:

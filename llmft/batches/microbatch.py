@@ -12,6 +12,9 @@ import torch
 
 from llmft.batches.sample import IGNORED, TokenSequence
 
+OWN_INPUT = "objective/"
+"""Before the name of a tensor that an objective has added to a microbatch."""
+
 
 class Layout(enum.Enum):
     """How the examples of a microbatch reach the model, from the fastest way to the safest."""

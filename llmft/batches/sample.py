@@ -21,6 +21,8 @@ class TokenSequence:
     input_ids: np.ndarray
     labels: np.ndarray
     """Lined up with `input_ids`, not shifted. `IGNORED` marks a token that gets no loss."""
+    reference: np.ndarray | None = None
+    """The reference's log-probability of each target, for an objective that asks for those."""
 
     def __len__(self) -> int:
         return len(self.input_ids)

@@ -9,9 +9,12 @@ from llmft.config.schema import JSON_SCHEMA
 from llmft.runtime import ConfigError, explained
 
 _STARTER = Path(__file__).parents[1] / "starter"
-_DATA = {"sft": "data", "distill": "data", "kto": "verdicts", "classify": "classes"}
+_DATA = {"sft": "data", "distill": "data", "grpo": "data", "kto": "verdicts", "classify": "classes"}
 _DATA |= dict.fromkeys(["dpo", "orpo", "simpo", "reward"], "pairs")
-_TEACHER = "  teacher: HuggingFaceTB/SmolLM2-360M-Instruct  # any model with the same tokenizer\n"
+_OWN_KEYS = {
+    "distill": "  teacher: HuggingFaceTB/SmolLM2-360M-Instruct  # any model with the same tokenizer\n",
+    "grpo": "  rewards: [final_number]  # or your own, as my_module:my_function\n  max_new_tokens: 64\n",
+}
 _SCHEMA = "llmft.schema.json"
 
 
@@ -38,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _config(objective: str) -> str:
     text = f"# yaml-language-server: $schema={_SCHEMA}\n" + (_STARTER / "train.yaml").read_text(encoding="utf-8")
     if objective != "sft":
-        section = f"objective:\n  name: {objective}\n" + _TEACHER * (objective == "distill")
+        section = f"objective:\n  name: {objective}\n" + _OWN_KEYS.get(objective, "")
         text = text.replace("\n# The sample rows", f"{section}\n# The sample rows")
     if objective in ("dpo", "kto", "simpo"):
         text = re.sub(

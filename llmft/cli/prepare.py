@@ -23,12 +23,15 @@ def run(arguments: argparse.Namespace) -> int:
     config = load_config(arguments.config, arguments.overrides)
     # Imported only now, so that a wrong config fails at once.
     from llmft.data.sets import one_epoch
+    from llmft.data.shape.prompts import Prompts
     from llmft.data.shards.prepared import write_shards
     from llmft.dry_run.preflight import DryRun
     from llmft.storage.folders import storage_errors
 
     destination = empty_destination(arguments.out)
     job = DryRun(config)
+    if isinstance(job.keys, Prompts):
+        raise ConfigError("objective.name: its scorers read the rows' columns, which shards lack; train on the rows.")
     data, tokenizer, kind = job.datasets["train_loader"], job.tokenizer, job.kind
     settings = config.train_loader.dataset
     examples = one_epoch(data, config.seed if settings.shuffle else None)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from typing import Any
 
 from llmft.config import load_config
 from llmft.launch.local import launch
@@ -19,6 +20,11 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    return start_ranks(arguments, "llmft.launch.rank")
+
+
+def start_ranks(arguments: argparse.Namespace, module: str, *others: Any) -> int:
+    """Each gets a JSON list of the `others`, the config and its overrides."""
     if arguments.nproc is not None and arguments.nproc < 1:
         raise ConfigError(f"-n {arguments.nproc}: a job needs at least one rank; use -n 1 or more.")
     signals.stop_at_once()
@@ -30,6 +36,6 @@ def run(arguments: argparse.Namespace) -> int:
     signals.stop_at_once()
     require_gpus(arguments.nproc or 1)
     # The launcher expands $NAME and ~ in a rank's arguments; as JSON with no dollar signs they arrive intact.
-    encoded = json.dumps([arguments.config, *arguments.overrides]).replace("$", "\\u0024")
+    encoded = json.dumps([*others, arguments.config, *arguments.overrides]).replace("$", "\\u0024")
     ranks = [] if arguments.nproc is None else ["-n", str(arguments.nproc)]
-    return launch([*ranks, "-m", "llmft.launch.rank", encoded])
+    return launch([*ranks, "-m", module, encoded])

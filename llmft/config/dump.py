@@ -46,10 +46,15 @@ def dump_config(config: Config, keeps_settings: bool = False) -> dict[str, Any]:
 def hide_secrets_of(values: dict[str, Any], references: Mapping[Place, Reference]) -> None:
     """Text from the environment counts as one, unless it is part of a setting of llmft's own, such as a path."""
     hide(secrets_in(values))
-    own = [str(value) for key, value in flattened(values) if not _is_free(tuple(key.split(".")))]
+    own = [str(value) for key, value in flattened(_without_lists(values)) if not _is_free(tuple(key.split(".")))]
     read = (each.text for each in references.values() if not isinstance(each.value, int | float))
     texts = (os.environ.get(name, "") for text in read for name in _FROM_THE_ENVIRONMENT.findall(text))
     hide(text for text in texts if not any(text in setting for setting in own))
+
+
+def _without_lists(values: dict[str, Any]) -> dict[str, Any]:
+    lists = (key for key in ("eval_loader", "eval_tasks") if isinstance(values.get(key), list))
+    return values | {key: dict(enumerate(values[key])) for key in lists}
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "", splits_arguments: bool = False) -> Iterator[tuple[str, Any]]:
@@ -64,11 +69,24 @@ def flattened(values: Mapping[str, Any], prefix: str = "", splits_arguments: boo
             yield f"{prefix}{key}", value
 
 
+def by_label(values: dict[str, Any]) -> dict[str, Any]:
+    """A dumped config with each set and task of a list under its own key."""
+    values = dict(values)
+    for key in ("eval_loader", "eval_tasks"):
+        if isinstance(values.get(key), list):
+            items = values.pop(key)
+            is_lone = key == "eval_loader" and len(items) == 1
+            values |= {key if is_lone else f"{key}[{item['label']}]": item for item in items}
+    return values
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Component):
         return {"name": value.name, **value.arguments}
     if dataclasses.is_dataclass(value):
         return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, list):
+        return list(map(_plain, value))
     return {name: _plain(item) for name, item in value.items()} if isinstance(value, dict) else value
 
 

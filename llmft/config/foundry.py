@@ -21,7 +21,7 @@ _NO_EFFECT = {
     "speed_monitor": "gpu_flops_available",
     "mlflow": "flush_interval model_registry_prefix model_registry_uri",
     "wandb": "log_artifacts",
-    "loader": "label persistent_workers pin_memory prefetch_factor timeout",
+    "loader": "persistent_workers pin_memory prefetch_factor timeout",
     "dataset": "allow_pad_trimming batching_method decoder_only_format download_retry download_timeout keep_zip "
     "num_canonical_nodes partition_algo predownload safe_load shuffle_algo shuffle_block_size shuffle_seed "
     "validate_hash",
@@ -78,10 +78,14 @@ class _Adoption:
         for key, name in (("callbacks", "speed_monitor"), ("loggers", "mlflow"), ("loggers", "wandb")):
             self._sift(_section(_section(values, key), name), name, f"{key}.{name}.")
         self._model(_section(values, "model"))
-        for key in ("train_loader", "eval_loader"):
-            if isinstance(values.get(key), list):
-                raise _lacking(key, "evaluating on several sets", "keep one")
-            self._loader(_section(values, key), key)
+        if _section(values, "train_loader").pop("label", None):
+            self.unused.append("train_loader.label")
+        if not values.get("eval_loader") and isinstance(values.get("eval_loaders"), list):
+            values["eval_loader"] = values.pop("eval_loaders")
+        sets = values["eval_loader"] if isinstance(values.get("eval_loader"), list) else []
+        loaders = values | {f"eval_loader[{number}]": each for number, each in enumerate(sets)}
+        for key in filter(lambda key: key.startswith(("train_loader", "eval_loader")), loaders):
+            self._loader(_section(loaders, key), key)
         if _section(values, "fsdp_config").pop("cpu_offload", False):
             values["fsdp_config"].setdefault("offload", "cpu")
         self._times()
@@ -121,7 +125,8 @@ class _Adoption:
         for key in ("max_duration", "eval_interval", "save_interval"):
             if type(values.get(key)) is int:
                 values[key] = f"{values[key]}ep"
-        if not values.get("eval_loader") and not _section(values["train_loader"], "dataset").get("holdout"):
+        holdout = _section(values["train_loader"], "dataset").get("holdout")
+        if not (values.get("eval_loader") or values.get("eval_tasks") or holdout):
             self.unused += [key for key in ("eval_interval", "eval_first") if values.pop(key, None)]
 
     def _saving(self) -> None:

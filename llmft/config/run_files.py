@@ -5,9 +5,9 @@ from pathlib import Path
 FORMAT_VERSION = 1
 CONFIG, STATUS, STARTS, SAMPLES, METRICS = "config.yaml", "run.json", "starts.jsonl", "samples.jsonl", "metrics.jsonl"
 LOGGER_IDS, CHECKPOINTS, EXPORT, PAGE = "loggers.json", "checkpoints", "hf", "report.html"
-REFERENCE = "reference"
+REFERENCE, ANSWERS = "reference", "answers"
 SMALL_FILES = frozenset([CONFIG, STATUS, STARTS, SAMPLES, METRICS, LOGGER_IDS])
-_ALL = SMALL_FILES | {CHECKPOINTS, EXPORT, PAGE, REFERENCE, "mlflow", "tensorboard", "wandb"}
+_ALL = SMALL_FILES | {CHECKPOINTS, EXPORT, PAGE, REFERENCE, ANSWERS, "mlflow", "tensorboard", "wandb"}
 
 
 def is_from_a_run(file: Path) -> bool:

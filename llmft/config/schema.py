@@ -9,9 +9,11 @@ from llmft.config.interpolation import Place, Reference
 from llmft.config.types import (
     Component,
     Count,
+    FileLabel,
     Holdout,
     Interval,
     KeepCount,
+    Label,
     Margin,
     Natural,
     Repository,
@@ -55,7 +57,10 @@ Column = Literal[
     "label",
     "text_pair",
 ]
-USUAL_RATES = dict.fromkeys(["dpo", "kto", "orpo", "simpo", "distill"], 1e-6) | {"reward": 1e-4, "classify": 2e-5}
+USUAL_RATES = dict.fromkeys(["dpo", "kto", "orpo", "simpo", "distill", "grpo"], 1e-6) | {
+    "reward": 1e-4,
+    "classify": 2e-5,
+}
 """By objective, for a built-in optimizer whose `lr` is not set."""
 
 
@@ -142,6 +147,16 @@ class LoaderConfig:
     dataset: DatasetConfig
     drop_last: bool = False
     num_workers: Auto | Natural = "auto"
+    label: Label | None = None
+
+
+@dataclass(kw_only=True)
+class TaskConfig:
+    label: FileLabel
+    dataset: DatasetConfig
+    scorers: list[Text]
+    max_new_tokens: Count = 256
+    limit: Count | None = None
 
 
 @dataclass(kw_only=True)
@@ -200,7 +215,8 @@ class TrainingConfig:
     objective: Component = field(default_factory=lambda: Component(SUPERVISED))
 
     train_loader: LoaderConfig
-    eval_loader: LoaderConfig | None = None
+    eval_loader: LoaderConfig | list[LoaderConfig] | None = None
+    eval_tasks: list[TaskConfig] = field(default_factory=list)
     eval_interval: Interval = "1ep"
     eval_first: bool = False
     samples: SamplesConfig | None = None
@@ -226,6 +242,7 @@ class SavingConfig:
     load_weights_only: bool = False
     keep_best: bool | None = None
     early_stopping: EarlyStoppingConfig | None = None
+    monitor: Text | None = None
 
     @property
     def keeps_best(self) -> bool:
@@ -246,6 +263,17 @@ class Config(SavingConfig, TrainingConfig):
         """The files of `model.pretrained_lora_id_or_path`, on this machine."""
 
     def loaders(self) -> dict[str, LoaderConfig]:
-        """The loaders that are set, by their keys."""
-        loaders = {"train_loader": self.train_loader, "eval_loader": self.eval_loader}
-        return {key: loader for key, loader in loaders.items() if loader is not None}
+        """The loaders that are set, by their keys. One of several has its label in its key."""
+        sets = self.eval_loader if isinstance(self.eval_loader, list) else list(filter(None, [self.eval_loader]))
+        return {"train_loader": self.train_loader} | {
+            f"eval_loader[{each.label}]" if sets[1:] else "eval_loader": each for each in sets
+        }
+
+    def tasks(self) -> dict[str, TaskConfig]:
+        return {f"eval_tasks[{task.label}]": task for task in self.eval_tasks}
+
+    def evaluations(self) -> dict[str, str | None]:
+        """The label of each set and each task, by its key."""
+        held_out = {"eval_loader": None} if self.train_loader.dataset.holdout else {}
+        sets = {key: loader.label for key, loader in self.loaders().items() if key != "train_loader"}
+        return held_out | sets | {key: task.label for key, task in self.tasks().items()}

@@ -45,6 +45,8 @@ def _is_save_interval(text: str) -> bool:
 
 
 Text = Annotated[str, Rule("text", lambda text: bool(text.strip()))]
+Label = Annotated[str, Rule("a name without brackets", re.compile(r"[^\[\]]+").fullmatch)]
+FileLabel = Annotated[str, Rule("a name of letters, digits, _, - and .", re.compile(r"\w[\w.-]{0,99}").fullmatch)]
 Token = Annotated[str, Rule("text", bool)]
 Repository = Annotated[str, Rule("a name such as OWNER/NAME", re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII).fullmatch)]
 Count = Annotated[int, Rule("a whole number above 0", lambda number: number > 0)]

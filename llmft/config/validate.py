@@ -4,6 +4,7 @@ import os
 import re
 
 from llmft.config.adapter import check_adapter
+from llmft.config.evaluation import check_evaluation
 from llmft.config.optimizer import frozen_patterns, group_settings
 from llmft.config.schema import Config, FSDPConfig
 from llmft.config.sources import check_sources
@@ -33,32 +34,7 @@ def validate(config: Config) -> None:
         raise ConfigError("load_weights_only: there is nothing to load; set load_path, or remove load_weights_only.")
     if config.export is not None and config.export.public and config.export.push_to_hub is None:
         raise ConfigError("export.public: nothing is uploaded; set export.push_to_hub, or remove the key.")
-    _check_evaluation(config)
-    _check_best(config)
-
-
-def _check_evaluation(config: Config) -> None:
-    holdout = config.train_loader.dataset.holdout
-    if config.eval_loader is not None and (holdout or config.eval_loader.dataset.holdout):
-        key = "train_loader" if holdout else "eval_loader"
-        raise ConfigError(
-            f"{key}.dataset.holdout: eval_loader is the evaluation set already; remove holdout, "
-            "or set it in train_loader with eval_loader=null."
-        )
-    for key in ("eval_first", "eval_interval", "keep_best", "early_stopping"):
-        if config.eval_loader is None and not holdout and getattr(config, key) not in (False, getattr(Config, key)):
-            raise ConfigError(
-                f"{key}: there is nothing to evaluate on; set eval_loader.dataset.path or "
-                f"train_loader.dataset.holdout, or remove {key}."
-            )
-
-
-def _check_best(config: Config) -> None:
-    if config.early_stopping and config.keep_best is False:
-        raise ConfigError("keep_best: early_stopping always ends with the best weights; remove one of the two.")
-    if config.keeps_best and config.save_interval == "never":
-        key = "keep_best" if config.keep_best else "early_stopping"
-        raise ConfigError(f"{key}: the best weights are kept as a checkpoint, but save_interval is never; remove that.")
+    check_evaluation(config)
 
 
 def check_location(location: str, key: str) -> None:

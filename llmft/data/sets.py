@@ -11,9 +11,12 @@ from transformers import PretrainedConfig, PreTrainedTokenizerBase
 from llmft.batches.balance import attention_parity
 from llmft.batches.sample import Sample
 from llmft.config import Config, DatasetConfig, LoaderConfig
+from llmft.config.evaluation import refuse_for_prompts
 from llmft.data.holdout import hold_out
-from llmft.data.pipeline import load_dataset
+from llmft.data.pipeline import load_dataset, records_of
+from llmft.data.questions import as_dataset, read_questions
 from llmft.data.shape.answers import ObjectiveKeys
+from llmft.data.shape.prompts import Prompts
 from llmft.data.shards.order import counts_an_epoch
 from llmft.data.shards.source import Shards
 from llmft.data.steps.dealing import BaseSteps, Steps
@@ -41,11 +44,14 @@ def read_dataset(
     if loader.dataset.mlm_probability is not None and not kind.hides_tokens:
         raise ConfigError(f"{key}.dataset.mlm_probability: {kind.words} models hide no tokens; remove it.")
     assert config.max_seq_len is not None
-    vocab_size = max([architecture.get_text_config().vocab_size, *(id_ + 1 for id_ in new_tokens(tokenizer))])
+    vocab_size = vocabulary_of(architecture, tokenizer)
     shared: dict[str, Any] = {"max_seq_len": config.max_seq_len, "vocab_size": vocab_size, "keys": keys}
 
     def read(section: DatasetConfig, key: str) -> Dataset | Shards:
         maker = MAKERS[kind](section, key, tokenizer, **shared)
+        if isinstance(keys, Prompts):
+            refuse_for_prompts(section, key)
+            return as_dataset(*read_questions(maker, records_of(maker), drops_long_ones=True), keys)
         workers = None if loader.num_workers == "auto" else loader.num_workers
         return Shards(maker) if section.local or section.remote else load_dataset(maker, workers)
 
@@ -63,8 +69,12 @@ def read_dataset(
     return Mixture(key, list(map(Source, streams, parts, counts)))
 
 
+def vocabulary_of(architecture: PretrainedConfig, tokenizer: PreTrainedTokenizerBase | None) -> int:
+    return max([architecture.get_text_config().vocab_size, *(id_ + 1 for id_ in new_tokens(tokenizer))])
+
+
 def build_datasets(config: Config, build: Callable[[LoaderConfig, str], Data]) -> dict[str, Data]:
-    """As `train_loader`, and as `eval_loader` if there is anything to evaluate on."""
+    """By their keys in the config. Rows that are held out are `eval_loader`."""
     datasets = {key: build(loader, key) for key, loader in config.loaders().items()}
     if amount := config.train_loader.dataset.holdout:
         whole = datasets["train_loader"]
@@ -73,13 +83,14 @@ def build_datasets(config: Config, build: Callable[[LoaderConfig, str], Data]) -
     for key, dataset in datasets.items():
         say(summary_line(key, dataset))
         dataset.summary.warn(f"{key}.dataset")
-    if "eval_loader" in datasets:
-        _warn_about_overlap(datasets["train_loader"], datasets["eval_loader"])
+        if key != "train_loader":
+            _warn_about_overlap(datasets["train_loader"], dataset)
     return datasets
 
 
 def summary_line(key: str, dataset: Data) -> str:
-    return f"{'Training' if key == 'train_loader' else 'Evaluation'} data: {dataset.describe()}"
+    label = key.partition("[")[2].removesuffix("]")
+    return f"{'Training' if key == 'train_loader' else 'Evaluation'} data{label and f' {label}'}: {dataset.describe()}"
 
 
 def steps_of(config: Config, dataset: Data, key: str, architecture: PretrainedConfig) -> BaseSteps:
@@ -121,7 +132,7 @@ def used_tokens(data: Data) -> np.ndarray | None:
     """The distinct ids. None with shards, which are not read beforehand."""
     if isinstance(data, Mixture) and data.has_shards:
         return None
-    pieces = (piece for part in _known(data) for piece in part.token_pieces())
+    pieces = (piece for part in known_parts(data) for piece in part.token_pieces())
     found = [np.flatnonzero(np.bincount(piece[piece >= 0])) for piece in pieces]
     return np.unique(np.concatenate([np.empty(0, np.int64), *found]))
 
@@ -130,16 +141,18 @@ def numbers_of(data: Data | None) -> np.ndarray | None:
     """Of its examples. None with shards."""
     if isinstance(data, Mixture) and data.has_shards:
         return None
-    return np.concatenate([np.empty(0), *(part.entries["number"] for part in ([] if data is None else _known(data)))])
+    return np.concatenate(
+        [np.empty(0), *(part.entries["number"] for part in ([] if data is None else known_parts(data)))]
+    )
 
 
-def _known(data: Data) -> list[Dataset]:
+def known_parts(data: Data) -> list[Dataset]:
     parts = [source.data for source in data.sources] if isinstance(data, Mixture) else [data]
     return [part for part in parts if isinstance(part, Dataset)]
 
 
 def _warn_about_overlap(training: Data, evaluation: Data) -> None:
-    trained = np.concatenate([np.empty(0, np.uint64), *(part.entries["digest"] for part in _known(training))])
-    if seen := sum(np.isin(part.entries["digest"], trained).sum() for part in _known(evaluation)):
+    trained = np.concatenate([np.empty(0, np.uint64), *(part.entries["digest"] for part in known_parts(training))])
+    if seen := sum(np.isin(part.entries["digest"], trained).sum() for part in known_parts(evaluation)):
         problem = f"{seen:,} evaluation example(s) are in the training data too, so the eval loss flatters the model"
         warnings.warn(f"{problem}; remove them from one of the two.", stacklevel=1)

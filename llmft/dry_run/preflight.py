@@ -41,6 +41,7 @@ class DryRun(Blueprint):
             require_row_by_row(optimizer)
 
         self.require_one_vocabulary(self.tokenizer)
+        self.read_tasks(self.tokenizer)
 
         count, duration = self.steps["train_loader"].count, Duration.parse(config.max_duration)
         assert duration is not None
@@ -49,7 +50,7 @@ class DryRun(Blueprint):
         if config.samples is not None:
             for dataset in self.datasets.values():
                 dataset.open()
-            Samples(config, self.kind, self.tokenizer, self.steps, RunFolder(config.save_folder))
+            Samples(config, self.kind, self.tokenizer, self.steps, RunFolder(config.save_folder), NotImplemented)
 
         picks_weights = config.optimizer.arguments.keys() & {FROZEN, GROUPS}
         if config.model.peft_config is not None or config.fsdp_config.wrap != "auto" or picks_weights:

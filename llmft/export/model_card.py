@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from llmft.config import Config, DatasetConfig
-from llmft.config.dump import dump_config
+from llmft.config.dump import by_label, dump_config
 from llmft.config.schema import SourceConfig
 from llmft.kinds import Kind
 from llmft.runtime import redacted
@@ -37,7 +37,7 @@ def describe_origin(config: Config) -> Origin:
         "hub_datasets": sorted(
             {name for source in sources if _is_hub_name(name := source.hf_name or "") and name not in _FILE_READERS}
         ),
-        "data": {key: _what_is_set(values[key]["dataset"]) for key in config.loaders()},
+        "data": {key: _what_is_set(by_label(values)[key]["dataset"]) for key in config.loaders()},
         "settings": _what_is_set(
             {
                 "max_seq_len": config.max_seq_len,

@@ -1,1 +1,1 @@
-"""Has a model answer a prompt, in training or after it."""
+"""Has a model answer prompts, in training or after it."""

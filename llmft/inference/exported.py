@@ -1,6 +1,8 @@
-"""An exported model or adapter, loaded as plain transformers and peft would, to try it on a prompt."""
+"""An exported model or adapter, loaded as plain transformers and peft would, to answer prompts."""
 
 import json
+import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +10,22 @@ import peft
 import torch
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from llmft.batches.request import Request
+from llmft.config import DatasetConfig
 from llmft.data.read.values import RowError
+from llmft.data.shape.prompts import Prompts
+from llmft.data.tokenize.chat.reading_back import ReplyReader
+from llmft.data.tokenize.other_kinds import MAKERS
 from llmft.data.tokenize.prompts import prompt_ids
+from llmft.data.tokenize.samples import SampleMaker
+from llmft.data.tokenize.text.positions import TextTokenizer
 from llmft.export.folder import ADAPTER_MARK, ADAPTER_WEIGHTS, MODEL_MARK
-from llmft.inference.answers import answer, text_of
+from llmft.inference.generator import Generator
 from llmft.kinds import KINDS, Kind, usual_kind
-from llmft.model.loading.architecture import length_limit
+from llmft.model.forward.fast_paths import FastPaths
+from llmft.model.loading.architecture import caps_attention_scores, length_limit
 from llmft.model.loading.quantized import DECODED_DTYPE, load_decoded, quantization_of, require_decodable
+from llmft.objectives.language_model import OWN_CLASSES
 from llmft.runtime import ConfigError, first_line, muted
 
 _SCORES = "the model gives scores and writes no answers; load it with transformers' text-classification pipeline."
@@ -44,7 +55,9 @@ class ExportedModel:
             raise ConfigError(f"cannot load {folder} ({first_line(error)}); {fix}.") from None
         self._model = model.to(self._device).eval()
 
-    def reply(self, prompt: str, system: str, raw: bool, max_new_tokens: int, temperature: float) -> tuple[str, bool]:
+    def reply(
+        self, prompt: str, system: str, raw: bool, max_new_tokens: int, temperature: float, seed: int
+    ) -> tuple[str, bool]:
         """The answer, and whether it was cut off."""
         tokenizer = self._tokenizer
         try:
@@ -53,8 +66,23 @@ class ExportedModel:
             raise ConfigError(f"PROMPT: {str(error).partition('; ')[0]}; leave --system out, or add --raw.") from None
         if limit := self._limit(len(ids) + (not self.kind.has_encoder)):
             max_new_tokens = min(max_new_tokens, limit - (1 if self.kind.has_encoder else len(ids)))
-        tokens = answer(self._model, ids, self._device, max_new_tokens, temperature=temperature)
-        return text_of(tokenizer, tokens), len(tokens) == max_new_tokens
+        generator = self.generator()
+        [tokens] = generator.answer([Request(tuple(ids), max_new_tokens, seed)], temperature)
+        text = ReplyReader(TextTokenizer(tokenizer), generator.stop_tokens).decoded(tokens)
+        return text, tokens[-1] not in generator.stop_tokens
+
+    def generator(self, stop_tokens: Collection[int] = ()) -> Generator:
+        network = OWN_CLASSES[self.kind](self._model).eval()
+        # As in training: SDPA may drop a soft cap.
+        attention = "eager" if caps_attention_scores(self._model.config) else None
+        network.use(FastPaths(self._model.dtype, padded_attention=attention), [])
+        return Generator(network, self._device, stop_tokens)
+
+    def maker(self, dataset: DatasetConfig, key: str) -> SampleMaker:
+        """For rows of prompts."""
+        limit, size = length_limit(self._model.config, self.kind)[0], self._model.config.get_text_config().vocab_size
+        sizes: Any = {"max_seq_len": limit or sys.maxsize, "vocab_size": size, "keys": Prompts()}
+        return MAKERS[self.kind](dataset, key, self._tokenizer, **sizes)
 
     def fill_masks(self, prompt: str) -> str:
         input_ids = torch.tensor([self._tokenizer.encode(prompt, verbose=False)], device=self._device)

@@ -1,5 +1,7 @@
 """`Objective`: what a run minimises. It knows nothing of packing, sharding or Composer."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
@@ -19,6 +21,8 @@ class Objective:
     """If so, a sample's sequences need not share a microbatch."""
     has_dropout = True
     needs_reference = False
+    writes = needs_first_logprobs = False
+    """See `OnPolicy`."""
     reference: str | None = None
     """Another model than the one that the run starts from."""
     teacher: str | None = None
@@ -46,6 +50,14 @@ class Objective:
         """Its share in the step's denominator."""
         return 1
 
+    def to_compute(self, sample: Sample) -> Sample:
+        """What goes through the model in its place."""
+        return sample
+
+    def inputs(self, samples: Sequence[Sample]) -> dict[str, torch.Tensor]:
+        """What `terms` finds in `predictions.inputs` for a microbatch of these."""
+        return {}
+
     def terms(self, predictions: Predictions) -> dict[str, torch.Tensor]:
         """Each is summed over the whole step, divided by the step's weight, and logged under its name.
 
@@ -54,5 +66,5 @@ class Objective:
         raise NotImplementedError
 
     def derived(self, means: dict[str, float]) -> dict[str, float]:
-        """More figures for a step's or an evaluation's record, from the means of its terms."""
+        """More figures for a step's or an evaluation's record, from the means of its terms and their `_weight`."""
         return {}

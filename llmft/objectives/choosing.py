@@ -10,6 +10,7 @@ from llmft.objectives.base import Objective
 from llmft.objectives.classify import Classify
 from llmft.objectives.distill import Distill
 from llmft.objectives.dpo import DPO
+from llmft.objectives.grpo import GRPO
 from llmft.objectives.kto import KTO
 from llmft.objectives.orpo import ORPO
 from llmft.objectives.reward import Reward
@@ -17,7 +18,7 @@ from llmft.objectives.simpo import SimPO
 from llmft.objectives.supervised import Supervised
 
 OBJECTIVES = {SUPERVISED: Supervised} | {
-    each.__name__.lower(): each for each in (DPO, KTO, ORPO, SimPO, Reward, Classify, Distill)
+    each.__name__.lower(): each for each in (DPO, KTO, ORPO, SimPO, Reward, Classify, Distill, GRPO)
 }
 
 

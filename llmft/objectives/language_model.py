@@ -10,7 +10,7 @@ from torchmetrics import Metric
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from llmft.batches.grouping import extend_to, split_share, taken_apart
-from llmft.batches.microbatch import Layout, Microbatch
+from llmft.batches.microbatch import OWN_INPUT, Layout, Microbatch
 from llmft.batches.prefixes import size_when_sharing
 from llmft.batches.sample import IGNORED, Sample, TokenSequence
 from llmft.kinds import CAUSAL, CAUSAL_SCORER, ENCODER_SCORER, MASKED, SEQ2SEQ
@@ -72,6 +72,7 @@ class LanguageModel(Network):
     def groups(self, share: Sequence[Sample], max_tokens: int, max_examples: int | None) -> list[list[Sample]]:
         """Every rank must call this. All get equally many microbatches, since each one gathers the weights."""
         layout, size = self.paths.layout, size_when_sharing if self.paths.shares_prefixes else len
+        share = list(map(self.objective.to_compute, share))
         if self.objective.adds_up_over_tokens:
             share = [part for example in share for part in taken_apart(example, layout, max_tokens, size)]
         groups = split_share(share, layout, max_tokens, max_examples, size)
@@ -84,6 +85,8 @@ class LanguageModel(Network):
             samples or [filler], self.paths.layout, self.paths.row_multiple, self.paths.shares_prefixes
         )
         batch["weight"] = sum(map(self.objective.weight, samples))
+        inputs: Any = {OWN_INPUT + name: each for name, each in self.objective.inputs(samples or [filler]).items()}
+        batch |= inputs
         return batch if samples else batch | {"num_examples": 0, "num_tokens": 0, "num_targets": 0}
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
@@ -119,10 +122,13 @@ class LanguageModel(Network):
         # A plain batch has no samples for another objective to read.
         objective = self.objective if "weight" in batch else self._supervised
         # A filler's loss is zero, but stays attached to the graph so that its rank joins the reductions.
-        sums = {name: term.float().sum() * counts for name, term in objective.terms(predictions).items()}
+        sums = {
+            name: term.sum(dtype=torch.promote_types(term.dtype, torch.float32)) * counts
+            for name, term in objective.terms(predictions).items()
+        }
         if "loss" not in sums:
             raise ConfigError(f"objective: {type(objective).__name__}.terms gives no loss; add that key.")
-        loss = sums.get("objective", sums["loss"]) / (weight or 1)
+        loss = sums.get("objective", sums["loss"]).float() / (weight or 1)
         if predictions.balancing is not None:
             factor, aux_loss = predictions.balancing
             loss = loss + counts * factor * aux_loss

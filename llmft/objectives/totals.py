@@ -11,7 +11,7 @@ Derived = Callable[[dict[str, float]], dict[str, float]]
 
 def totals_of(outputs: Mapping[str, Any]) -> torch.Tensor:
     """A microbatch's weight, its count of targets, and its sums."""
-    totals = torch.stack(list(outputs["sums"].values())).double()
+    totals = torch.stack([total.double() for total in outputs["sums"].values()])
     # Padded on, since a tensor from the host would wait for the GPU.
     for count in (outputs["num_targets"], outputs["weight"]):
         totals = torch.nn.functional.pad(totals, (1, 0), value=count)
@@ -20,7 +20,10 @@ def totals_of(outputs: Mapping[str, Any]) -> torch.Tensor:
 
 def means_of(totals: torch.Tensor, names: Sequence[str], derived: Derived) -> dict[str, float]:
     weight, targets, *sums = totals.tolist()
-    means = {name: total / weight for name, total in zip(names, sums, strict=True)} | {"target_tokens": int(targets)}
+    means = {name: total / weight for name, total in zip(names, sums, strict=True)} | {
+        "target_tokens": int(targets),
+        "_weight": weight,
+    }
     return {name: mean for name, mean in (means | derived(means)).items() if not name.startswith("_")}
 
 

@@ -32,6 +32,7 @@ class Pass:
     within_budget: Callable[[Work], Results]
     max_examples: int | None
     trains: bool
+    read: Callable[[Predictions], torch.Tensor] = Predictions.logprobs
 
     def __post_init__(self) -> None:
         self._results: Results = []
@@ -45,8 +46,12 @@ class Pass:
 
     def take(self) -> list[tuple[Sample, list[float]]]:
         """Each sample since the last call, with its answers' log-probabilities."""
-        results = [pair for group, values in self._results for pair in zip(group, values.tolist(), strict=False)]
-        self._results = []
+        return [
+            pair for group, values in self.take_microbatches() for pair in zip(group, values.tolist(), strict=False)
+        ]
+
+    def take_microbatches(self) -> Results:
+        results, self._results = self._results, []
         # FSDP is waiting for the backward passes.
         for unit in (module for module in self.model.modules() if isinstance(module, FSDPModule)):
             compat.abandon_pass(unit)
@@ -61,5 +66,5 @@ class Pass:
                 for name, value in on_host.items()
             }
             with torch.set_grad_enabled(self.trains):
-                results.append((group, self.model.read(batch, torch.no_grad()(Predictions.logprobs))))
+                results.append((group, self.model.read(batch, torch.no_grad()(self.read))))
         return results

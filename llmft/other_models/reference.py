@@ -1,5 +1,6 @@
 """Computes the reference's log-probabilities before the first step, so that no second model stays in memory."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -60,7 +61,8 @@ class Reference:
         """A resumed run that lacks values takes its first weights once more, and its checkpoint's only afterwards."""
         if self.is_whole or self.other is not None or self._start.state is None:
             return self._start
-        return dataclasses.replace(self._start, weights=self._first_checkpoint())
+        first = first_checkpoint(self._start, "objective.reference", "name their export in objective.reference")
+        return dataclasses.replace(self._start, weights=first)
 
     def compute(self, dims: ParallelDims, pass_for: Callable[[str], Pass]) -> None:
         """Every rank must call this."""
@@ -99,18 +101,18 @@ class Reference:
                 return range(step, wanted.stop)
         return range(0)
 
-    def _first_checkpoint(self) -> Checkpoint | None:
-        if (first := self._start.first_weights) is None:
-            return None
-        try:
-            if (checkpoint := find_checkpoint(first["place"], "load_path")).digest == first["digest"]:
-                return checkpoint
-        except ConfigError:
-            pass
-        raise ConfigError(
-            f"objective.reference: this run has new rows to compare with the weights that it started from, and "
-            f"{first['place']} no longer holds them; restore it, or name their export in objective.reference."
-        )
+
+def first_checkpoint(start: Start, key: str, fix: str) -> Checkpoint | None:
+    """That whose weights a resumed run took at its first start, if any."""
+    if (first := start.first_weights) is None:
+        return None
+    with contextlib.suppress(ConfigError):
+        if (checkpoint := find_checkpoint(first["place"], "load_path")).digest == first["digest"]:
+            return checkpoint
+    raise ConfigError(
+        f"{key}: this run has new rows to compare with the weights that it started from, and "
+        f"{first['place']} no longer holds them; restore it, or {fix}."
+    )
 
 
 def _rows(samples: list[Sample]) -> list[Sample]:

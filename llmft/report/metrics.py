@@ -1,7 +1,8 @@
 """Which metrics the page charts, and how their numbers are written."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Metric:
 
     @property
     def is_evaluation(self) -> bool:
-        return self.key.startswith("eval_")
+        return self.key.rpartition("/")[2].startswith("eval_")
 
 
 LOSS = Metric("loss", "Training loss")
@@ -41,6 +42,13 @@ SECTIONS = {
         Metric("eval_accuracy", "Accuracy in evaluation", "%", 100),
         Metric("eval_f1", "F1 in evaluation"),
     ),
+    "Rewards": (
+        Metric("reward", "Reward"),
+        Metric("eval_reward", "Reward in evaluation"),
+        Metric("reward_std", "Spread of rewards", from_zero=True),
+        Metric("completion_length", "Length of answers", "tokens", from_zero=True),
+        Metric("clipped_completions", "Answers cut off", "%", 100, from_zero=True),
+    ),
     "Optimisation": (
         Metric("lr", "Learning rate", from_zero=True),
         Metric("grad_norm", "Gradient norm"),
@@ -52,6 +60,18 @@ SECTIONS = {
 RECORDED = (LOSS.key, "tokens", "world_size", *(metric.key for section in SECTIONS.values() for metric in section))
 
 _SUFFIXES = ("", "k", "M", "B", "T")
+
+
+def labelled_sections(keys: Iterable[str]) -> dict[str, list[Metric]]:
+    """One for each set or task, from keys such as `gsm8k/eval_final_number`."""
+    known = {metric.key: metric for section in SECTIONS.values() for metric in section}
+    sections: dict[str, list[Metric]] = {}
+    for key in dict.fromkeys(keys):
+        label, _, name = key.rpartition("/")
+        if label and name != "eval_target_tokens":
+            own = known.get(name) or Metric(key, name.removeprefix("eval_").replace("_", " ").capitalize())
+            sections.setdefault(f"Evaluation on {label}", []).append(replace(own, key=key))
+    return sections
 
 
 def written(value: float, digits: int = 4) -> str:

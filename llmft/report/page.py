@@ -10,7 +10,7 @@ import jinja2
 
 from llmft.report import tables
 from llmft.report.charts import build_chart
-from llmft.report.metrics import EVAL_LOSS, LOSS, SECTIONS
+from llmft.report.metrics import EVAL_LOSS, LOSS, SECTIONS, labelled_sections
 from llmft.report.run import Run
 
 _ASSETS = Path(__file__).parent / "assets"
@@ -29,7 +29,7 @@ def render_page(runs: Sequence[Run]) -> bytes:
     script = (_ASSETS / "page.js").read_text(encoding="utf-8")
     sections = {
         heading: [chart for metric in metrics if (chart := build_chart(metric.title, [metric], runs))]
-        for heading, metrics in SECTIONS.items()
+        for heading, metrics in (labelled_sections(key for run in runs for key in run.series) | SECTIONS).items()
     }
     page = environment.get_template("page.html").render(
         runs=runs,

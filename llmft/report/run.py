@@ -10,7 +10,8 @@ import numpy as np
 import yaml
 
 from llmft.config.dump import flattened
-from llmft.config.run_files import CONFIG, FORMAT_VERSION, METRICS, SAMPLES, STARTS, STATUS
+from llmft.config.run_files import ANSWERS, CONFIG, FORMAT_VERSION, METRICS, SAMPLES, STARTS, STATUS
+from llmft.report.changes import Changes, read_changes
 from llmft.report.metrics import RECORDED
 from llmft.run.records import Record, Series, read_records, read_series
 from llmft.runtime import ConfigError, redacted
@@ -45,6 +46,7 @@ class Run:
     starts: list[Record]
     samples: list[Record]
     warnings: list[str]
+    changes: list[Changes]
 
     @property
     def last_step(self) -> int:
@@ -102,7 +104,10 @@ def _read_run(folder: Storage) -> Run:
     settings |= {key: _text(redacted(identity[key])) for key in identity if "${" in settings.get(key, "")}
     name = settings.get("run_name", "")
     name = name if name and "${" not in name else str(folder).rpartition("/")[2]
-    return Run(name, str(folder), is_finished, best_step, settings, series, redacted(starts), samples, warnings)
+    changes = read_changes(folder, series, best_step) if ANSWERS in names else []
+    return Run(
+        name, str(folder), is_finished, best_step, settings, series, redacted(starts), samples, warnings, changes
+    )
 
 
 def _outcome(content: bytes, place: str) -> tuple[bool, int | None, dict[str, Any]]:

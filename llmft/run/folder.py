@@ -12,6 +12,7 @@ from llmft.checkpoint.manifest import saved_steps
 from llmft.config import Config
 from llmft.config.dump import dump_config
 from llmft.config.run_files import (
+    ANSWERS,
     CHECKPOINTS,
     CONFIG,
     EXPORT,
@@ -135,6 +136,11 @@ class RunFolder:
     def add_samples(self, step: int, samples: list[dict[str, str]]) -> None:
         self._samples[step] = {"step": step, "samples": samples}
         self._write_lines(SAMPLES, self._samples.values())
+
+    def put_answers(self, label: str, step: int, lines: Iterable[dict[str, Any]]) -> None:
+        content = "".join(f"{json.dumps(line, ensure_ascii=False, default=str)}\n" for line in lines)
+        with self._writing():
+            (self.storage / ANSWERS).put(f"{label}-ba{step}.jsonl", content.encode(errors="backslashreplace"))
 
     def metrics(self) -> bytes:
         return self._metrics.read_bytes()

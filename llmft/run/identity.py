@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmft.config import Config
-from llmft.config.dump import dump_config, flattened
+from llmft.config.dump import by_label, dump_config, flattened
 from llmft.config.schema import SUPERVISED
 from llmft.kinds import KINDS
 from llmft.runtime import redacted
@@ -17,7 +17,8 @@ from llmft.runtime.redaction import REDACTED
 TEMPLATE_DATE, COMMITS = "tokenizer.template_date", "commits"
 FIRST_ADAPTER = "model.pretrained_lora_id_or_path"
 # Compared by their content, so that files may move.
-_FINGERPRINTED = ("model", FIRST_ADAPTER, "tokenizer", "train_loader.dataset", "eval_loader.dataset", "max_seq_len")
+_DATASETS = ("train_loader.dataset", "eval_loader.dataset", "eval_tasks.dataset")
+_FINGERPRINTED = ("model", FIRST_ADAPTER, "tokenizer", *_DATASETS, "max_seq_len")
 # With any of these changed, the saved state or the data's position would mean something else.
 _FIXED = (
     "model",
@@ -46,6 +47,7 @@ _NEUTRAL = (
     "device_train_microbatch_size",
     "device_train_microbatch_tokens",
     "dist_timeout",
+    "eval_loader.label",
     "eval_loader.num_workers",
     "export.public",
     "export.push_to_hub",
@@ -69,9 +71,11 @@ _LEAVE_THE_WEIGHTS = (
     "eval_first",
     "eval_interval",
     "eval_loader",
+    "eval_tasks",
     "export",
     "keep_best",
     "max_duration",
+    "monitor",
 )
 _LEFT_OUT = re.compile(rf"{REDACTED}|(?<!\\)\$\{{.*\}}")
 
@@ -85,7 +89,7 @@ class Change:
     now: Any
 
     def __str__(self) -> str:
-        if self.key in _FINGERPRINTED:
+        if _without_label(self.key) in _FINGERPRINTED:
             return f"{self.key} (other content)"
         shown = redacted([self.before, self.now])
         before, now = ("unset" if value is None else json.dumps(value).strip('"') for value in shown)
@@ -107,7 +111,7 @@ def run_identity(config: Config, fingerprints: Mapping[str, Any]) -> Identity:
     """JSON values by dotted keys. `fingerprints` are those of the model, the tokenizer and each dataset."""
     settings = {
         key: value
-        for key, value in flattened(dump_config(config, keeps_settings=True))
+        for key, value in flattened(by_label(dump_config(config, keeps_settings=True)))
         if _is_fixed(key) or not _is_under(key, _FINGERPRINTED + _NEUTRAL)
     }
     # Another kind has other examples.
@@ -145,4 +149,9 @@ def _is_fixed(key: str) -> bool:
 
 
 def _is_under(key: str, sections: tuple[str, ...]) -> bool:
-    return any(key == section or key.startswith(f"{section}.") for section in sections)
+    spellings = f"{key}.", f"{_without_label(key)}."
+    return any(spelling.startswith(f"{section}.") for section in sections for spelling in spellings)
+
+
+def _without_label(key: str) -> str:
+    return re.sub(r"\[.*\]", "", key)

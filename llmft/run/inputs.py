@@ -7,7 +7,6 @@ from typing import Any
 from transformers import PretrainedConfig
 
 from llmft.config import Config
-from llmft.data.sets import Data
 from llmft.data.tokenize.loading import tokenizer_fingerprint
 from llmft.model.loading.fingerprint import model_fingerprint
 from llmft.parallel import ranks
@@ -19,12 +18,12 @@ from llmft.run.identity import COMMITS, FIRST_ADAPTER, TEMPLATE_DATE, Identity, 
 def identify_run(
     config: Config,
     tokenizer: Any,
-    datasets: Mapping[str, Data],
+    datasets: Mapping[str, Any],
     architecture: PretrainedConfig,
     day: datetime.date | None,
     commits: Mapping[str, str],
 ) -> Identity:
-    """Every rank must call this."""
+    """Every rank must call this. `datasets` are by their keys, with the tasks among them."""
     with ranks.together():
         fingerprints: dict[str, Any] = {f"{key}.dataset": data.fingerprint() for key, data in datasets.items()}
         fingerprints["tokenizer"] = tokenizer_fingerprint(tokenizer)

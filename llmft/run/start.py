@@ -10,7 +10,8 @@ from composer import Timestamp
 from llmft.checkpoint import tree
 from llmft.checkpoint.load import Checkpoint, find_checkpoint, newest_whole
 from llmft.checkpoint.manifest import MANIFEST, saved_steps
-from llmft.config import SavingConfig
+from llmft.config import Config, SavingConfig
+from llmft.config.monitor import Monitor, is_evaluation, monitor_of
 from llmft.config.run_files import METRICS
 from llmft.data.steps.dealing import BaseSteps
 from llmft.parallel import ranks
@@ -38,7 +39,7 @@ class Start:
     """The steps of the run's own checkpoints, up to the one that it starts from."""
     stopped_early: bool = False
     compares_after: int = 0
-    """The eval losses up to this step were taken on other data, or with other settings of the objective."""
+    """The evaluations up to this step were taken on other data, or with other settings of the objective."""
 
     @property
     def step(self) -> int:
@@ -60,11 +61,17 @@ class Start:
         epoch, step_in_epoch = divmod(self.step, steps.per_epoch)
         return clock.copy(epoch=epoch, batch_in_epoch=step_in_epoch)
 
-    def owes_evaluation(self, total_steps: int) -> bool:
-        """Whether the checkpoint was saved before the evaluation of its step."""
+    def owes_evaluation(self, total_steps: int, lines: int) -> bool:
+        """Whether the checkpoint was saved before the evaluation of its step had written its `lines`."""
         if self.state is None or not (self.state.state["owes_evaluation"] or self.step == total_steps):
             return False
-        return not any("eval_loss" in line and line["step"] == self.step for line in read_records(self.metrics)[0])
+        return sum(map(self._is_last_evaluation, self.metrics.splitlines())) < lines
+
+    def forget_last_evaluation(self) -> None:
+        self.metrics = b"".join(line for line in self.metrics.splitlines(True) if not self._is_last_evaluation(line))
+
+    def _is_last_evaluation(self, line: bytes) -> bool:
+        return any(is_evaluation(record) and record["step"] == self.step for record in read_records(line)[0])
 
 
 def find_start(folder: RunFolder, config: SavingConfig, identity: Identity, total_steps: int) -> Start:
@@ -183,14 +190,17 @@ def _resume(
     checkpoint: Checkpoint, config: SavingConfig, identity: Identity, total_steps: int, own_steps: list[int]
 ) -> Start:
     changed = [change for change in changes(checkpoint.state["identity"], identity) if not _is_load_key(change)]
-    # Losses on two evaluation sets cannot be compared.
-    compared = ("eval_loader.dataset", "eval_loader.drop_last") if config.keeps_best else ()
-    has_losses = "eval_loader.dataset" in checkpoint.state["identity"]
+    # Figures from two evaluation sets cannot be compared.
+    watched = (monitor_of(config) if isinstance(config, Config) and config.evaluations() else Monitor()).section
+    compared = (f"{watched}.dataset", f"{watched}.drop_last") if config.keeps_best else ()
+    has_losses = f"{watched}.dataset" in checkpoint.state["identity"]
     refused = [change for change in changed if change.forbids_resuming or (has_losses and change.is_under(*compared))]
     is_data = all(change.key.endswith(".dataset") for change in refused)
     if refused and not (is_data and config.resume_on_changed_data):
         raise _refusal(checkpoint, refused, is_data)
-    has_other_losses = any(change.key == "eval_loader.dataset" or change.is_under("objective") for change in changed)
+    is_task = watched.startswith("eval_tasks")
+    deciding = [f"{watched}.dataset", f"{watched}.max_new_tokens" if is_task else "objective"]
+    has_other_losses = any(change.is_under(*deciding) for change in changed)
     compares_after = checkpoint.step if has_losses and has_other_losses else checkpoint.state.get("compares_after", 0)
     if checkpoint.step > total_steps:
         raise ConfigError(

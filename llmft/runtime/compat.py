@@ -276,6 +276,12 @@ def abandon_pass(unit: Any) -> None:
             weight._unsharded_param.grad = None
 
 
+def mute_until_abandoned(unit: Any) -> None:
+    """Have an FSDP unit's forward hooks do nothing, as they do while backward recomputes."""
+    state = unit._get_fsdp_state()
+    _assign(state, _training_state=type(state._training_state).PRE_BACKWARD)
+
+
 def move_shards_to_host(
     unit: Any, place: Callable[[torch.Tensor], tuple[torch.Tensor, Callable[[], torch.Tensor]]]
 ) -> list[torch.Tensor]:

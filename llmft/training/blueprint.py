@@ -3,8 +3,9 @@
 import copy
 import dataclasses
 import functools
+import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import PreTrainedModel
@@ -12,23 +13,29 @@ from transformers import PreTrainedModel
 from llmft.config import Config, LoaderConfig, ModelConfig
 from llmft.config.components import resolve
 from llmft.data.classes import settle_classes
-from llmft.data.sets import Data, numbers_of, read_dataset, steps_of
+from llmft.data.sets import Data, known_parts, numbers_of, read_dataset, steps_of, vocabulary_of
+from llmft.data.shape.prompts import Prompts
 from llmft.data.steps.dealing import BaseSteps
 from llmft.data.tokenize.loading import new_tokens
+from llmft.data.tokenize.other_kinds import MAKERS
 from llmft.kinds import KINDS, scoring_kind, usual_kind
 from llmft.model.build import prepare_model
-from llmft.model.loading.architecture import SOURCE_KEY, load_architecture, resolve_max_seq_len
+from llmft.model.loading.architecture import SOURCE_KEY, length_limit, load_architecture, resolve_max_seq_len
 from llmft.model.loading.new_tokens import add_token_rows
 from llmft.model.loading.weights import empty_model
 from llmft.model.lora.adapter import adapter_of, train_token_rows
 from llmft.objectives.base import Objective
 from llmft.objectives.choosing import build_objective
 from llmft.objectives.classify import Classify
+from llmft.objectives.grpo import GRPO
 from llmft.objectives.language_model import OWN_CLASSES, LanguageModel
+from llmft.objectives.on_policy import OnPolicy
 from llmft.other_models.frozen import FrozenModel
 from llmft.runtime import ConfigError, listed, muted, say
 from llmft.training.freezing import freeze
+from llmft.training.rollouts import GrownSteps
 from llmft.training.score_head import names_in, require_same_places, with_its_head
+from llmft.training.tasks import Task
 
 
 class Blueprint:
@@ -43,7 +50,7 @@ class Blueprint:
         if self.kind.scores:
             self._settle_the_head(reads_data)
         self.keys = objective.keys()
-        compares = self.keys.answers or objective.needs_reference or objective.teacher
+        compares = self.keys.answers or objective.needs_reference or objective.teacher or objective.writes
         if compares and self.kind.hides_tokens:
             raise ConfigError("objective.name: it needs answers, and a masked model writes none; name another model.")
         if objective.teacher and config.share_prefix is True:
@@ -60,16 +67,40 @@ class Blueprint:
             say(f"model.peft_config.lora_dropout has no effect, since {config.objective.name} trains without dropout.")
 
     def steps_of(self, datasets: Mapping[str, Data]) -> dict[str, BaseSteps]:
-        training, evaluation = (numbers_of(datasets.get(key)) for key in ("train_loader", "eval_loader"))
-        if training is not None:
-            self.objective.check_numbers(training, training if evaluation is None else evaluation)
+        training, *evaluations = map(numbers_of, datasets.values())
+        for evaluation in (evaluations or [numbers_of(None)]) if training is not None else ():
+            self.objective.check_numbers(training, training if evaluation is None else evaluation)  # type: ignore[arg-type]
         steps = {key: steps_of(self.config, data, key, self.architecture) for key, data in datasets.items()}
-        longest = (self.config.max_seq_len or 0) * (2 if self.kind.has_encoder else 1)
         for each in steps.values() if type(self.objective).companions is not Objective.companions else ():
             if each.batch_size == 1:
                 raise ConfigError("global_train_batch_size: the objective compares a step's rows; use 2 or more.")
-            each.companions = functools.partial(self.objective.companions, longest=longest)
+            each.companions = functools.partial(self.objective.companions, longest=self.longest)
+        if isinstance(objective := self.objective, GRPO):
+            for key, data in datasets.items():
+                for sample in (part[0] for part in known_parts(data)):
+                    objective.scorers.require_columns(objective.keys().questions[sample.number].columns, key)
+        if isinstance(objective, OnPolicy) and objective.writes:
+            return {key: cast(BaseSteps, GrownSteps(each, objective, self.longest)) for key, each in steps.items()}
         return steps
+
+    @property
+    def longest(self) -> int:
+        return (self.config.max_seq_len or 0) * (2 if self.kind.has_encoder else 1)
+
+    def read_tasks(self, tokenizer: Any) -> dict[str, Task]:
+        """Only the model's own limit holds for them, since nothing trains on their answers."""
+        limit = length_limit(self.architecture, self.kind)[0] or sys.maxsize
+        sizes: Any = {
+            "max_seq_len": limit,
+            "vocab_size": vocabulary_of(self.architecture, tokenizer),
+            "keys": Prompts(),
+        }
+        tasks = {}
+        for key, settings in self.config.tasks().items():
+            tasks[key] = Task(settings, key, MAKERS[self.kind](settings.dataset, f"{key}.dataset", tokenizer, **sizes))
+            say(tasks[key].describe())
+            tasks[key].summary.warn(f"{key}.dataset")
+        return tasks
 
     def require_one_vocabulary(self, tokenizer: Any) -> None:
         for other in filter(None, [self.reference, self.teacher]):

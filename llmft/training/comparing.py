@@ -1,5 +1,6 @@
 """Gives a job the reference or the teacher that its objective asks for, each at its place in the start-up."""
 
+import dataclasses
 import functools
 import gc
 from collections.abc import Callable, Mapping
@@ -9,6 +10,7 @@ import composer
 import torch
 
 from llmft.batches.microbatch import Layout
+from llmft.batches.sample import Sample, TokenSequence
 from llmft.checkpoint.training_state import load_weights
 from llmft.config import Config
 from llmft.data.steps.dealing import BaseSteps
@@ -16,9 +18,11 @@ from llmft.hardware.precision import Hardware
 from llmft.memory.footprint import Footprint
 from llmft.memory.trials import EVALUATION, TRAINING
 from llmft.objectives.language_model import LanguageModel
+from llmft.objectives.on_policy import OnPolicy
+from llmft.other_models.first_weights import FirstWeights
 from llmft.other_models.frozen import FrozenModel, placement
 from llmft.other_models.passes import Pass, Results, Work
-from llmft.other_models.reference import Reference
+from llmft.other_models.reference import Reference, first_checkpoint
 from llmft.parallel import ranks
 from llmft.parallel.dims import ParallelDims
 from llmft.run.folder import RunFolder
@@ -53,6 +57,9 @@ class OtherModels:
             other = None if _is_the_start(self._config, blueprint.objective.reference, start) else blueprint.reference
             self.reference = Reference(self._config, folder, start, steps, total_steps, other)
         self.start_for_the_model = self.reference.start_for_the_model() if self.reference else start
+        if blueprint.objective.needs_first_logprobs and start.state is not None:
+            first = first_checkpoint(start, "objective.beta", "set it to 0")
+            self.start_for_the_model = dataclasses.replace(start, weights=first)
         self._objective = blueprint.objective
         self.with_reference = self.reference.values.given_to if self.reference else None
 
@@ -107,13 +114,35 @@ class OtherModels:
     def before_training(
         self, trainer: composer.Trainer, model: LanguageModel, dims: ParallelDims, budgets: AutoMicrobatching
     ) -> None:
-        if self.reference is None or self.reference.is_whole:
-            return
-        budgets.start(trainer.state)
-        self.reference.compute(dims, lambda key: self.budgeted_pass(budgets, trainer.state, key == "train_loader"))
+        self._pass_for = functools.partial(self.budgeted_pass, budgets, trainer.state)
+        if self.reference is not None and not self.reference.is_whole:
+            budgets.start(trainer.state)
+            self.reference.compute(dims, lambda key: self._pass_for(key == "train_loader"))
+        if self._objective.needs_first_logprobs:
+            self._first_weights = FirstWeights(model)
         if self.start_for_the_model is not self._start and self._start.weights is not None:
             load_weights(self._start.weights, model)
             self._start.weights.storage.forget_copies()
+
+    def with_first_logprobs(self, share: list[Sample], trains: bool) -> list[Sample]:
+        """Every rank must call this."""
+        temperature, found = cast(OnPolicy, self._objective).temperature, dict[TokenSequence, TokenSequence]()
+        forward = dataclasses.replace(
+            self._pass_for(trains), read=lambda own: own.at_temperature(temperature).token_logprobs()
+        )
+        with self._first_weights.in_the_model():
+            forward.add(share)
+            results = forward.take_microbatches()
+        for group, values in (result for result in results if result[0]):
+            sequences = [sequence for sample in group for sequence in sample.sequences]
+            parts = values.cpu().split([sequence.num_targets for sequence in sequences])
+            found |= {
+                each: dataclasses.replace(each, reference=own.numpy())
+                for each, own in zip(sequences, parts, strict=True)
+            }
+        return [
+            dataclasses.replace(sample, sequences=tuple(found[each] for each in sample.sequences)) for sample in share
+        ]
 
     def budgeted_pass(self, budgets: AutoMicrobatching, state: composer.State, trains: bool) -> Pass:
         """As in training, or else as in an evaluation."""

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from llmft.config import Config, load_config
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from llmft.training.recipe import Recipe
 
 
-def main(recipe_class: "type[Recipe] | None" = None, argv: Sequence[str] | None = None) -> None:
+def main(recipe_class: "Callable[[Config], Recipe] | None" = None, argv: Sequence[str] | None = None) -> None:
     """Train as `CONFIG [key=value ...]` on the command line says."""
     arguments = sys.argv[1:] if argv is None else argv
     if not arguments or arguments[0] in ("-h", "--help"):
@@ -32,7 +32,7 @@ def main(recipe_class: "type[Recipe] | None" = None, argv: Sequence[str] | None 
             lifetime.exit_for(error)
 
 
-def _run(recipe_class: "type[Recipe] | None", config: Config) -> None:
+def _run(recipe_class: "Callable[[Config], Recipe] | None", config: Config) -> None:
     # Imported only now, so that a wrong config fails before the seconds that these take.
     import torch
 

@@ -11,6 +11,7 @@ import torch
 from transformers import PretrainedConfig
 
 from llmft.config import Config
+from llmft.config.monitor import monitor_of
 from llmft.data.sets import summary_line
 from llmft.data.steps.dealing import BaseSteps
 from llmft.export.from_model import export_model
@@ -22,6 +23,7 @@ from llmft.model.lora.adapter import adapter_of
 from llmft.objectives.language_model import LanguageModel
 from llmft.parallel import ranks
 from llmft.run.folder import RunFolder
+from llmft.run.records import Record
 from llmft.run.start import Start
 from llmft.runtime import say
 from llmft.storage.folders import writing_scratch
@@ -46,7 +48,7 @@ class Outputs:
         samples: Samples | None,
     ):
         self._config, self._folder, self._start, self._steps = config, folder, start, steps
-        self._best = Best(start, config.early_stopping) if config.keeps_best else None
+        self._best = Best(start, monitor_of(config), config.early_stopping) if config.keeps_best else None
         files, stop_token_ids = None, steps["train_loader"].dataset.summary.stop_token_ids
         with ranks.together(), writing_scratch():
             if ranks.rank() == 0 and (config.export is not None or config.save_interval != "never"):
@@ -59,6 +61,10 @@ class Outputs:
     @property
     def is_out_of_patience(self) -> bool:
         return self._best is not None and self._best.is_out_of_patience
+
+    def hear(self, record: Record) -> None:
+        if self._best is not None:
+            self._best.hear(record)
 
     def start(self, setup: Mapping[str, Any]) -> None:
         """`setup` is what `starts.jsonl` shall say of this start."""
@@ -82,11 +88,14 @@ class Outputs:
         with ranks.together():
             if ranks.rank() == 0:
                 self._folder.finish(self._start.identity, stopped_early=step < total_steps, best_step=best)
-        if step < total_steps and (stopping := self._config.early_stopping):
-            gain = f"loss lower by more than {stopping.min_delta:g}" if stopping.min_delta else "lower loss"
+        if step < total_steps and self._best and (stopping := self._config.early_stopping):
+            name = self._best.monitor.metric.removeprefix("eval_")
+            better = "higher" if self._best.monitor.rises else "lower"
+            gain = f"{name} {better} by more than {stopping.min_delta:g}" if stopping.min_delta else f"{better} {name}"
             say(f"Stopped early after step {step}: {stopping.patience} evaluation(s) in a row brought no {gain}.")
         if self._best and best:
-            say(f"The best eval loss is {self._best.losses[best]:.4f}, of {self._folder.checkpoints}/ba{best}")
+            figure = f"{self._best.monitor} is {self._best.values[best]:.4f}"
+            say(f"The best {figure}, of {self._folder.checkpoints}/ba{best}")
         say(f"Done. The result is in {result_of(self._config, self._folder)}")
         folder = shlex.quote(str(self._folder))
         if can_answer and self._config.export:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import math
 
 import composer
 import torch
@@ -14,18 +15,20 @@ from llmft.batches.prefixes import share_saved
 from llmft.checkpoint.training_state import load_weights
 from llmft.config import Config, LoaderConfig
 from llmft.config.schema import SUPERVISED
-from llmft.config.units import Duration
+from llmft.config.units import Duration, parse_size
 from llmft.data.sets import Data, build_datasets, masking_of
 from llmft.data.steps.dealing import BaseSteps, StepLoader
 from llmft.data.tokenize.loading import load_tokenizer
 from llmft.hardware.device_memory import host_memory_a_rank, prepare_allocator
 from llmft.hardware.precision import Hardware
+from llmft.inference.generator import Generator
 from llmft.memory.advice import require_room, tokens_for_checks
 from llmft.memory.footprint import Footprint
 from llmft.model.checks.choose import choose_fast_paths
 from llmft.model.checks.probe import Probe
 from llmft.model.forward.fast_paths import FastPaths
 from llmft.objectives.language_model import OWN_CLASSES, LanguageModel
+from llmft.objectives.on_policy import OnPolicy
 from llmft.optim.groups import describe_groups, require_groups, weight_groups
 from llmft.optim.optimizers import build_optimizer, check_optimizer
 from llmft.optim.schedules import build_schedule, require_warmup_to_end
@@ -38,6 +41,7 @@ from llmft.run.folder import RunFolder
 from llmft.run.inputs import identify_run
 from llmft.run.start import Start, find_start, require_same_examples
 from llmft.runtime import compat, say, signals
+from llmft.scoring.scorers import ScorerError
 from llmft.sharding.apply import apply_fsdp_plan
 from llmft.sharding.journal import Journal
 from llmft.sharding.plan import FSDPPlan, build_fsdp_plan
@@ -61,8 +65,10 @@ from llmft.training.loggers.tracker import Place
 from llmft.training.order import in_order
 from llmft.training.outputs import Outputs, result_of
 from llmft.training.pushing import Push
+from llmft.training.rollouts import Rollouts
 from llmft.training.starting_model import starting_model
-from llmft.training.trainer import Trainer
+from llmft.training.tasks import Task
+from llmft.training.trainer import TaskEvaluator, Trainer
 from llmft.training.when_to_compile import repays_compiling
 
 _EXAMPLES_LOOKED_AT = 32
@@ -101,7 +107,11 @@ class Recipe:
             trainer = self.build_trainer()
             checkpoints = self._outputs.checkpoints
             with signals.stop_between_steps(), self._relay.reporting_the_end(), checkpoints.finishing_its_save():
-                self._train(trainer)
+                try:
+                    self._train(trainer)
+                except ScorerError:
+                    checkpoints.save_before_failing(trainer.state)
+                    raise
                 self.train_steps.report()
                 trainer.close()
                 answers = self.tokenizer is not None and not self.kind.scores
@@ -115,12 +125,14 @@ class Recipe:
             tokenizer = self.tokenizer
         day = pin_template_date(tokenizer, self._earlier)
         with ranks.together():
-            datasets = {key: steps.dataset for key, steps in self.steps.items()}
+            datasets = {key: steps.dataset for key, steps in self.steps.items()} | self.tasks
         identity = identify_run(self.config, tokenizer, datasets, self.architecture, day, self._commits)
         start = find_start(self.folder, self.config, identity, self.total_steps)
         # A run that is under way keeps the schedule that it began with.
         if start.state is None and not start.is_finished:
             require_warmup_to_end(self.config.scheduler, self.total_steps, self.train_steps.count)
+        if start.owes_evaluation(self.total_steps, len(self.config.evaluations())):
+            start.forget_last_evaluation()
         return start
 
     @functools.cached_property
@@ -129,8 +141,12 @@ class Recipe:
 
     @functools.cached_property
     def steps(self) -> dict[str, BaseSteps]:
-        """Those of `train_loader`, and of `eval_loader` if there is anything to evaluate on."""
+        """Those of `train_loader`, and then of each set to evaluate on."""
         return self.blueprint.steps_of(build_datasets(self.config, self.build_dataset))
+
+    @functools.cached_property
+    def tasks(self) -> dict[str, Task]:
+        return self.blueprint.read_tasks(self.tokenizer)
 
     @property
     def train_steps(self) -> BaseSteps:
@@ -154,42 +170,8 @@ class Recipe:
         require_same_examples(start, self.config, self.train_steps)
         with ranks.together():
             inputs = self.config, self.kind, self.tokenizer, self.steps, self.folder
-            samples = Samples(*inputs) if self.config.samples else None
-
-        others, first_weights = self._others, self._others.start_for_the_model.weights
-        others.before_the_model()
-        host_memory = host_memory_a_rank()
-        model = self._build_model(maps_matrices=True) if self._maps_matrices else self.build_model()
-        if self.config.objective.name != SUPERVISED:
-            model.train_for(self.blueprint.objective)
-        freeze(model.model, self.config.optimizer, self.hardware.compute_dtype, first_weights)
-        self._outputs = Outputs(self.config, self.folder, start, self.architecture, model, self.steps, samples)
-        plan = self.build_fsdp_plan(model)
-        setup = {
-            "model": f"{model.describe()}, {plan.describe()}",
-            "hardware": self.hardware.describe(ranks.world_size()),
-        }
-        say(f"Model: {setup['model']}\nHardware: {setup['hardware']}")
-        if groups := describe_groups(model.model, self.config.optimizer):
-            say(f"Parameters: {groups}")
-        if self.hardware.precision == "amp_fp8":
-            from llmft.model.float8 import train_in_float8
-
-            train_in_float8(plan.blocks_of(model.model), self.hardware.device)
-        self._footprint = self._expected_footprint(model, plan)
-        require_room(self.config, self._footprint, host_memory)
-        is_overwritten = first_weights is not None and self.config.model.peft_config is None
-        apply_fsdp_plan(model, plan, self.hardware.device, journal := Journal(), self._maps_matrices, is_overwritten)
-        if first_weights is not None:
-            load_weights(first_weights, model)
-        others.load_teacher(journal)
-        self.fast_paths = self.build_fast_paths(model, plan)
-        model.use(self.fast_paths, plan.blocks_of(model.model))
-        say(f"Fast paths: {self.fast_paths.description}")
-        others.add_teacher(model, self.train_steps.usual_lengths(plan.dims.data_ranks))
-        if plan.dims.shards > 1 and plan.offload == "none":
-            prefetch_in_running_order(model, plan.blocks_of(model.model))
-
+            samples = Samples(*inputs, lambda: self.generator) if self.config.samples else None
+        model, plan, journal, setup = self._set_up_model(samples)
         require_groups(optimizer := self.build_optimizer(model), self.config.optimizer)
         if plan.offload != "none":
             step_on_device(optimizer, self.hardware.device, required=plan.offload == "nvme")
@@ -198,10 +180,15 @@ class Recipe:
         )
         algorithms += [StepSeed(self.config.seed), LearningRate(schedule), self.microbatching]
         if self.train_steps.companions is not None:
-            algorithms.append(CompanionPass(plan.dims, functools.partial(others.budgeted_pass, self.microbatching)))
+            algorithms.append(
+                CompanionPass(plan.dims, functools.partial(self._others.budgeted_pass, self.microbatching))
+            )
         scaling = LossScaling() if plan.compute_dtype == torch.float16 else None
         progress = Progress(self.total_steps)
-        recorder = MetricsRecorder([self.folder.add_record, progress.show, self._relay.add_record])
+        listeners = [self.folder.add_record, progress.show, self._relay.add_record, self._outputs.hear]
+        recorder = MetricsRecorder(
+            listeners, {_evaluator_label(key): own for key, own in self.config.evaluations().items()}
+        )
         trainer = Trainer(
             plan.dims,
             model=model,
@@ -210,7 +197,7 @@ class Recipe:
             callbacks=in_order([progress, *callbacks, *self._outputs.callbacks]),
             loggers=in_order([recorder, self._relay]),
             train_dataloader=self._data_spec("train_loader", model, start.step),
-            eval_dataloader=self._evaluator(model),
+            eval_dataloader=self._evaluators(model, recorder) or None,
             max_duration=f"{self.total_steps}ba",
             # The algorithm sets this and the evaluator's.
             device_train_microbatch_size=1,
@@ -226,15 +213,17 @@ class Recipe:
             progress_bar=False,
         )
         # Only now, when nothing is left to refuse.
-        self._outputs.start({"total_steps": self.total_steps, **setup, "fast_paths": self.fast_paths.description})
-        others.before_training(trainer, model, plan.dims, self.microbatching)
+        self._outputs.start({"total_steps": self.total_steps, **setup})
+        self._others.before_training(trainer, model, plan.dims, self.microbatching)
         return trainer
 
     def build_tokenizer(self) -> PreTrainedTokenizerBase | None:
         return load_tokenizer(self.config, self._earlier.get("tokenizer"), self.kind)
 
     def build_dataset(self, loader: LoaderConfig, key: str) -> Data:
-        """`key` is `train_loader` or `eval_loader`. Every rank must return the same examples."""
+        """`key` is `train_loader`, `eval_loader` or, for one of several sets, `eval_loader[LABEL]`.
+
+        Every rank must return the same examples."""
         return self.blueprint.read_dataset(loader, key, self.tokenizer)
 
     def build_model(self) -> LanguageModel:
@@ -262,6 +251,17 @@ class Recipe:
             repays_compiling=repays_compiling(self.config, self._footprint, self.total_steps, sum(usual_lengths)),
         )
 
+    def build_generator(self, model: LanguageModel) -> Generator:
+        """For sample answers, tasks and objectives. The model is already sharded."""
+        summaries = [
+            *(steps.dataset.summary for steps in self.steps.values()),
+            *(t.summary for t in self.tasks.values()),
+        ]
+        # On a GPU the allocator knows the limit.
+        limit = parse_size(self.config.max_device_memory or "") if self.hardware.device.type == "cpu" else None
+        spare = math.inf if limit is None else limit - self._footprint.resident
+        return Generator(model, self.hardware.device, set().union(*(each.stop_token_ids for each in summaries)), spare)
+
     def build_optimizer(self, model: LanguageModel) -> torch.optim.Optimizer:
         """The model is already sharded."""
         groups = weight_groups(model.model, self.config.optimizer, model.parameters())
@@ -282,11 +282,51 @@ class Recipe:
         run_ids = saved_run_ids(self.folder) if self.config.loggers else {}
         return extensions.build_loggers(Place(self.config, self.folder.path, self.start.step, run_ids))
 
+    def _set_up_model(self, samples: Samples | None) -> tuple[LanguageModel, FSDPPlan, Journal, dict[str, str]]:
+        """Loaded, sharded and on its fast paths, with the words for that."""
+        start, others, first_weights = self.start, self._others, self._others.start_for_the_model.weights
+        others.before_the_model()
+        host_memory = host_memory_a_rank()
+        model = self._build_model(maps_matrices=True) if self._maps_matrices else self.build_model()
+        if self.config.objective.name != SUPERVISED:
+            model.train_for(self.blueprint.objective)
+        freeze(model.model, self.config.optimizer, self.hardware.compute_dtype, first_weights)
+        self._outputs = Outputs(self.config, self.folder, start, self.architecture, model, self.steps, samples)
+        plan = self.build_fsdp_plan(model)
+        setup = {
+            "model": f"{model.describe()}, {plan.describe()}",
+            "hardware": self.hardware.describe(ranks.world_size()),
+        }
+        say(f"Model: {setup['model']}\nHardware: {setup['hardware']}")
+        if groups := describe_groups(model.model, self.config.optimizer):
+            say(f"Parameters: {groups}")
+        if self.hardware.precision == "amp_fp8":
+            from llmft.model.float8 import train_in_float8
+
+            train_in_float8(plan.blocks_of(model.model), self.hardware.device)
+        self._footprint = self._expected_footprint(model, plan)
+        require_room(self.config, self._footprint, host_memory)
+        is_overwritten = first_weights is not None and self.config.model.peft_config is None
+        apply_fsdp_plan(model, plan, self.hardware.device, journal := Journal(), self._widens, is_overwritten)
+        if first_weights is not None:
+            load_weights(first_weights, model)
+        others.load_teacher(journal)
+        self.fast_paths = self.build_fast_paths(model, plan)
+        model.use(self.fast_paths, plan.blocks_of(model.model))
+        say(f"Fast paths: {self.fast_paths.description}")
+        others.add_teacher(model, self.train_steps.usual_lengths(plan.dims.data_ranks))
+        if plan.dims.shards > 1 and plan.offload == "none":
+            prefetch_in_running_order(model, plan.blocks_of(model.model))
+        if samples or self.tasks or model.objective.writes:
+            self.generator = self.build_generator(model)
+            say(f"Generation: {self.generator.description}")
+        return model, plan, journal, setup | {"fast_paths": self.fast_paths.description}
+
     def _train(self, trainer: composer.Trainer) -> None:
-        step = self.start.step
+        step, evaluations = self.start.step, len(self.config.evaluations())
         self._outputs.export_before_evaluating(trainer)
-        owes_evaluation = self.start.owes_evaluation(self.total_steps) if step else self.config.eval_first
-        if owes_evaluation and "eval_loader" in self.steps:
+        owes_evaluation = self.start.owes_evaluation(self.total_steps, evaluations) if step else self.config.eval_first
+        if owes_evaluation and evaluations:
             trainer.eval()
         if step < self.total_steps and not self._outputs.is_out_of_patience:
             trainer.fit()
@@ -312,13 +352,19 @@ class Recipe:
     def _has_prefixes_to_share(self) -> bool:
         """Below a twentieth of the tokens, gathering the keys costs what it saves."""
         saved = 0 if self.blueprint.teacher else share_saved(self.train_steps.first(_EXAMPLES_LOOKED_AT))
-        return self.config.share_prefix is True or saved >= 0.05
+        has_groups = getattr(self.blueprint.objective, "samples", 1) > 1
+        return self.config.share_prefix is True or saved >= 0.05 or has_groups
 
     @property
     def _maps_matrices(self) -> bool:
         """A subclass may work on the weights before they are sharded, and expects fp32."""
         is_ours = type(self).build_model is Recipe.build_model and self.blueprint.model_class in OWN_CLASSES.values()
         return is_ours and self.config.model.peft_config is None
+
+    @property
+    def _widens(self) -> bool:
+        """Whether matrices are still in their files' type when they are sharded."""
+        return self._maps_matrices
 
     def _check_components(self) -> None:
         extensions.check_extensions(self.config)
@@ -339,15 +385,27 @@ class Recipe:
     def _data_spec(self, key: str, model: LanguageModel, next_step: int = 0) -> composer.DataSpec:
         masking = masking_of(self.config, key, self.tokenizer, self.kind)
         size = self.config.device_train_microbatch_size
-        loader = StepLoader(self.steps[key], self._footprint.plan.dims, next_step, masking, self._others.with_reference)
+        dims, objective, trains, answered = self._footprint.plan.dims, model.objective, key == "train_loader", None
+        if isinstance(objective, OnPolicy) and objective.writes and (trains or objective.writes_in_evaluation):
+            inputs = self.generator, dims, self.config.seed, self.blueprint.longest, self._others.with_first_logprobs
+            answered = functools.partial(Rollouts(objective, *inputs).of, trains)
+        loader = StepLoader(self.steps[key], dims, next_step, masking, self._others.with_reference, answered)
         return build_data_spec(loader, model, None if size == "auto" else size)
 
-    def _evaluator(self, model: LanguageModel) -> composer.Evaluator | None:
-        if "eval_loader" not in self.steps:
-            return None
-        return composer.Evaluator(
-            label="eval",
-            dataloader=self._data_spec("eval_loader", model),
-            eval_interval=EvaluationSchedule(Interval(self.config.eval_interval, self.start.clock(self.train_steps))),
-            device_eval_microbatch_size=1,
-        )
+    def _evaluators(self, model: LanguageModel, recorder: MetricsRecorder) -> list[composer.Evaluator]:
+        def evaluator(key: str) -> composer.Evaluator:
+            when = EvaluationSchedule(Interval(self.config.eval_interval, self.start.clock(self.train_steps)))
+            if task := self.tasks.get(key):
+                return TaskEvaluator(
+                    key, when, lambda step: recorder.publish(task.evaluate(self.generator, self.folder, step))
+                )
+            rows = self._data_spec(key, model)
+            return composer.Evaluator(
+                label=_evaluator_label(key), dataloader=rows, eval_interval=when, device_eval_microbatch_size=1
+            )
+
+        return list(map(evaluator, self.config.evaluations()))
+
+
+def _evaluator_label(key: str) -> str:
+    return key.replace("eval_loader", "eval").replace("[", "/").removesuffix("]")

@@ -23,6 +23,16 @@ from llmft.training.algorithms.auto_microbatching import AutoMicrobatching
 Result = TypeVar("Result")
 
 
+class TaskEvaluator(composer.Evaluator):
+    """It has Composer's schedule, and a loop of its own."""
+
+    def __init__(self, label: str, eval_interval: Any, evaluate: Callable[[int], None]):
+        super().__init__(
+            label=label, dataloader=[], metric_names=[], eval_interval=eval_interval, device_eval_microbatch_size=1
+        )
+        self.evaluate = evaluate
+
+
 class Trainer(composer.Trainer):
     """An event cannot catch an error, so these overrides do it for the algorithms.
 
@@ -106,6 +116,8 @@ class Trainer(composer.Trainer):
         return int(samples), int(tokens), datetime.timedelta(seconds=seconds)
 
     def _eval_loop(self, evaluator: composer.Evaluator, metrics: Any, subset_num_batches: int | None = None) -> None:
+        if isinstance(evaluator, TaskEvaluator):
+            return evaluator.evaluate(self.state.timestamp.batch.value)
         state, evaluate = self.state, super()._eval_loop
         loader, label, length = state.dataloader, state.dataloader_label, state.dataloader_len
         while True:

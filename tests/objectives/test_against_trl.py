@@ -5,7 +5,9 @@ from unittest import mock
 import pytest
 import transformers
 
+from tests.objectives import test_grpo
 from tests.objectives.test_equalities import LR, config_for, rows_for, save_another
+from tests.support import scorers
 from tests.support.chats import reply, user
 from tests.support.models import CHATML, save_with_tokenizer
 from tests.support.reference import load_plain, relative_distance
@@ -96,3 +98,45 @@ def test_an_objective_equals_trls(objective, tmp_path):
             [log[name] for name in names.values()], rel=1e-5, abs=1e-4
         )
         assert relative_distance(ours, theirs) < 1e-4
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.4])
+@pytest.mark.parametrize("loss", ["dapo", "grpo", "dr_grpo"])
+def test_grpo_equals_trls_on_the_same_answers(loss, beta, tmp_path):
+    trl, datasets = map(pytest.importorskip, ["trl", "datasets"])
+    rows, scales = test_grpo.ROWS[:7], loss != "dr_grpo"
+    settings = {"loss": loss, "beta": beta, "temperature": 0.8, "scale_rewards": scales, **test_grpo.TWO_REWARDS}
+    config = test_grpo.grpo_config(tmp_path, rows=rows, **settings) | {"max_duration": "3ba"}
+    job = train_until(None, config, "device_train_microbatch_tokens=60", ranks=3, recipe=test_grpo.Answering)
+    model, gradients, steps = load_plain(tmp_path / "model"), [], iter(job.probe.groups)
+
+    class OnOurAnswers(trl.GRPOTrainer):
+        def _generate_single_turn(self, prompt_ids, *unused, **options):
+            groups = {tuple(group[0][0][: -group[0][1]]): iter(group) for group in next(steps)}
+            return [ids[-count:] for ids, count in (next(groups[tuple(each)]) for each in prompt_ids)], None
+
+    class Record(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *arguments, **options):
+            gradients.append({name: weight.grad.clone() for name, weight in model.named_parameters()})
+
+    arguments = {"output_dir": tmp_path / "trl", "max_steps": 3, "logging_steps": 1, "max_grad_norm": 0, "bf16": False}
+    arguments |= {"optim": "sgd", "learning_rate": LR, "lr_scheduler_type": "constant", "gradient_checkpointing": False}
+    arguments |= {"report_to": "none", "save_strategy": "no", "per_device_train_batch_size": 7 * test_grpo.SAMPLES}
+    arguments |= {"num_generations": test_grpo.SAMPLES, "max_completion_length": test_grpo.NEW_TOKENS, "beta": beta}
+    arguments |= {"loss_type": loss, "temperature": 0.8, "scale_rewards": scales, "reward_weights": [2, -0.5]}
+    trainer = OnOurAnswers(
+        model,
+        [scorers.even_share, scorers.short],
+        trl.GRPOConfig(**arguments),
+        datasets.Dataset.from_list([row | {"prompt": [user(row["prompt"])]} for row in rows]),
+        processing_class=transformers.AutoTokenizer.from_pretrained(tmp_path / "model", pad_token="<s>"),
+        callbacks=[Record()],
+    )
+    trainer.train()
+
+    names = {"reward_short": "rewards/short/mean"} | {
+        name: name for name in ["loss", "reward", "reward_std", *["kl"] * (beta > 0)]
+    }
+    for ours, theirs in zip(job.steps, trainer.state.log_history, strict=False):
+        assert [ours[name] for name in names] == pytest.approx([theirs[name] for name in names.values()], abs=1e-4)
+    assert all(relative_distance(*pair) < 1e-4 for pair in zip(job.gradients, gradients, strict=True))

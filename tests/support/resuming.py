@@ -90,6 +90,7 @@ def assert_same_records(actual, expected, tolerance=1e-5):
 
     def results(records):
         hardware = {"tokens_per_second", "peak_memory_bytes", "world_size"}
-        return [{key: record[key] for key in record.keys() - hardware} for record in records]
+        return [{key: record[key] for key in record.keys() - hardware - {"eval_set"}} for record in records]
 
+    assert [record.get("eval_set") for record in actual] == [record.get("eval_set") for record in expected]
     assert results(actual) == [pytest.approx(record, rel=tolerance, abs=1e-12) for record in results(expected)]

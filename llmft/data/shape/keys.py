@@ -10,7 +10,7 @@ from llmft.runtime import listed
 
 _WAY_OUT = "in dataset.ignore_columns"
 _OF_A_SHAPE = {name for shape in SHAPES for name in shape.required} - {"text"}
-_MEDIA = {"image", "images", "video", "videos", "audio", "audios"}
+MEDIA = {"image", "images", "video", "videos", "audio", "audios"}
 _MASKS = {"completion_mask", "assistant_masks", "loss_mask"}
 # The answer depends on these, or they are part of it.
 _CONTEXT = {
@@ -18,15 +18,15 @@ _CONTEXT = {
     *("chat_template_kwargs", "tool_calls", "reasoning", "reasoning_content", "thinking"),
 }
 _PAIR, _VERDICTS = ("chosen", "rejected"), ("label", "kto_tag")
-_OF_A_MESSAGE = {"train", "training", "mask", "loss", *_MASKS, *_MEDIA}
-_KNOWN = {*KEYS, *_MEDIA, *_MASKS, *_CONTEXT, *_PAIR, *_VERDICTS, "question", "answer"}
+_OF_A_MESSAGE = {"train", "training", "mask", "loss", *_MASKS, *MEDIA}
+_KNOWN = {*KEYS, *MEDIA, *_MASKS, *_CONTEXT, *_PAIR, *_VERDICTS, "question", "answer"}
 
 
 def parse_row(record: Mapping[str, Any], columns: Mapping[Any, str], ignored: Collection[str] = ()) -> Row:
     """`columns` maps our key names to the record's. A shape that it names wins over any other in the record."""
     ignored = set(map(plain_key, ignored))
     left_out = [key for key in record if ignored and plain_key(key) in ignored]
-    fields = _renamed({key: record[key] for key in record if key not in left_out}, columns)
+    fields = renamed({key: record[key] for key in record if key not in left_out}, columns)
     left_out += [
         ours for ours in columns if record.get(ours) is not None and ours not in map(plain_key, columns.values())
     ]
@@ -44,7 +44,7 @@ def parse_row(record: Mapping[str, Any], columns: Mapping[Any, str], ignored: Co
     return dataclasses.replace(row, unused=tuple(map(str, [*rest, *left_out]))) if rest or left_out else row
 
 
-def _renamed(record: Mapping[str, Any], columns: Mapping[Any, str]) -> Fields:
+def renamed(record: Mapping[str, Any], columns: Mapping[Any, str]) -> Fields:
     columns = {ours: theirs if theirs in record else plain_key(theirs) for ours, theirs in columns.items()}
     exact = set(map(plain_key, set(columns.values()) & record.keys()))
     record = with_plain_keys(record, {*_KNOWN, *columns.values()} - exact if columns else _KNOWN)
@@ -95,7 +95,7 @@ def _require_no_loss(row: Row, name: str, value: Any, is_chosen: bool, has_colum
             f"{name} says whether the answer is good, and this objective would learn the bad ones too; "
             f"set objective.name=kto, or keep only the good rows, and list {name} {_WAY_OUT}."
         )
-    matters = _MEDIA | (_MASKS if not isinstance(row, TokenRow) or row.labels is row.input_ids else set())
+    matters = MEDIA | (_MASKS if not isinstance(row, TokenRow) or row.labels is row.input_ids else set())
     if isinstance(row, TextRow):
         matters |= set() if has_columns else {*_OF_A_SHAPE, *_CONTEXT, "question", "answer"}
     elif not isinstance(row, TokenRow):
@@ -126,6 +126,6 @@ def _without_keys(row: ChatRow, ignored: Collection[str]) -> set[str]:
                 found.add(key)
                 del message[key]
             elif plain_key(key) in _OF_A_MESSAGE and message[key] not in ("", []):
-                fix = "remove it" if plain_key(key) in _MEDIA else "write weight: 0 to leave a reply untrained"
+                fix = "remove it" if plain_key(key) in MEDIA else "write weight: 0 to leave a reply untrained"
                 raise RowError(f"message {number} has {key}, which would be left out; {fix}, or list it {_WAY_OUT}.")
     return found

@@ -149,9 +149,10 @@ class StepLoader:
         next_step: int = 0,
         masking: Masking | None = None,
         with_reference: Callable[[Sample], Sample] | None = None,
+        answered: Callable[[list[Sample], int], list[Sample]] | None = None,
     ):
         self.steps, self.next_step, self.dims, self._masking = steps, next_step, dims, masking
-        self._with_reference = with_reference
+        self._with_reference, self._answered = with_reference, answered
 
     def __len__(self) -> int:
         return self.steps.per_epoch
@@ -163,5 +164,6 @@ class StepLoader:
 
     def share(self, step: int) -> list[Sample]:
         share = self.steps.share(step, self.dims.data_rank, self.dims.data_ranks)
+        share = share if self._answered is None else self._answered(share, step)
         share = share if self._with_reference is None else list(map(self._with_reference, share))
         return share if self._masking is None else [self._masking.of(example, step // len(self)) for example in share]

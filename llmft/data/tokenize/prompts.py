@@ -5,7 +5,8 @@ from transformers import PreTrainedTokenizerBase
 
 from llmft.batches.sample import IGNORED, TokenSequence
 from llmft.config import DatasetConfig
-from llmft.data.shape.rows import PromptRow
+from llmft.data.read.values import RowError
+from llmft.data.shape.rows import ChatRow, PromptRow
 from llmft.data.tokenize.chat.template import Template
 from llmft.data.tokenize.sequences import Encoder
 from llmft.kinds import Kind
@@ -25,6 +26,16 @@ def prompt_ids(tokenizer: PreTrainedTokenizerBase, kind: Kind, prompt: str, syst
     return source_and_target(sequence)[0].tolist()
 
 
+def ids_before_the_answer(encoder: Encoder, kind: Kind, row: PromptRow | ChatRow, stops: set[int]) -> list[int]:
+    """The same for a row of a dataset. The tokens that could end its answer are added to `stops`."""
+    if not kind.has_encoder and (isinstance(row, ChatRow) or encoder.tokenizer.chat_template):
+        return encoder.chats.prompt(row if isinstance(row, ChatRow) else row.as_chat(), stops)
+    if isinstance(row, ChatRow):
+        raise RowError("an encoder-decoder takes no chat; use prompt.")
+    stops.update({encoder.tokenizer.eos_token_id} - {None})
+    return prompt_ids(encoder.tokenizer, kind, encoder.special.as_meant(row.prompt), row.system)
+
+
 def prompt_and_answer(example: TokenSequence) -> tuple[list[int], list[int]]:
     """What stands before the first trained tokens, and those. Of a document, its opening and the rest."""
     prompt, labels = source_and_target(example)
@@ -32,3 +43,10 @@ def prompt_and_answer(example: TokenSequence) -> tuple[list[int], list[int]]:
     labels = labels[start - len(prompt) :]
     length = np.append(labels == IGNORED, True).argmax()
     return example.input_ids[:start].tolist(), labels[:length].tolist()
+
+
+def before_the_last_answer(example: TokenSequence) -> list[int]:
+    """Of a document, its opening."""
+    is_trained = example.labels != IGNORED
+    starts = 1 + np.flatnonzero(is_trained[1:] & ~is_trained[:-1])
+    return example.input_ids[: starts[-1]].tolist() if len(starts) else prompt_and_answer(example)[0]

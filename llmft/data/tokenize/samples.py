@@ -100,7 +100,7 @@ class SampleMaker:
         """None for a row that is dropped, and several for a document that is split."""
         summary.read += 1
         if isinstance(row, BadRow):
-            return self._skip(place, row, summary)
+            return self.skip(place, row, summary)
         rows, number = row.rows if isinstance(row, Answered) else [], row.number
         try:
             encoded = [self._encode(each, summary) for each in rows]
@@ -108,9 +108,9 @@ class SampleMaker:
             if len(rows) > 1 and isinstance(rows[0], TextRow) and all(answers):
                 answers = self._without_the_common_start(answers)
             for sequence in (sequences := list(itertools.chain(*answers))):
-                self._check_vocabulary(sequence)
+                self.check_vocabulary(sequence)
         except RowError as error:
-            return self._skip(place, self.bad_row(place, error), summary)
+            return self.skip(place, self.bad_row(place, error), summary)
         for finding in {finding for _, found in encoded for finding in found}:
             summary.findings[finding] += 1
             summary.first_places.setdefault(finding, place)
@@ -143,7 +143,7 @@ class SampleMaker:
             raise RowError(f"there are {counts}; give one label a token, unshifted.")
         return row
 
-    def _skip(self, place: str, row: BadRow, summary: Summary) -> list[Sample]:
+    def skip(self, place: str, row: BadRow, summary: Summary) -> list[Sample]:
         summary.dropped["bad"] += 1
         summary.bad_rows[place] = row.problem
         return []
@@ -186,7 +186,7 @@ class SampleMaker:
             raise RowError(f"{name} returned {type(processed).__name__}; return a dict of the row's keys.")
         return processed
 
-    def _check_vocabulary(self, sequence: TokenSequence) -> None:
+    def check_vocabulary(self, sequence: TokenSequence) -> None:
         highest = max(sequence.input_ids.max(initial=0), sequence.labels.max(initial=0))
         if highest >= self._vocab_size:
             raise RowError(

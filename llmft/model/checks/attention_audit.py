@@ -40,6 +40,7 @@ class AttentionAudit:
     """The same, among the layers that our own kernels would not take."""
     tiled_shapes: dict[AttentionShape, None] = field(default_factory=dict)
     """Of those that they would."""
+    shapes: dict[AttentionShape, None] = field(default_factory=dict)
 
     def run(self, probe: Probe, length: int) -> None:
         AttentionInterface.register(_AUDITED_ATTENTION, self._record)
@@ -77,9 +78,10 @@ class AttentionAudit:
         window, softcap, sinks = map(given.get, ("sliding_window", "softcap", "s_aux"))
         obstacle = flash_obstacle(query, value, softcap, sinks)
         self.flash_obstacle = self.flash_obstacle or obstacle
+        traits = (trait is not None for trait in (window, softcap, sinks))
+        self.shapes[shape := AttentionShape(query.shape[1], key.shape[1], query.shape[3], *traits)] = None
         if prefers_tiles(query, value, obstacle):
-            traits = (trait is not None for trait in (window, softcap, sinks))
-            self.tiled_shapes[AttentionShape(query.shape[1], key.shape[1], query.shape[3], *traits)] = None
+            self.tiled_shapes[shape] = None
         else:
             self.untiled_obstacle = self.untiled_obstacle or obstacle
 

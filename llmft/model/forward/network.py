@@ -112,10 +112,15 @@ class Network(ComposerModel):
 
     def generate(self, input_ids: torch.Tensor, **kwargs: Any) -> Any:
         """transformers' own. Under sharding every rank must call this, and stop at the same token."""
-        self._use_attention(self._paths.padded_attention)
-        # Each new length of the cache would be compiled anew.
-        with self._inner_calls.own(), self.autocast(input_ids.device), torch.compiler.set_stance("force_eager"):
+        with self.generating(input_ids.device):
             return self.model.generate(input_ids=input_ids, **kwargs)
+
+    @contextlib.contextmanager
+    def generating(self, device: torch.device) -> Iterator[None]:
+        self.use_attention(self._paths.padded_attention)
+        # Each new length of the cache would be compiled anew.
+        with self._inner_calls.own(), self.autocast(device), torch.compiler.set_stance("force_eager"):
+            yield
 
     def autocast(self, device: torch.device) -> torch.autocast:
         dtype = self._paths.compute_dtype
@@ -125,8 +130,8 @@ class Network(ComposerModel):
     def _as_an_ordinary_model(self) -> Iterator[None]:
         """Under sharding every rank must call the inner model together."""
         with contextlib.ExitStack() as stack:
-            stack.callback(self._use_attention, self._attention)
-            self._use_attention(self._paths.padded_attention)
+            stack.callback(self.use_attention, self._attention)
+            self.use_attention(self._paths.padded_attention)
             # A subclass's own forward has its weights gathered, and its precision is its own affair.
             if not self._is_running:
                 embedding = self.model.get_input_embeddings()
@@ -152,7 +157,7 @@ class Network(ComposerModel):
     def _final_states(self, batch: Microbatch) -> tuple[torch.Tensor, tuple[float, torch.Tensor] | None]:
         """For every position, the head's input on the fused path, or else the model's own logits."""
         paths, is_packed, head_inputs = self._paths, "boundaries" in batch, []
-        self._use_attention(paths.packed_attention if is_packed else paths.padded_attention)
+        self.use_attention(paths.packed_attention if is_packed else paths.padded_attention)
         if is_packed:
             inputs = packing_arguments(batch, paths.tiled_attention, self._attention_chunk, paths.recurrent_kernels)
         else:
@@ -179,7 +184,7 @@ class Network(ComposerModel):
             )
         return weight, outputs.aux_loss.float()
 
-    def _use_attention(self, name: str | None) -> None:
+    def use_attention(self, name: str | None) -> None:
         # It stays set after the forward pass, because activation checkpointing runs the blocks again in backward.
         if (name := name or self.own_attention) != self._attention:
             with muted("transformers"):

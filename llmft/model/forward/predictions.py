@@ -1,14 +1,14 @@
 """What a model has made of a microbatch, as an objective reads it. All logits never exist at once."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from llmft.batches.microbatch import Microbatch
+from llmft.batches.microbatch import OWN_INPUT, Microbatch
 from llmft.kernels.cross_entropy import Chunks, CrossEntropyKernel, LogitTransform, SummedLoss, TokenLosses, chunk_size
 from llmft.model.forward.compiling import compiled
 from llmft.model.forward.fast_paths import FastPaths
@@ -64,6 +64,17 @@ class Predictions:
         """`[samples, scores]`: which of them a row with several labels has."""
         rows = [[each in own for each in range(self._states.shape[1])] for own in self._batch["classes"]]
         return self._on_device(rows)
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """The objective's own."""
+        return {name.removeprefix(OWN_INPUT): own for name, own in self._batch.items() if name.startswith(OWN_INPUT)}
+
+    def at_temperature(self, temperature: float) -> "Predictions":
+        if (own := self._paths.logit_transform) is None:
+            return replace(self, _states=self._states.float() / temperature) if temperature != 1 else self
+        transform = LogitTransform(own.scale / temperature, own.cap and own.cap / temperature)
+        return replace(self, _paths=replace(self._paths, logit_transform=transform))
 
     def logprobs(self) -> torch.Tensor:
         """`[samples, answers]`: the sum over each answer's targets, in fp64, since objectives take differences."""

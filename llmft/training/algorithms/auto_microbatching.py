@@ -1,6 +1,7 @@
 """Picks the microbatch budget, and lowers it when memory runs out all the same."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from typing import TypeVar, cast
 
@@ -27,6 +28,8 @@ from llmft.sharding.journal import Journal
 
 Result = TypeVar("Result")
 
+# Of the budget's estimated memory, which its trial has confirmed.
+_SURE_SHARE = 0.97
 _STARTS = (Event.FIT_START, Event.EVAL_STANDALONE_START)
 _BEGINS_PASS = {Event.BEFORE_FORWARD: TRAINING, Event.EVAL_BEFORE_FORWARD: EVALUATION}
 _ENDS_PASS = (Event.AFTER_TRAIN_BATCH, Event.EVAL_AFTER_FORWARD)
@@ -41,7 +44,8 @@ class AutoMicrobatching(Algorithm):
         self._choices = budget_choices(config, footprint, share_tokens)
         self._recovery = Recovery(torch.nn.ModuleList(filter(None, [model, model.teacher])), journal)
         self._trials = Trials(model, self._blocks, footprint, self._recovery)
-        self._has_started = False
+        self._has_started = self._has_kept_more = False
+        self._trusts_the_estimate = True
         self._kind = TRAINING
         self._microbatch = (0, 0)
         self.budgets = {TRAINING: self._choices.roomiest, EVALUATION: Budget(self._choices.roomiest.tokens)}
@@ -55,6 +59,8 @@ class AutoMicrobatching(Algorithm):
             within_step = Exchange.within_step(self._footprint.plan, state.batch["is_first"], state.batch["is_last"])
             self._recovery.begin(self._kind, within_step if self._kind == TRAINING else Exchange())
             self._microbatch = state.batch["num_examples"], state.batch["input_ids"].numel()
+            if self._kind == TRAINING:
+                self._recompute_for(self._microbatch[1])
         elif event in _ENDS_PASS:
             self._recovery.end()
         else:
@@ -70,7 +76,10 @@ class AutoMicrobatching(Algorithm):
             return self._recovery.attempt(work, drop_results)
         except PassFailed as failure:
             failed = list(filter(None, ranks.gather(self._microbatch if failure.on_this_rank else None)))
-        self._lower(state, failed)
+        if self._kind == TRAINING and ranks.largest(self._has_kept_more):
+            self._trusts_the_estimate = False
+        else:
+            self._lower(state, failed)
         raise Retry
 
     def read(self, state: State, kind: str, work: Callable[[int, Callable[[Microbatch], None]], Result]) -> Result:
@@ -79,6 +88,8 @@ class AutoMicrobatching(Algorithm):
         def begin(batch: Microbatch) -> None:
             self._recovery.begin(READING, Exchange())
             self._kind, self._microbatch = kind, (batch["num_examples"], batch["input_ids"].numel())
+            if kind == TRAINING:
+                self._recompute_for(self._microbatch[1])
 
         def whole() -> Result:
             result = work(self.budgets[kind].tokens, begin)
@@ -100,7 +111,7 @@ class AutoMicrobatching(Algorithm):
     def start(self, state: State) -> None:
         """Finds the budgets. The first step or evaluation does so, unless they are needed earlier."""
         self._has_started = True
-        was_training, evaluates = state.model.training, bool(state.evaluators)
+        was_training, evaluates = state.model.training, any(each.metric_names for each in state.evaluators)
         recompute_first(self._blocks, self._choices.leanest.recomputed)
         if self._footprint.device.type == "cuda":
             fit = measured_fit(
@@ -108,7 +119,8 @@ class AutoMicrobatching(Algorithm):
             )
         else:
             fit = estimated_fit(self._config, self._choices, self._footprint, self._trials, evaluates)
-        if cast(LanguageModel, state.model).objective.needs_reference and ranks.world_size() > 1:
+        objective = cast(LanguageModel, state.model).objective
+        if (objective.needs_reference or objective.needs_first_logprobs) and ranks.world_size() > 1:
             with torch.compiler.set_stance("force_eager"):
                 self._trials.rehearse(READING, min(self._footprint.longest, 16))
         state.model.train(was_training)
@@ -117,6 +129,18 @@ class AutoMicrobatching(Algorithm):
         self.budgets[EVALUATION] = fit.evaluation
         self.use(state, fit.training)
         say(f"Microbatches: {self._described(TRAINING)}{fit.remark}")
+
+    def _recompute_for(self, tokens: int) -> None:
+        """A microbatch that is smaller than the budget may keep more of its blocks. Ranks need not agree on that."""
+        budget, own = (
+            self.budgets[TRAINING],
+            dataclasses.replace(self._footprint, longest=min(tokens, self._footprint.longest)),
+        )
+        counts = range(self._choices.roomiest.recomputed, budget.recomputed)
+        room = _SURE_SHARE * self._footprint.training(budget) if counts and self._trusts_the_estimate else 0
+        fitting = (count for count in counts if room and own.training(Budget(tokens, count)) <= room)
+        recompute_first(self._blocks, count := next(fitting, budget.recomputed))
+        self._has_kept_more = count < budget.recomputed
 
     def _lower(self, state: State, failed: list[tuple[int, int]]) -> None:
         """`failed` has the examples and the tokens of each microbatch that did not fit."""

@@ -59,7 +59,7 @@ class Checkpoints(Callback):
         is_in_files = isinstance(config, Config) and config.fsdp_config.offload == "nvme"
         self._saver = Saver(folder, config.save_num_checkpoints_to_keep, start.damaged, may_stage=not is_in_files)
         self._saved_step = self._handled_step = start.step
-        self._edits = 0
+        self._edits, self._evaluated_step = 0, -1
 
     def after_load(self, state: State, logger: Logger) -> None:
         self._optimizer = training_state.OptimizerState(state.optimizers[0], state.model)
@@ -78,6 +78,7 @@ class Checkpoints(Callback):
                 self._model_files.stand_alone()
 
     def eval_before_all(self, state: State, logger: Logger) -> None:
+        self._evaluated_step = state.timestamp.batch.value
         # Before, because an evaluation may fail, and some models rescale their weights for one until the next step.
         if is_last_step(state):
             self._save(state, background=False, owes_evaluation=True)
@@ -103,6 +104,11 @@ class Checkpoints(Callback):
         # The last evaluation may have put an end to the reason for keeping an old checkpoint.
         if self._best is not None and ranks.rank() == 0:
             self._saver.prune(self._saved_step, self._best.step)
+
+    def save_before_failing(self, state: State) -> None:
+        """Every rank must call this, between steps."""
+        if not ranks.largest(self._would_save_other_weights(state)):
+            self._save(state, background=False, owes_evaluation=self._evaluated_step == state.timestamp.batch.value)
 
     @contextlib.contextmanager
     def finishing_its_save(self) -> Iterator[None]:

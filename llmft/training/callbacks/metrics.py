@@ -3,7 +3,7 @@
 import math
 import numbers
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -20,14 +20,18 @@ from llmft.parallel import ranks
 
 Record = dict[str, Any]
 # The Trainer logs these a step early, and under other names than the records'.
-TRAINERS_OWN = re.compile(r"loss/train/.*|trainer/.*|metrics/eval/Loss|time/(epoch|(batch|sample|token)(_in_epoch)?)")
-_TELL_LINES_APART = ("loss", "eval_loss", "tokens", "target_tokens", "tokens_per_second", "world_size")
+TRAINERS_OWN = re.compile(
+    r"loss/train/.*|trainer/.*|metrics/eval(/.*)?/Loss|time/(epoch|(batch|sample|token)(_in_epoch)?)"
+)
+_TELL_LINES_APART = ("loss", "eval_loss", "eval_set", "tokens", "target_tokens", "tokens_per_second", "world_size")
 
 
 class MetricsRecorder(LoggerDestination):
     """Hands rank 0's `listeners` the records of `metrics.jsonl`. It is a logger, to hear what others log."""
 
-    def __init__(self, listeners: Sequence[Callable[[Record], None]]):
+    def __init__(self, listeners: Sequence[Callable[[Record], None]], labels: Mapping[str, str | None] | None = None):
+        """`labels` are those of the sets, by their evaluators' own."""
+        self._labels = labels or {}
         self._listeners = listeners if dist.get_global_rank() == 0 else ()
         self._logged: dict[str, Any] = {}
         self._unpublished: dict[str, Any] = {}
@@ -72,20 +76,21 @@ class MetricsRecorder(LoggerDestination):
             "peak_memory_bytes": ranks.largest(peak_bytes(), within_step=True),
             "world_size": dist.get_world_size(),
         }
-        self._publish(record)
+        self.publish(record)
 
     def eval_end(self, state: State, logger: Logger) -> None:
         means = cast(Loss, state.eval_metrics[str(state.dataloader_label)]["Loss"]).means
-        self._publish({"step": state.timestamp.batch.value} | {f"eval_{name}": mean for name, mean in means.items()})
+        label = {"eval_set": own} if (own := self._labels.get(str(state.dataloader_label))) else {}
+        self.publish({"step": state.timestamp.batch.value, **label} | {f"eval_{name}": means[name] for name in means})
 
     def epoch_end(self, state: State, logger: Logger) -> None:
         """What was logged between steps gets a line of its own."""
         if any(map(_is_number, self._unpublished.values())):
-            self._publish({"step": state.timestamp.batch.value})
+            self.publish({"step": state.timestamp.batch.value})
 
     fit_start = fit_end = batch_checkpoint = epoch_end
 
-    def _publish(self, record: Record) -> None:
+    def publish(self, record: Record) -> None:
         logged, self._unpublished = self._unpublished if self._listeners else {}, {}
         for name in filter(lambda name: _is_number(logged[name]) and name not in ("lr", "grad_norm"), logged):
             number = logged[name].item() if hasattr(logged[name], "item") else logged[name]

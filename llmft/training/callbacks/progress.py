@@ -9,11 +9,12 @@ import rich.progress
 from composer import Callback, Logger, State
 from rich.console import Console
 
+from llmft.config.monitor import is_evaluation
+from llmft.run.records import described
 from llmft.runtime.notebook import NotebookBar, is_in_notebook
 from llmft.training.callbacks.metrics import Record
 
 _SECONDS_BETWEEN_LINES = 10
-_NO_FIGURES = {"step", "eval_loss", "eval_target_tokens"}
 
 
 class Progress(Callback):
@@ -31,13 +32,8 @@ class Progress(Callback):
         self._last_line = -float("inf")
 
     def show(self, record: Record) -> None:
-        if "eval_loss" in record:
-            others = {
-                key.removeprefix("eval_"): record[key] for key in record.keys() - _NO_FIGURES if key.startswith("eval_")
-            }
-            figures = (f"  {name} {value:{'.1%' if 'accuracy' in name else '.4g'}}" for name, value in others.items())
-            line = f"step {record['step']}/{self._total_steps}  eval loss {record['eval_loss']:.4f}"
-            self._console.print(line + "".join(sorted(figures)).replace("_", " "))
+        if is_evaluation(record):
+            self._console.print(f"step {record['step']}/{self._total_steps}  {described(record)}")
         elif "tokens_per_second" not in record:
             return
         elif self._notebook_bar is not None:
@@ -62,7 +58,8 @@ class Progress(Callback):
         self._step_seconds.append(record["tokens"] / max(record["tokens_per_second"], 1e-3))
         # The median, so that a step spent compiling does not distort the estimate.
         seconds_left = statistics.median_low(self._step_seconds) * (self._total_steps - record["step"])
+        reward = f"reward {record['reward']:.4g}  " if "reward" in record else ""
         return (
-            f"step {record['step']}/{self._total_steps}  loss {record['loss']:.4f}  "
+            f"step {record['step']}/{self._total_steps}  loss {record['loss']:.4f}  {reward}"
             f"{record['tokens_per_second']:,.0f} tokens/s  {datetime.timedelta(seconds=round(seconds_left))} left"
         )

@@ -1,23 +1,23 @@
 """Has the model answer a few prompts: before training, at each evaluation and at the end."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from composer import Callback, Logger, State
-from composer.utils import model_eval_mode
 
+from llmft.batches.request import Request
 from llmft.config import Config
 from llmft.data.read.values import RowError
 from llmft.data.steps.dealing import BaseSteps
+from llmft.data.tokenize.chat.reading_back import ReplyReader
 from llmft.data.tokenize.prompts import prompt_and_answer, prompt_ids
-from llmft.inference.answers import answer, text_of
+from llmft.data.tokenize.text.positions import TextTokenizer
+from llmft.inference.generator import Generator
 from llmft.kinds import Kind
 from llmft.parallel import ranks
 from llmft.run.folder import RunFolder
-from llmft.runtime import ConfigError, explained
-from llmft.sharding.apply import reshard
+from llmft.runtime import ConfigError
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,15 @@ class _Question:
 
 
 class Samples(Callback):
-    def __init__(self, config: Config, kind: Kind, tokenizer: Any, steps: Mapping[str, BaseSteps], folder: RunFolder):
+    def __init__(
+        self,
+        config: Config,
+        kind: Kind,
+        tokenizer: Any,
+        steps: Mapping[str, BaseSteps],
+        folder: RunFolder,
+        generator: Callable[[], Generator],
+    ):
         assert config.samples is not None
         assert config.max_seq_len is not None
         if kind.hides_tokens or kind.scores:
@@ -37,12 +45,13 @@ class Samples(Callback):
             )
         if tokenizer is None:
             raise ConfigError("samples: the model comes without a tokenizer; set tokenizer.name, or samples=null.")
-        self._kind, self._tokenizer, self._folder = kind, tokenizer, folder
+        self._kind, self._tokenizer, self._folder, self._generator = kind, tokenizer, folder, generator
+        self._text = TextTokenizer(tokenizer)
         self._stop_token_ids = steps["train_loader"].dataset.summary.stop_token_ids
         self._max_seq_len, self._max_new_tokens = config.max_seq_len, config.samples.max_new_tokens
         self._sampled_step: int | None = None
         if isinstance(prompts := config.samples.prompts, int):
-            examples = steps.get("eval_loader", steps["train_loader"]).first(prompts)
+            examples = [*steps.values()][:2][-1].first(prompts)
             self._questions = [self._from_data(*prompt_and_answer(example.sequences[0])) for example in examples]
         else:
             self._questions = list(map(self._from_text, prompts))
@@ -51,15 +60,15 @@ class Samples(Callback):
         if state.timestamp.batch.value == 0:
             self._sample(state)
 
-    def eval_end(self, state: State, logger: Logger) -> None:
-        self._sample(state)
-
     def fit_end(self, state: State, logger: Logger) -> None:
         self._sample(state)
 
+    eval_after_all = eval_standalone_end = fit_end
+
     def _from_data(self, prompt: list[int], reference: list[int]) -> _Question:
         shown = [token for token in reference if token not in self._stop_token_ids]
-        return _Question(prompt, {"prompt": self._text(prompt), "reference": self._text(shown)})
+        decoded = ReplyReader(self._text, ()).decoded
+        return _Question(prompt, {"prompt": decoded(prompt)} | ({"reference": decoded(shown)} if reference else {}))
 
     def _from_text(self, prompt: str) -> _Question:
         try:
@@ -76,22 +85,18 @@ class Samples(Callback):
     def _sample(self, state: State) -> None:
         if self._sampled_step == (step := state.timestamp.batch.value):
             return
-        self._sampled_step, device = step, ranks.torch_device(state.device)
-        with model_eval_mode(state.model):
-            samples = [
-                question.texts | {"answer": self._answer(state.model, question.ids, device)}
-                for question in self._questions
-            ]
-        reshard(state.model)
+        self._sampled_step, generator = step, self._generator()
+        own = self._questions[ranks.rank() :: ranks.world_size()]
+        shares = ranks.gather(generator.answer(list(map(self._request, own))))
+        answers = [shares[at % len(shares)][at // len(shares)] for at in range(len(self._questions))]
+        reader = ReplyReader(self._text, generator.stop_tokens)
+        samples = [
+            each.texts | {"answer": reader.decoded(ids)} for each, ids in zip(self._questions, answers, strict=True)
+        ]
         with ranks.together():
             if ranks.rank() == 0:
                 self._folder.add_samples(step, samples)
 
-    def _answer(self, model: Any, prompt: list[int], device: torch.device) -> str:
-        room = self._max_seq_len - (1 if self._kind.has_encoder else len(prompt))
-        causes = AttributeError, LookupError, NotImplementedError, TypeError, ValueError
-        with explained(f"samples: {type(model.model).__name__} cannot generate", "set samples=null", causes):
-            return self._text(answer(model, prompt, device, min(self._max_new_tokens, room), self._stop_token_ids))
-
-    def _text(self, ids: list[int]) -> str:
-        return text_of(self._tokenizer, ids)
+    def _request(self, question: _Question) -> Request:
+        room = self._max_seq_len - (1 if self._kind.has_encoder else len(question.ids))
+        return Request(tuple(question.ids), min(self._max_new_tokens, room))

@@ -17,6 +17,7 @@ from llmft.config.dump import dump_config
 from llmft.config.run_files import LOGGER_IDS
 from llmft.parallel import ranks
 from llmft.run.folder import RunFolder
+from llmft.run.records import by_full_name
 from llmft.runtime import ConfigError, redacted
 from llmft.runtime.signals import Stopped
 from llmft.storage.folders import storage_errors
@@ -31,6 +32,7 @@ _SETTLED = (
     Event.BATCH_CHECKPOINT,
     Event.EVAL_END,
     Event.EVAL_AFTER_ALL,
+    Event.EVAL_STANDALONE_END,
     Event.EPOCH_END,
     Event.EPOCH_CHECKPOINT,
     Event.FIT_END,
@@ -60,7 +62,7 @@ class Relay(LoggerDestination):
         self._opened: tuple[State, Logger] | None = None
 
     def add_record(self, record: Record) -> None:
-        self._records.append(record)
+        self._records.append(by_full_name(record))
 
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
         if self._loggers:
@@ -133,7 +135,7 @@ class Relay(LoggerDestination):
     def _catch_up(self) -> None:
         for tracker in self._trackers:
             for record in map(json.loads, self._history.splitlines() if tracker.lacks_history() else ()):
-                tracker.log_metrics(_values_of(record), record["step"])
+                tracker.log_metrics(_values_of(by_full_name(record)), record["step"])
         run_ids = saved_run_ids(self._folder) | {tracker.name: tracker.run_id for tracker in self._trackers}
         with _using(self._folder):
             self._folder.storage.put(LOGGER_IDS, json.dumps(run_ids).encode())

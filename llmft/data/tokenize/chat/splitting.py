@@ -64,6 +64,14 @@ class ChatEncoder:
         replies.dropped.require_context(row.messages, row.tools)
         return self._text.tokens(replies.template.render(row.messages, row.tools), self._enough).ids
 
+    def prompt(self, row: ChatRow, stops: set[int]) -> list[int]:
+        """The ids before its last message. The tokens that could end that are added to `stops`."""
+        replies = self._replies(json.dumps(row.arguments), bool(row.tools))
+        row = self._special.chat_as_meant(row, replies)
+        replies.dropped.require_context(row.messages, row.tools)
+        stops.update(replies.ending(message).token for message in [REPLY, *[CALLING] * bool(row.tools)])
+        return self._text.tokens(replies.template.render(row.messages[:-1], row.tools, True), self._enough).ids.tolist()
+
     def possible_stops(self) -> set[int]:
         replies = self._replies("{}", False)
         return {replies.ending(message).token for message in (REPLY, CALLING)}

@@ -46,7 +46,7 @@ class Template:
     """For rows that all have tools, or all have none. `arguments` come on top of the tokenizer's own."""
 
     def __init__(self, tokenizer: Any, arguments: Mapping[str, Any] | None = None, has_tools: bool = False):
-        self.tokenizer, self.has_tools = tokenizer, has_tools
+        self.tokenizer, self.made_up_tools = tokenizer, [_TOOL] * has_tools
         self.arguments = {**tokenizer.init_kwargs.get(ARGUMENTS, {}), **(arguments or {})}
         self._source = tokenizer.get_chat_template(tools=[_TOOL] if has_tools else None)
         if day := getattr(tokenizer, "template_date", None):
@@ -70,7 +70,7 @@ class Template:
     def probe(self, *messages: Message, prompts: bool = False) -> str:
         """How it renders made-up messages. Nothing, if it refuses them."""
         with contextlib.suppress(RowError):
-            return self.render(messages, [_TOOL] * self.has_tools, prompts)
+            return self.render(messages, self.made_up_tools, prompts)
         return ""
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Any], prompts: bool) -> str:
@@ -122,7 +122,7 @@ class Template:
         for spelling in _SPELLINGS:
             with contextlib.suppress(RowError):
                 messages = [QUESTION, _with_spelling(CALLING, *spelling)]
-                if STAND_IN in self._render(messages, [_TOOL] * self.has_tools, prompts=False):
+                if STAND_IN in self._render(messages, self.made_up_tools, prompts=False):
                     return spelling
         return _SPELLINGS[0]
 

@@ -1,0 +1,84 @@
+"""A model's answer as text, or as the message that its template would render that way."""
+
+import contextlib
+import functools
+import json
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from llmft.data.read.values import RowError
+from llmft.data.shape.messages import Message
+from llmft.data.tokenize.chat.call_syntax import CallSyntax, find_call_syntax
+from llmft.data.tokenize.chat.replies import Replies
+from llmft.data.tokenize.chat.template import LATER, QUESTION, REPLY, STAND_IN
+from llmft.data.tokenize.text.positions import TextTokenizer
+
+
+class ReplyReader:
+    """For the rows that share a template's `arguments`, as JSON, and have tools or none."""
+
+    def __init__(self, text: TextTokenizer, stops: Collection[int], arguments: str = "{}", has_tools: bool = False):
+        self._text, self._stops, self._template = text, stops, (json.loads(arguments), has_tools)
+        self._size = len(text.tokenizer)
+
+    def text(self, answer: Sequence[int]) -> str:
+        """Without special tokens."""
+        reasoning, rest = self._apart(answer)
+        return self._plain(rest) if reasoning else self.decoded(answer, skip_special_tokens=True)
+
+    def message(self, answer: Sequence[int], tools: Sequence[Any] = ()) -> Message:
+        reasoning, rest = self._apart(answer)
+        message = {"role": "assistant"} | ({"reasoning_content": self._plain(reasoning).strip()} if reasoning else {})
+        content, calls = self._calls.read(rest, tools) if self._calls else (rest, [])
+        if calls:
+            return message | {"content": self._plain(content).strip(), "tool_calls": calls}
+        return message | {"content": self.text(answer)}
+
+    def decoded(self, answer: Sequence[int], skip_special_tokens: bool = False) -> str:
+        """Without its stop token."""
+        tokens = answer[:-1] if answer and answer[-1] in self._stops else answer
+        # A model may have more rows than its tokenizer has tokens.
+        known = [token for token in tokens if token < self._size]
+        return str(self._text.tokenizer.decode(known, skip_special_tokens=skip_special_tokens))
+
+    def _apart(self, answer: Sequence[int]) -> tuple[str, str]:
+        """The reasoning and the rest, where only special tokens would tell them apart."""
+        whole, (opening, closing) = self.decoded(answer), self._around_reasoning
+        if not closing or closing not in whole:
+            return "", whole
+        reasoning, _, rest = whole.partition(closing)
+        return reasoning.strip().removeprefix(opening) or " ", rest.lstrip()
+
+    def _plain(self, text: str) -> str:
+        return self._special.sub("", text)
+
+    @functools.cached_property
+    def _special(self) -> re.Pattern[str]:
+        tokenizer = self._text.tokenizer
+        added = (token.content for token in getattr(tokenizer, "added_tokens_decoder", {}).values() if token.special)
+        spellings = sorted({*tokenizer.all_special_tokens, *added}, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+
+    @functools.cached_property
+    def _around_reasoning(self) -> tuple[str, str]:
+        opening, _, rest = self._written(REPLY | {"reasoning_content": LATER}).partition(LATER)
+        closing = rest.partition(STAND_IN)[0].strip()
+        return (opening.strip(), closing) if self._special.search(closing) else ("", "")
+
+    @functools.cached_property
+    def _calls(self) -> CallSyntax | None:
+        return find_call_syntax(self._written)
+
+    @functools.cached_property
+    def _replies(self) -> Replies:
+        return Replies(self._text, *self._template)
+
+    def _written(self, message: Message) -> str:
+        """What the model would write for it, before its stop token. Nothing, if the template has no way to say it."""
+        with contextlib.suppress(RowError):
+            if self._text.tokenizer.chat_template and (
+                reply := self._replies.attempt([QUESTION, message], self._replies.template.made_up_tools)
+            ):
+                return reply.text.removesuffix(self._replies.ending(message).spelling)
+        return ""

@@ -1,0 +1,1 @@
+"""Judges a model's answers, for tasks and as rewards."""

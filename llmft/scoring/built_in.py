@@ -1,0 +1,104 @@
+"""The scorers that have short names. Each gives 1 or 0, or None for a row with nothing to compare with."""
+
+import json
+import re
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+from llmft.data.read.values import RowError, as_structure
+from llmft.data.shape.messages import answer_of, parse_messages
+
+# A hyphen after a word or a number is no sign, and a comma only groups three digits.
+_NUMBER = re.compile(
+    r"((?<![\w)])[-\u2212]\$?)?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(/[1-9]\d*)?"
+)
+_LONGEST_NUMBER = 1000
+
+Scores = list[float | None]
+
+
+def exact_match(completions: list[Any], response: list[Any]) -> Scores:
+    return _compared(completions, response, lambda ours, theirs: _text(ours) == _text(theirs))
+
+
+def contains(completions: list[Any], response: list[Any]) -> Scores:
+    return _compared(
+        completions, response, lambda ours, theirs: _text(theirs) in _text(ours) if _text(theirs) else None
+    )
+
+
+def final_number(completions: list[Any], response: list[Any]) -> Scores:
+    return _compared(completions, response, lambda *both: _same(*map(_last_number, both)))
+
+
+def tool_call(completions: list[Any], response: list[Any]) -> Scores:
+    """The same calls in any order. Where the row's answer makes none, the model must make none."""
+    return _compared(completions, response, lambda ours, theirs: _are_the_same(_calls(ours), _calls(theirs)))
+
+
+def valid_json(completions: list[Any]) -> Scores:
+    return [float(_is_json(_text(completion))) for completion in completions]
+
+
+BUILT_IN = {each.__name__: each for each in (exact_match, contains, final_number, valid_json, tool_call)}
+
+
+def _compared(completions: list[Any], responses: list[Any], compare: Callable[[Any, Any], bool | None]) -> Scores:
+    verdicts = (
+        None if theirs is None else compare(ours, theirs) for ours, theirs in zip(completions, responses, strict=True)
+    )
+    return [None if verdict is None else float(verdict) for verdict in verdicts]
+
+
+def _same(ours: Any, theirs: Any) -> bool | None:
+    return None if theirs is None else ours == theirs
+
+
+def _message(value: Any) -> dict[str, Any] | None:
+    last = value[-1] if isinstance(value, list) and value else value
+    return last if isinstance(last, dict) and "role" in last else None
+
+
+def _text(value: Any) -> str:
+    """Without any reasoning before it."""
+    if (message := _message(value)) is not None:
+        value = message.get("content") or ""
+    # A float from JSON has its digits as they were written.
+    text = value if isinstance(value, str) else getattr(value, "text", None) or json.dumps(value, default=str)
+    return answer_of({"content": text}).strip()
+
+
+def _last_number(value: Any) -> Fraction | None:
+    if type(value) is not bool and isinstance(value, int | float):
+        return Fraction(str(value))
+    for sign, digits, divisor in _NUMBER.findall(_text(value))[-1:]:
+        if len(digits + divisor) <= _LONGEST_NUMBER:
+            return (-1 if sign else 1) * Fraction(digits.replace(",", "")) / int(divisor[1:] or 1)
+    return None
+
+
+def _is_json(text: str) -> bool:
+    def refuse(constant: str) -> None:
+        raise ValueError(constant)
+
+    try:
+        json.loads(text, parse_constant=refuse)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _calls(value: Any) -> list[Any]:
+    """Of a message, or of one call or several as objects or as JSON."""
+    try:
+        if (message := _message(value)) is None:
+            message = {"role": "assistant", "tool_calls": as_structure(value, "response")}
+        [parsed] = parse_messages([message], "response")
+    except RowError:
+        return []
+    return [call["function"] for call in parsed.get("tool_calls", ())]
+
+
+def _are_the_same(ours: list[Any], theirs: list[Any]) -> bool:
+    return len(ours) == len(theirs) and all(ours.count(call) == theirs.count(call) for call in theirs)

@@ -1,0 +1,1 @@
+"""The work and the contenders of `generation_benchmark.py`."""

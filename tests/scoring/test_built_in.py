@@ -1,0 +1,99 @@
+"""The built-in scorers, and the messages that they are given."""
+
+import pytest
+
+from llmft.data.tokenize.chat.reading_back import ReplyReader
+from llmft.data.tokenize.chat.replies import Replies
+from llmft.data.tokenize.text.positions import TextTokenizer
+from llmft.scoring.built_in import BUILT_IN, valid_json
+from tests.support.templates import TEMPLATES, tokenizer_for
+
+CALL = {"name": "weather", "arguments": {"city": "007", "days": 3, "at": [1, {"a": "b, c: d"}], "hot": True}}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": {"properties": {"city": {"type": "string"}}}}}
+]
+
+
+def calling(*functions, content=""):
+    return {
+        "role": "assistant",
+        "content": content,
+        "tool_calls": [{"type": "function", "function": each} for each in functions],
+    }
+
+
+@pytest.mark.parametrize(
+    ("scorer", "answer", "response", "score"),
+    [
+        ("exact_match", " Lima\n", "Lima", 1),
+        ("exact_match", "lima", "Lima", 0),
+        ("exact_match", "<think>Quito?</think>Lima", "Lima", 1),
+        ("exact_match", [{"role": "assistant", "content": "7"}], 7, 1),
+        ("exact_match", "Lima", None, None),
+        ("contains", "It is Lima.", "Lima", 1),
+        ("contains", "<think>Lima?</think>Quito", "Lima", 0),
+        ("final_number", "So 2 + 3 makes $1,250.00.", "4 * 5\n#### 1250", 1),
+        ("final_number", "It is -3", 3, 0),
+        ("final_number", "pages 2-3", 3, 1),
+        ("final_number", "1,2,3", "3", 1),
+        ("final_number", "about 1/2", ".5", 1),
+        ("final_number", "0.1", 0.1, 1),
+        ("final_number", "9" * 5000, "9", 0),
+        ("final_number", "none", "5", 0),
+        ("final_number", "5", "none", None),
+        ("tool_call", [calling(CALL, {"name": "b", "arguments": {}})], calling({"name": "b"}, CALL), 1),
+        ("tool_call", [calling(CALL, CALL)], [CALL], 0),
+        ("tool_call", [calling({"name": "b", "arguments": {"a": 1}})], '{"name": "b", "arguments": "{\\"a\\": 1}"}', 1),
+        ("tool_call", [calling(CALL)], "No tool is needed.", 0),
+        ("tool_call", [{"role": "assistant", "content": "Hello"}], "No tool is needed.", 1),
+    ],
+)
+def test_a_scorer_compares_the_answer_with_the_response(scorer, answer, response, score):
+    assert BUILT_IN[scorer]([answer], [response]) == [score]
+
+
+def test_valid_json_is_strict():
+    assert valid_json(['{"a": [1]} ', "{'a': 1}", "NaN", "", "[" * 10**5]) == [1, 0, 0, 0, 0]
+
+
+def _with_calls(call):
+    return TEMPLATES["calls"][0].replace(
+        "{{ call.function | tojson }}", call.replace("EACH", "for key, value in call.function.arguments.items()")
+    )
+
+
+SYNTAXES = {
+    name: TEMPLATES[name][0]
+    for name in ("llmft's own", "arguments as text", "opens the reasoning", "the next header ends a turn")
+}
+SYNTAXES["markup"] = _with_calls(
+    "<function={{ call.function.name }}>\n{% EACH %}<parameter={{ key }}>\n"
+    "{{ value if value is string else value | tojson }}\n</parameter>\n{% endfor %}</function>"
+)
+SYNTAXES["own quotes"] = _with_calls(
+    "call:{{ call.function.name }}{{ '{' }}{% EACH %}{{ key }}:{{ value | tojson | replace('\"', '<|q|>') }}"
+    "{{ ',' if not loop.last }}{% endfor %}{{ '}' }}"
+)
+
+
+def read_back(template, message):
+    text = TextTokenizer(tokenizer_for(template))
+    replies = Replies(text, {}, has_tools=True)
+    written = replies.attempt([{"role": "user", "content": "hello"}, message], TOOLS).text
+    return ReplyReader(text, [replies.ending(message).token], has_tools=True).message(text.ids(written), TOOLS)
+
+
+@pytest.mark.parametrize("syntax", SYNTAXES)
+def test_calls_are_read_back_as_their_template_writes_them(syntax):
+    message = calling(CALL, {"name": "clock.now", "arguments": {}}, content="Let me see.")
+    found = read_back(SYNTAXES[syntax], message)
+
+    assert found["tool_calls"] == message["tool_calls"]
+    assert found["content"].rpartition("</think>")[2].strip() == "Let me see."
+    assert "tool_calls" not in read_back(SYNTAXES[syntax], {"role": "assistant", "content": "I call: {nobody}"})
+
+
+def test_reasoning_that_only_special_tokens_mark_is_kept_apart():
+    message = {"role": "assistant", "reasoning_content": "Is it 4?", "content": "5"}
+
+    assert read_back(TEMPLATES["channels"][0], message) == message

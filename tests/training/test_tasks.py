@@ -1,0 +1,160 @@
+"""Several sets, tasks, the monitored figure, and the commands that evaluate and answer a file."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+import llmft
+from llmft.runtime import RunError
+from tests.support.jobs import command, train, write_rows
+from tests.support.reference import load_plain, relative_distance
+from tests.support.resuming import assert_same_records, train_until
+from tests.support.talking import ROWS, chat, plain_answer, talking_config
+
+QUESTIONS = [{"question": row["prompt"], "answer": row["response"], "id": at} for at, row in enumerate(ROWS[:4])]
+
+
+def evaluated_config(folder, scorers=("exact_match", "tests.support.scorers:even_share")):
+    sets = {"first": ROWS[:3], "second": [{"prompt": "say the", "response": "answer answer"}] * 9}
+    dataset = {
+        "path": write_rows(folder / "task.jsonl", QUESTIONS),
+        "columns": {"prompt": "question", "response": "answer"},
+    }
+    return talking_config(folder) | {
+        "eval_loader": [
+            {"label": name, "dataset": {"path": write_rows(folder / f"{name}.jsonl", sets[name])}} for name in sets
+        ],
+        "eval_tasks": [{"label": "say", "dataset": dataset, "scorers": list(scorers), "max_new_tokens": 9}],
+        "eval_first": True,
+        "eval_interval": "2ba",
+    }
+
+
+def lines_of(job, label):
+    return [record for record in job.records if record.get("eval_set") == label]
+
+
+def test_each_set_and_task_has_its_line_and_the_answers_are_plain_generates(tmp_path):
+    config = evaluated_config(tmp_path) | {"max_duration": "40ba", "eval_interval": "20ba"}
+    job = train(config, ranks=3, recipe=llmft.Recipe)
+    alone = train(
+        config | {"eval_loader": config["eval_loader"][1] | {"label": None}, "eval_tasks": [], "max_duration": "1ba"},
+        f"save_folder={tmp_path}/b",
+    )
+    answers = job.lines("answers/say-ba40.jsonl")
+    expected = [plain_answer(job.folder / "hf", chat(row["question"]), 9) for row in QUESTIONS]
+
+    assert [(line["step"], line["eval_set"]) for line in job.records if "eval_set" in line] == [
+        (step, label) for step in (0, 20, 40) for label in ("first", "second", "say")
+    ]
+    assert_same_records(lines_of(job, "second")[:1], [alone.evaluations[0] | {"eval_set": "second"}])
+    assert [line["answer"] for line in answers] == expected
+    hits = [ours.strip() == row["answer"] for ours, row in zip(expected, QUESTIONS, strict=True)]
+    assert (
+        lines_of(job, "say")[0]["eval_exact_match"] == 0 < lines_of(job, "say")[-1]["eval_exact_match"] == sum(hits) / 4
+    )
+    page = llmft.compare([job.folder]).page.decode()
+    assert all(
+        words in page for words in ("Evaluation on second", "Exact match", "Changed answers in say", "say hello")
+    )
+
+
+@pytest.mark.sweep(ci="say/eval_even_share")
+@pytest.mark.parametrize("monitor", ["say/eval_even_share", "min:say/even_share", "second/eval_loss", None])
+def test_keep_best_exports_the_monitored_figures_best_step_also_after_a_resume(monitor, tmp_path):
+    config = evaluated_config(tmp_path) | {"max_duration": "10ba", "eval_interval": "1ba", "eval_first": False}
+    every = train(config, f"save_folder={tmp_path}/all", "save_interval=1ba", "save_num_checkpoints_to_keep=-1")
+    label, _, metric = (monitor or "first/eval_loss").removeprefix("min:").partition("/")
+    values = [line[f"eval_{metric.removeprefix('eval_')}"] for line in lines_of(every, label)]
+    best = 1 + values.index((max if monitor == "say/eval_even_share" else min)(values))
+    config |= {"keep_best": True, "monitor": monitor}
+    train_until(min(best + 1, 9), config, ranks=2)
+    job = train_until(None, config)
+    command("export", every.folder / f"checkpoints/ba{best}", "--out", tmp_path / "expected")
+
+    assert best < 10 or monitor is None
+    assert json.loads((job.folder / "run.json").read_text())["best_step"] == best
+    assert len(lines_of(job, "say")) == len(lines_of(job, "first")) == 10
+    assert (
+        relative_distance(*(load_plain(folder).state_dict() for folder in (job.folder / "hf", tmp_path / "expected")))
+        < 1e-3
+    )
+
+
+def test_a_broken_scorer_names_its_row_and_the_evaluation_is_made_up_for(tmp_path):
+    config = evaluated_config(tmp_path, ["tests.support.scorers:breaks"]) | {"eval_first": False}
+    write_rows(tmp_path / "task.jsonl", [{"question": f"say number {at}", "answer": "a"} for at in range(7, 11)])
+    with pytest.raises(
+        RunError, match=r"eval_tasks\[say\].scorers: breaks raised ZeroDivisionError.*task.jsonl line 3; "
+    ):
+        train(config, variables={"BREAKS": "raise"})
+    job = train(config)
+
+    assert "after step 2 of 4" in job.output
+    assert [[line["step"] for line in lines_of(job, label)] for label in ("first", "say")] == [[2, 4]] * 2
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["eval_loader.1.label=null"], r"eval_loader\[1\].label: missing"),
+        (["eval_loader.1.label=say"], "two sets or tasks are labelled say"),
+        (["eval_tasks.0.label=../x"], "letters, digits"),
+        (["eval_tasks.0.dataset.holdout=0.1"], "not for prompts"),
+        (["eval_tasks.0.scorers=[exact]"], "Did you mean exact_match"),
+        (["eval_tasks.0.dataset.columns={}"], "task.jsonl line 1: there is no prompt"),
+        (["monitor=say/eval_exact_match"], "nothing watches it"),
+        (["keep_best=true", "monitor=sai/eval_loss"], "use first, second or say"),
+        (["keep_best=true", "monitor=say/eval_loss"], "use eval_exact_match or eval_even_share"),
+    ],
+)
+def test_wrong_settings_are_refused_before_training(overrides, message, tmp_path):
+    with pytest.raises(llmft.ConfigError, match=message):
+        train(evaluated_config(tmp_path), *overrides)
+
+
+def test_llm_foundrys_list_of_sets_runs(tmp_path):
+    config = evaluated_config(tmp_path) | {"max_duration": "1ba", "eval_tasks": []}
+    for loader in (config["train_loader"], *config["eval_loader"]):
+        loader |= {"name": "finetuning", "pin_memory": True}
+
+    assert [line["eval_set"] for line in train(config).evaluations] == ["first", "second"] * 2
+
+
+@pytest.mark.ci
+def test_the_eval_command_gives_a_runs_own_lines(tmp_path):
+    job = train(config := evaluated_config(tmp_path))
+    (file := tmp_path / "job.yaml").write_text(yaml.safe_dump(config))
+    for step, options in ((0, ["-n", 2]), (4, ["--model", job.folder, "--answers", tmp_path / "kept"])):
+        result = subprocess.run(
+            [sys.executable, "-m", "llmft", "eval", file, "--json", *map(str, options)], capture_output=True
+        )
+        assert result.returncode == 0, result.stderr.decode()
+        own = [line | {"step": 0} for line in job.records if "eval_set" in line and line["step"] == step]
+        assert_same_records(json.loads(result.stdout), own, tolerance=1e-4)
+    assert (tmp_path / "kept/say-ba0.jsonl").read_text() == (job.folder / "answers/say-ba4.jsonl").read_text()
+
+
+def test_generate_answers_a_file_in_order_with_earlier_turns(tmp_path):
+    job, out = train(talking_config(tmp_path)), tmp_path / "out.jsonl"
+    turns = [
+        {"role": role, "content": text} for role, text in [("user", "ab"), ("assistant", "the"), ("user", "say ab")]
+    ]
+    rows = [
+        {"prompt": "say hello and please", "answer": "kept"},
+        {"messages": turns, "id": 1},
+        {"prompt": "ab", "system": "the"},
+    ]
+    options = "--input", write_rows(tmp_path / "in.jsonl", rows), "--out", out, "--max-new-tokens", 6
+    result = command("generate", job.folder, *options)
+    prompts = chat("say hello and please"), f"{chat('ab')}the<|im_end|>\n{chat('say ab')}", chat("ab", "the")
+    rows[0]["original_answer"] = "kept"
+
+    assert result.returncode == 0, result.stderr
+    assert list(map(json.loads, out.read_text().splitlines())) == [
+        row | {"answer": plain_answer(job.folder / "hf", prompt, 6)} for row, prompt in zip(rows, prompts, strict=True)
+    ]
+    assert "exists already" in command("generate", job.folder, *options).stderr

@@ -39,7 +39,7 @@ class ExportedModel:
             raise ConfigError("--base: this is a whole model and no adapter; leave the option out.")
         if not any(folder.glob("tokenizer*.json")):
             raise ConfigError("the model has no tokenizer, so it cannot read a prompt; train with tokenizer.name set.")
-        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
         self._options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
         try:
             with muted("transformers"):

@@ -1,5 +1,6 @@
 """The generator's answers are plain `generate`'s, at any batch size and on any ranks."""
 
+import copy
 import math
 import random
 
@@ -10,7 +11,6 @@ import llmft
 from llmft.batches.request import Request, seed_of
 from llmft.inference.generator import Generator
 from llmft.inference.sampling import draw
-from llmft.model.experts.layers import use_grouped_products
 from llmft.model.forward.fast_paths import FastPaths
 from llmft.parallel import ranks as parallel
 from tests.support.models import HYBRID_FAMILIES, VOCAB_SIZE, needs_current, tiny_model
@@ -91,6 +91,18 @@ def test_decoding_in_place_gives_the_same_answers_as_rows_leave(family):
 
     assert static.description == "in batches, from CUDA graphs"
     assert static.answer(requests, 1.0) == plain.answer(requests, 1.0)
+
+
+@needs_current
+def test_matrices_are_cast_once_and_the_weights_that_train_stay_as_they_are():
+    model, dtypes = model_of("llama"), set()
+    (network := network_of(model)).use(FastPaths(torch.bfloat16), [])
+    before, generator = copy.deepcopy(model.state_dict()), AlwaysStatic(network, CPU, STOPS)
+    model.lm_head.register_forward_pre_hook(lambda head, _: dtypes.add(head.weight.dtype))
+    generator.answer(requests_for())
+
+    assert dtypes == {torch.bfloat16}
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("settings", [{"repetition_penalty": 1.7}, {"no_repeat_ngram_size": 1, "min_new_tokens": 4}])
@@ -185,9 +197,8 @@ def test_a_batch_that_runs_out_of_memory_is_halved():
 
 def _on_a_gpu(family, dtype):
     sizes = {"head_dim": 64} if family in ("llama", "gpt_oss") else {}
-    model, requests, device = model_of(family, sizes=sizes), requests_for(20, samples=8), torch.device("cuda")
-    use_grouped_products(model)
-    expected = Generator(network_of(model), CPU, STOPS).answer(requests, 1.0, is_plain=True)
+    model, requests, device = model_of(family, sizes=sizes), requests_for(20, samples=8), torch.device("cuda", 0)
+    expected = Generator(network_of(copy.deepcopy(model)), CPU, STOPS).answer(requests, 1.0, is_plain=True)
     network = network_of(model.cuda())
     network.use(FastPaths(dtype), [])
     generator, before = Generator(network, device, STOPS), [weight.clone() for weight in model.parameters()]

@@ -90,7 +90,9 @@ def _flash_attention(module: Any, query: Any, key: Any, value: Any, mask: None, 
         )
         inputs = query[0].transpose(0, 1).contiguous(), key.contiguous(), value.contiguous()
         sizes = given["cu_seq_lens_q"].int(), edges.int(), given["max_seqlen_q"], longest
-        return varlen_attn(*inputs, *sizes, scale=given["scaling"], window_size=(-1, 0)), None
+        output: Any = varlen_attn(*inputs, *sizes, scale=given["scaling"], window_size=(-1, 0))
+        # The rows that pad a CUDA graph are left as they were in memory.
+        return output.nan_to_num(0, 0, 0), None
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         output = torch.nn.functional.scaled_dot_product_attention(
             query, key, value, is_causal=query.shape[2] > 1, scale=given["scaling"], enable_gqa=True

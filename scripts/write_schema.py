@@ -38,7 +38,7 @@ def _section(schema: Any, prefix: str, meanings: dict[str, str]) -> Node:
         # A heading with nothing under it reads as null, and the loader then takes the default.
         may_be_blank = field.default_factory is not dataclasses.MISSING
         node = _value(hint | None if may_be_blank else hint, key, meanings)
-        if description := _description(hint, meanings.get(re.sub(r"^\w+_loader\.", "", key))):
+        if description := _description(hint, meanings.get(re.sub(r"^(\w+_loader|eval_tasks)\.(\*\.)?", "", key))):
             node["description"] = description
         if isinstance(default, Component):
             node["default"] = {"name": default.name, **default.arguments}

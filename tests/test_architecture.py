@@ -13,6 +13,7 @@ import torch
 import llmft
 from llmft.config import Config
 from llmft.config.convert import all_keys
+from llmft.config.schema import TaskConfig
 from llmft.training.trainer import Trainer
 from tests.support import ROOT
 from tests.support.jobs import job_config, train
@@ -105,5 +106,6 @@ def test_a_sharded_blocks_settings_are_constants_to_the_compiler(saved_model, tm
 def test_the_config_page_names_every_key():
     page = (ROOT / "docs" / "config.md").read_text()
     keys = [key.removeprefix("train_loader.") for key in all_keys(Config) if not key.startswith("eval_loader.")]
+    keys += all_keys(TaskConfig)
 
     assert [key for key in keys if not re.search(rf"`{re.escape(key)}[`.]", page)] == []

@@ -64,7 +64,8 @@ def workplace(tmp_path_factory):
     shutil.copytree(folder / "runs/first", folder / "runs/quickstart")
     for name in ("my_rows.jsonl", "my_eval.jsonl"):
         write_rows(folder / name, ROWS)
-    (folder / "yamls").symlink_to(ROOT / "yamls")
+    for name in ("yamls", "llmft"):
+        (folder / name).symlink_to(ROOT / name)
     return folder
 
 

@@ -17,7 +17,7 @@ from llmft.objectives.choosing import OBJECTIVES
 from llmft.training.callbacks.progress import Progress
 from tests.objectives.test_equalities import save_another
 from tests.support import ROOT
-from tests.support.jobs import command, train
+from tests.support.jobs import command, train, write_rows
 from tests.support.models import CHATML, save_with_tokenizer
 
 LLMFT = [sys.executable, "-m", "llmft"]
@@ -43,6 +43,8 @@ FAMILIES = (
     {"gemma4": "gemma4_text", "gpt-oss": "gpt_oss", "qwen3.5": "qwen3_5_text"}
     | dict.fromkeys(["quickstart", "lora", "qlora", "dpo", "kto", "orpo", "simpo", "reward", "distill"], "llama")
     | {
+        "grpo": "llama",
+        "tasks": "llama",
         "offload": "opt",
         "nvme": "opt",
         "bert": "distilbert",
@@ -62,10 +64,17 @@ def test_every_shipped_yaml_trains_a_tiny_model_of_its_family(path, tmp_path, mo
 
     files = [f"fsdp_config.offload_path={tmp_path}"] if path.stem == "nvme" else []
     files += [f"objective.teacher={save_another(tmp_path / 'teacher')}"] if path.stem == "distill" else []
+    if path.stem == "grpo":
+        rows = write_rows(tmp_path / "rows.jsonl", [{"question": "1 and 2?", "answer": "#### 3"}] * 4)
+        source = f"{{path: {rows}, hf_name: null, hf_kwargs: null, split: null}}"
+        files += [f"{key}.dataset={source}" for key in ("train_loader", "eval_tasks.0")]
 
     job = train(path, f"model.pretrained_model_name_or_path={model}", f"save_folder={tmp_path / 'run'}", *files)
 
-    assert job.evaluations[-1]["eval_loss"] < job.evaluations[0]["eval_loss"]
+    if path.stem == "grpo":
+        assert {"reward_final_number", "eval_final_number"} <= {key for record in job.records for key in record}
+    else:
+        assert job.evaluations[-1]["eval_loss"] < job.evaluations[0]["eval_loss"]
 
 
 @pytest.mark.sweep

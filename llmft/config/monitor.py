@@ -15,21 +15,17 @@ _RISING = ("token_accuracy", "accuracy", "f1", "reward", "reward_accuracy", "rew
 
 @dataclass(frozen=True)
 class Monitor:
-    section: str = "eval_loader"
+    section: str
     """The set's or the task's key."""
-    label: str | None = None
-    metric: str = "eval_loss"
-    rises: bool = False
+    label: str | None
+    metric: str
+    rises: bool
 
     def __str__(self) -> str:
         return "/".join(filter(None, [self.label, self.metric])).replace("eval_loss", "eval loss")
 
     def is_about(self, record: Mapping[str, Any]) -> bool:
-        # A lone set may have been given its label later.
-        return is_evaluation(record) and record.get("eval_set") in (
-            self.label,
-            *[None] * (self.section == "eval_loader"),
-        )
+        return is_evaluation(record) and record.get("eval_set") == self.label
 
     def cost(self, value: float | None) -> float:
         return math.nan if value is None else -value if self.rises else value
@@ -55,7 +51,8 @@ def monitor_of(config: Config) -> Monitor:
     label, _, metric = name.rpartition("/")
     if direction not in ("", "min", "max"):
         raise ConfigError("monitor: only min: or max: may stand before it; write one such as gsm8k/eval_final_number.")
-    if (section := next((key for key in labels if label in ("", labels[key])), None)) is None:
+    scoring = [key for key in tasks if metric.removeprefix("eval_") in scorer_names(tasks[key].scorers, key)]
+    if (section := next((key for key in [*scoring, *labels] if label in ("", labels[key])), None)) is None:
         known = f"use {listed(filter(None, labels.values()))}" if any(labels.values()) else "leave the label out"
         raise ConfigError(f"monitor: no set or task is labelled {label}; {known}.")
     if section in tasks:

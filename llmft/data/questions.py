@@ -14,7 +14,7 @@ from llmft.batches.request import Request
 from llmft.batches.sample import Sample, trained_on
 from llmft.data.pipeline import Records
 from llmft.data.read.values import RowError
-from llmft.data.shape.prompts import Prompts, without
+from llmft.data.shape.prompts import Prompts
 from llmft.data.shape.rows import ChatRow
 from llmft.data.store.dataset import Dataset
 from llmft.data.tokenize.chat.reading_back import ReplyReader
@@ -96,7 +96,7 @@ def _questions(maker: SampleMaker, records: Records, summary: Summary, drops: bo
         room = (
             (maker.max_seq_len - 1) * (len(ids) <= maker.max_seq_len) if has_encoder else maker.max_seq_len - len(ids)
         )
-        columns, own = without(asked.columns, maker.config.ignore_columns), json.dumps(chat.arguments)
+        columns, own = dict(asked.columns), json.dumps(chat.arguments)
         return Question(place, number, tuple(ids), prompt, columns, room, reader(own, bool(chat.tools)), chat.tools)
 
     for number, (place, record) in enumerate(records):

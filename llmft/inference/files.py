@@ -49,4 +49,9 @@ def answer_file(
 
 
 def _with(system: str, record: Any) -> Any:
-    return record | {"system": system} if system and isinstance(record, dict) and not record.get("system") else record
+    if not system or not isinstance(record, dict) or record.get("system"):
+        return record
+    turns = (turn for value in record.values() if isinstance(value, list) for turn in value if isinstance(turn, dict))
+    return (
+        record if any(turn.get("role", turn.get("from")) == "system" for turn in turns) else record | {"system": system}
+    )

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -109,6 +110,8 @@ class GRPO(OnPolicy):
     def derived(self, means: dict[str, float]) -> dict[str, float]:
         counts = {name: means[f"_count_of_{name}"] for name in self._means}
         figures = {name: means[f"_{name}"] / count for name, count in counts.items() if count}
+        if "reward" not in figures:
+            warnings.warn("objective.rewards: all have given None for a whole step; check them.", stacklevel=1)
         figures["target_tokens"] = round(means["_completion_length"] * means["_weight"])
         if (count := round(counts["reward"] * means["_weight"])) > 1:
             variance = means["_squared_reward"] / counts["reward"] - figures["reward"] ** 2

@@ -11,10 +11,11 @@ from llmft.checkpoint import tree
 from llmft.checkpoint.load import Checkpoint, find_checkpoint, newest_whole
 from llmft.checkpoint.manifest import MANIFEST, saved_steps
 from llmft.config import Config, SavingConfig
-from llmft.config.monitor import Monitor, is_evaluation, monitor_of
+from llmft.config.monitor import is_evaluation, monitor_of
 from llmft.config.run_files import METRICS
 from llmft.data.steps.dealing import BaseSteps
 from llmft.parallel import ranks
+from llmft.run.evaluations import comparable_after, predecessors, relabelled, sections_of
 from llmft.run.folder import RunFolder, Status
 from llmft.run.identity import Change, Identity, changes
 from llmft.run.records import read_records
@@ -38,8 +39,8 @@ class Start:
     saved: list[int] = field(default_factory=list)
     """The steps of the run's own checkpoints, up to the one that it starts from."""
     stopped_early: bool = False
-    compares_after: int = 0
-    """The evaluations up to this step were taken on other data, or with other settings of the objective."""
+    compares_after: dict[str, int] = field(default_factory=dict)
+    """Each set's or task's figures up to this step were taken on other data, or with other settings."""
 
     @property
     def step(self) -> int:
@@ -68,6 +69,7 @@ class Start:
         return sum(map(self._is_last_evaluation, self.metrics.splitlines())) < lines
 
     def forget_last_evaluation(self) -> None:
+        """Its lines so far would stand twice."""
         self.metrics = b"".join(line for line in self.metrics.splitlines(True) if not self._is_last_evaluation(line))
 
     def _is_last_evaluation(self, line: bytes) -> bool:
@@ -190,18 +192,13 @@ def _resume(
     checkpoint: Checkpoint, config: SavingConfig, identity: Identity, total_steps: int, own_steps: list[int]
 ) -> Start:
     changed = [change for change in changes(checkpoint.state["identity"], identity) if not _is_load_key(change)]
-    # Figures from two evaluation sets cannot be compared.
-    watched = (monitor_of(config) if isinstance(config, Config) and config.evaluations() else Monitor()).section
-    compared = (f"{watched}.dataset", f"{watched}.drop_last") if config.keeps_best else ()
-    has_losses = f"{watched}.dataset" in checkpoint.state["identity"]
-    refused = [change for change in changed if change.forbids_resuming or (has_losses and change.is_under(*compared))]
+    before, labels = checkpoint.state["identity"], config.evaluations() if isinstance(config, Config) else {}
+    refused = [change for change in changed if change.forbids_resuming]
+    if isinstance(config, Config) and config.keeps_best and sections_of(before):
+        refused += _changes_of_the_watched(monitor_of(config).section, config, before, identity)
     is_data = all(change.key.endswith(".dataset") for change in refused)
     if refused and not (is_data and config.resume_on_changed_data):
         raise _refusal(checkpoint, refused, is_data)
-    is_task = watched.startswith("eval_tasks")
-    deciding = [f"{watched}.dataset", f"{watched}.max_new_tokens" if is_task else "objective"]
-    has_other_losses = any(change.is_under(*deciding) for change in changed)
-    compares_after = checkpoint.step if has_losses and has_other_losses else checkpoint.state.get("compares_after", 0)
     if checkpoint.step > total_steps:
         raise ConfigError(
             f"max_duration: it ends at step {total_steps}, but {checkpoint} has come further; "
@@ -216,10 +213,23 @@ def _resume(
     if changed:
         say(f"Changed since then, and applied from here on: {listed(changed, 'and', len(changed))}")
     with ranks.together():
-        metrics = checkpoint.file(METRICS).read_bytes()
+        metrics = relabelled(checkpoint.file(METRICS).read_bytes(), before, identity, labels)
     saved = [step for step in own_steps if step <= checkpoint.step]
     damaged = own_steps[len(saved) :]
+    compares_after = comparable_after(checkpoint.state, checkpoint.step, identity)
     return Start(identity, False, checkpoint, checkpoint, damaged, metrics, saved, compares_after=compares_after)
+
+
+def _changes_of_the_watched(key: str, config: Config, before: Identity, now: Identity) -> list[Change]:
+    """Figures from two evaluation sets cannot be compared, and the best checkpoint so far would be deleted."""
+    if (old := predecessors(before, now).get(key)) is None:
+        is_meant = config.monitor is not None or not (before.get("keep_best") or before.get("early_stopping.patience"))
+        return [] if is_meant else [Change(f"{key}.dataset", None, None)]
+    both = (
+        Change(f"{key}.{name}", before.get(f"{old}.{name}"), now.get(f"{key}.{name}"))
+        for name in ("dataset", "drop_last")
+    )
+    return [change for change in both if change.before != change.now]
 
 
 def _refusal(checkpoint: Checkpoint, refused: list[Change], is_data: bool) -> ConfigError:

@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 from llmft.data.read.values import RowError, as_structure
-from llmft.data.shape.messages import answer_of, parse_messages
+from llmft.data.shape.messages import THINK, answer_of, parse_messages
 
 # A hyphen after a word or a number is no sign, and a comma only groups three digits.
 _NUMBER = re.compile(
@@ -34,7 +34,7 @@ def final_number(completions: list[Any], response: list[Any]) -> Scores:
 
 def tool_call(completions: list[Any], response: list[Any]) -> Scores:
     """The same calls in any order. Where the row's answer makes none, the model must make none."""
-    return _compared(completions, response, lambda ours, theirs: _are_the_same(_calls(ours), _calls(theirs)))
+    return _compared(completions, response, lambda ours, theirs: _are_the_same(calls_in(ours), calls_in(theirs)))
 
 
 def valid_json(completions: list[Any]) -> Scores:
@@ -61,12 +61,12 @@ def _message(value: Any) -> dict[str, Any] | None:
 
 
 def _text(value: Any) -> str:
-    """Without any reasoning before it."""
+    """Without any reasoning before it, or that has not ended."""
     if (message := _message(value)) is not None:
         value = message.get("content") or ""
     # A float from JSON has its digits as they were written.
     text = value if isinstance(value, str) else getattr(value, "text", None) or json.dumps(value, default=str)
-    return answer_of({"content": text}).strip()
+    return answer_of({"content": text}).partition(THINK)[0].strip()
 
 
 def _last_number(value: Any) -> Fraction | None:
@@ -89,7 +89,7 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _calls(value: Any) -> list[Any]:
+def calls_in(value: Any) -> list[Any]:
     """Of a message, or of one call or several as objects or as JSON."""
     try:
         if (message := _message(value)) is None:

@@ -5,14 +5,15 @@ import copy
 import inspect
 import math
 import numbers
+import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from llmft.config.components import resolve
 from llmft.config.monitor import scorer_names
 from llmft.data.questions import Question
-from llmft.runtime import ConfigError, RunError, first_line, listed
-from llmft.scoring.built_in import BUILT_IN, Scores
+from llmft.runtime import ConfigError, RunError, explained, first_line, listed
+from llmft.scoring.built_in import BUILT_IN, Scores, calls_in, contains, final_number, tool_call
 
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
 
@@ -26,9 +27,24 @@ class Scorers:
         self._key, self.names = key, scorer_names(paths, key)
         self._functions = {name: resolve(path, key, BUILT_IN) for name, path in zip(self.names, paths, strict=True)}
 
-    def require_columns(self, columns: Collection[str], place: str) -> None:
+    def check_rows(self, questions: Sequence[Question], place: str) -> None:
+        self._require_columns(questions[0].columns, place)
+        responses = [question.columns.get("response") for question in questions]
         for name, function in self._functions.items():
-            for wanted in inspect.signature(function).parameters.values():
+            if function in (contains, final_number) and not any(function(responses, responses)):
+                raise ConfigError(
+                    f"{self._key}: no response in {place} has anything for {name} to compare with; check the column, "
+                    "or name another scorer."
+                )
+            if function is tool_call and not any(map(calls_in, responses)):
+                problem = f"{self._key}: no response in {place} has a call, so tool_call only checks that none is made"
+                warnings.warn(f"{problem}; end chats with the call to make.", stacklevel=1)
+
+    def _require_columns(self, columns: Collection[str], place: str) -> None:
+        for name, function in self._functions.items():
+            with explained(f"{self._key}: {name} takes no named arguments", "name a Python function", ValueError):
+                parameters = inspect.signature(function).parameters
+            for wanted in parameters.values():
                 is_named = wanted.kind not in (wanted.VAR_KEYWORD, wanted.VAR_POSITIONAL)
                 if is_named and wanted.default is wanted.empty and wanted.name not in (*_ALWAYS_GIVEN, *columns):
                     fix = "name it with columns: {response: KEY}" if wanted.name == "response" else "add that column"

@@ -77,8 +77,8 @@ class Blueprint:
             each.companions = functools.partial(self.objective.companions, longest=self.longest)
         if isinstance(objective := self.objective, GRPO):
             for key, data in datasets.items():
-                for sample in (part[0] for part in known_parts(data)):
-                    objective.scorers.require_columns(objective.keys().questions[sample.number].columns, key)
+                for part in known_parts(data):
+                    objective.scorers.check_rows([objective.keys().questions[at] for at in part.entries["number"]], key)
         if isinstance(objective, OnPolicy) and objective.writes:
             return {key: cast(BaseSteps, GrownSteps(each, objective, self.longest)) for key, each in steps.items()}
         return steps

@@ -5,12 +5,15 @@ import copy
 import dataclasses
 import re
 from pathlib import Path
+from typing import Any
 
-from llmft.config import Config, ModelConfig
+from llmft.config import Config
+from llmft.config.adapter import is_adapter_folder
 from llmft.config.optimizer import FROZEN
 from llmft.config.types import Component
 from llmft.objectives.choosing import build_objective
 from llmft.objectives.language_model import LanguageModel
+from llmft.runtime import ConfigError, say
 from llmft.training.recipe import Recipe
 
 
@@ -38,7 +41,7 @@ class Evaluation(Recipe):
         trained = [(name, weight) for name, weight in model.model.named_parameters() if weight.requires_grad]
         last = next((name for name, weight in reversed(trained) if weight.ndim == 1), None)
         if last is not None and self.config.model.peft_config is None:
-            self.config.optimizer.arguments[FROZEN] = [f"^(?!{re.escape(last)}$)"]
+            self.config.optimizer.arguments[FROZEN] = [f"^(?!.*{re.escape(last)}$)"]
         return model
 
     @property
@@ -47,14 +50,22 @@ class Evaluation(Recipe):
 
 
 def _replace_model(config: Config, model: str) -> None:
-    own = config.model
-    if build_objective(config.objective).needs_reference and config.objective.arguments.get("reference") is None:
-        # Against itself, every model would seem to have learned nothing.
-        reference = {"reference": own.pretrained_model_name_or_path}
-        config.objective = Component(config.objective.name, config.objective.arguments | reference)
-    config.model = ModelConfig(
-        name=own.name, pretrained_model_name_or_path=model, trust_remote_code=own.trust_remote_code
-    )
+    own, objective, changes = config.model, build_objective(config.objective), dict[str, object]()
+    # Against itself, every model would seem to have learned nothing.
+    if objective.needs_reference and objective.reference is None:
+        source = own.pretrained_model_name_or_path
+        if config.load_path or own.pretrained_lora_id_or_path or is_adapter_folder(source) or not own.pretrained:
+            raise ConfigError(
+                "--model: the reference is the model as the run started, which here is not its base; "
+                "name an export of that in objective.reference."
+            )
+        changes["reference"] = source
+    if objective.needs_first_logprobs:
+        say("With --model, the loss leaves out the divergence from the run's start.")
+        changes["beta"] = 0
+    config.objective = Component(config.objective.name, config.objective.arguments | changes)
+    unset: Any = dict.fromkeys(["revision", "pretrained_lora_id_or_path", "peft_config", "quantization"])
+    config.model = dataclasses.replace(own, pretrained_model_name_or_path=model, pretrained=True, **unset)
     config.load_path = None
     if any(Path(model).glob("tokenizer*.json")):
         config.tokenizer = dataclasses.replace(config.tokenizer, name=None)

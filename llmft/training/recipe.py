@@ -388,7 +388,7 @@ class Recipe:
         dims, objective, trains, answered = self._footprint.plan.dims, model.objective, key == "train_loader", None
         if isinstance(objective, OnPolicy) and objective.writes and (trains or objective.writes_in_evaluation):
             inputs = self.generator, dims, self.config.seed, self.blueprint.longest, self._others.with_first_logprobs
-            answered = functools.partial(Rollouts(objective, *inputs).of, trains)
+            answered = functools.partial(Rollouts(objective, *inputs).of, trains, self.steps[key].per_epoch)
         loader = StepLoader(self.steps[key], dims, next_step, masking, self._others.with_reference, answered)
         return build_data_spec(loader, model, None if size == "auto" else size)
 

@@ -27,9 +27,9 @@ class Rollouts:
     room: int
     with_first_logprobs: Callable[[list[Sample], bool], list[Sample]]
 
-    def of(self, trains: bool, share: list[Sample], step: int) -> list[Sample]:
+    def of(self, trains: bool, per_epoch: int, share: list[Sample], step: int) -> list[Sample]:
         """Every rank must call this. All evaluations have the same randomness."""
-        objective, seed = self.objective, seed_of(self.seed, trains, step)
+        objective, seed = self.objective, seed_of(self.seed, trains, step if trains else step % per_epoch)
         asked = [objective.requests(sample, seed, self.room) for sample in share]
         answers = iter(self.generator.answer([*itertools.chain(*asked)], objective.temperature, is_plain=True))
         with ranks.together():

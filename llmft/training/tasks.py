@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import statistics
+import warnings
 from typing import Any
 
 from llmft.config.schema import TaskConfig
@@ -25,7 +26,7 @@ class Task:
     def __init__(self, settings: TaskConfig, key: str, maker: SampleMaker):
         self.settings, self._scorers = settings, Scorers(settings.scorers, f"{key}.scorers")
         self.questions, self.summary = read_questions(maker, records_of(maker), settings.limit)
-        self._scorers.require_columns(self.questions[0].columns, maker.key)
+        self._scorers.check_rows(self.questions, maker.key)
 
     def describe(self) -> str:
         return f"Task {self.settings.label}: {self.summary.describe()}"
@@ -51,6 +52,8 @@ class Task:
         for name in self._scorers.names:
             scores = [line["scores"][name] for line in lines if line["scores"][name] is not None]
             record[f"eval_{name}"] = statistics.fmean(scores) if scores else None
+            if not scores and rank == 0:
+                warnings.warn(f"{self.settings.label}: {name} gives None for every row; check it.", stacklevel=1)
         return record | {"cut_off": statistics.fmean(answer[-1] not in generator.stop_tokens for answer in answers)}
 
     def _lines(self, rows: slice, answers: list[list[int]]) -> list[dict[str, Any]]:

@@ -118,7 +118,9 @@ def test_each_objectives_project_is_inspected_planned_trained_and_reported(name,
     assert "It fits" in command("plan", *job, "--gpu-memory", "8GiB").stdout
     assert len(train(*job).steps) == 2
     assert command("report", "runs/first").returncode == 0
-    chart = {"classify": "F1 in evaluation", "distill": "Gradient norm"}.get(name, "Reward margin in evaluation")
+    chart = {"classify": "F1 in evaluation", "distill": "Gradient norm", "grpo": "Reward in evaluation"}.get(
+        name, "Reward margin in evaluation"
+    )
     assert chart in Path("runs/first/report.html").read_text()
     assert f"objective.name: {name}" in Path("runs/first/hf/README.md").read_text()
 

@@ -113,7 +113,7 @@ def test_grpo_equals_trls_on_the_same_answers(loss, beta, tmp_path):
     class OnOurAnswers(trl.GRPOTrainer):
         def _generate_single_turn(self, prompt_ids, *unused, **options):
             groups = {tuple(group[0][0][: -group[0][1]]): iter(group) for group in next(steps)}
-            return [ids[-count:] for ids, count in (next(groups[tuple(each)]) for each in prompt_ids)], None
+            return [ids[-count:] for ids, count in (next(groups[tuple(each)]) for each in prompt_ids)], None, None
 
     class Record(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, *arguments, **options):

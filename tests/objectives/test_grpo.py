@@ -170,6 +170,14 @@ def test_a_run_that_resumes_on_three_ranks_has_an_unbroken_runs_rewards_and_loss
     assert_same_records(*results, tolerance=1e-2)
 
 
+def test_every_evaluation_has_the_same_randomness(tmp_path):
+    config = grpo_config(tmp_path) | {"eval_interval": "1ba", "optimizer": {"name": "sgd", "lr": 1e-12}}
+    config["train_loader"]["dataset"]["holdout"] = 8
+    rewards = [line["eval_reward"] for line in train(config).evaluations]
+
+    assert rewards == rewards[:1] * 4
+
+
 def test_a_prompt_is_computed_once_and_a_group_of_equal_rewards_not_at_all(tmp_path):
     job = train_until(None, config := grpo_config(tmp_path), recipe=Answering)
     tokenizer, expected = transformers.AutoTokenizer.from_pretrained(tmp_path / "model"), 0

@@ -30,6 +30,7 @@ def calling(*functions, content=""):
         ("exact_match", "<think>Quito?</think>Lima", "Lima", 1),
         ("exact_match", [{"role": "assistant", "content": "7"}], 7, 1),
         ("exact_match", "Lima", None, None),
+        ("contains", "<think>Lima, or", "Lima", 0),
         ("contains", "It is Lima.", "Lima", 1),
         ("contains", "<think>Lima?</think>Quito", "Lima", 0),
         ("final_number", "So 2 + 3 makes $1,250.00.", "4 * 5\n#### 1250", 1),
@@ -97,3 +98,12 @@ def test_reasoning_that_only_special_tokens_mark_is_kept_apart():
     message = {"role": "assistant", "reasoning_content": "Is it 4?", "content": "5"}
 
     assert read_back(TEMPLATES["channels"][0], message) == message
+    assert read_back(TEMPLATES["channels"][0], {"role": "assistant", "content": "5"})["content"] == "5"
+    assert read_back(TEMPLATES["channels"][0], calling(CALL) | {"thinking": "Ask."})["reasoning_content"] == "Ask."
+
+
+def test_reasoning_that_the_prompt_has_opened_is_no_answer_until_it_ends():
+    text = TextTokenizer(tokenizer_for(TEMPLATES["opens the reasoning"][0]))
+    answers = [ReplyReader(text, ()).text(text.ids(each)) for each in ("maybe 18", "maybe 7</think>18")]
+
+    assert BUILT_IN["final_number"](answers, [18, 18]) == [0, 1]

@@ -84,6 +84,40 @@ def test_keep_best_exports_the_monitored_figures_best_step_also_after_a_resume(m
     )
 
 
+@pytest.mark.ci
+def test_the_best_outlasts_new_labels_and_is_never_chosen_on_data_that_has_changed(tmp_path):
+    config = evaluated_config(tmp_path) | {
+        "eval_interval": "1ba",
+        "eval_first": False,
+        "keep_best": True,
+        "eval_tasks": [],
+    }
+    first, second = config["eval_loader"]
+    # This set's loss soon rises.
+    write_rows(tmp_path / "second.jsonl", [{"prompt": "say ab", "response": "q r s t u v w x y z"}])
+
+    def best_after(steps, sets, *overrides):
+        job = train(config | {"eval_loader": sets, "max_duration": f"{steps}ba"}, *overrides)
+        return json.loads((job.folder / "run.json").read_text())["best_step"]
+
+    assert best_after(3, second | {"label": None}) == best_after(4, [second | {"label": "renamed"}, first]) < 4
+    with pytest.raises(llmft.ConfigError, match=r"eval_loader\[new\].dataset"):
+        best_after(5, [{"label": "new", "dataset": config["train_loader"]["dataset"]}, second, first])
+    assert best_after(5, [first, second]) == 5
+    write_rows(tmp_path / "second.jsonl", [{"prompt": "say ab", "response": "z y x w v u t s r q"}])
+    best_after(6, [first, second])
+    assert best_after(7, [first, second], "monitor=second/eval_loss") > 5
+
+
+def test_a_context_that_the_prompt_would_lack_is_refused_until_it_is_listed(tmp_path):
+    config = evaluated_config(tmp_path) | {"max_duration": "1ba"}
+    write_rows(tmp_path / "task.jsonl", [row | {"context": "a long story"} for row in QUESTIONS])
+    with pytest.raises(llmft.ConfigError, match=r"task.jsonl line 1: .* context would be left out"):
+        train(config)
+
+    assert lines_of(train(config, "eval_tasks.0.dataset.ignore_columns=[context]"), "say")
+
+
 def test_a_broken_scorer_names_its_row_and_the_evaluation_is_made_up_for(tmp_path):
     config = evaluated_config(tmp_path, ["tests.support.scorers:breaks"]) | {"eval_first": False}
     write_rows(tmp_path / "task.jsonl", [{"question": f"say number {at}", "answer": "a"} for at in range(7, 11)])
@@ -106,6 +140,7 @@ def test_a_broken_scorer_names_its_row_and_the_evaluation_is_made_up_for(tmp_pat
         (["eval_tasks.0.dataset.holdout=0.1"], "not for prompts"),
         (["eval_tasks.0.scorers=[exact]"], "Did you mean exact_match"),
         (["eval_tasks.0.dataset.columns={}"], "task.jsonl line 1: there is no prompt"),
+        (["eval_tasks.0.scorers=[final_number]"], "no response .* has anything for final_number"),
         (["monitor=say/eval_exact_match"], "nothing watches it"),
         (["keep_best=true", "monitor=sai/eval_loss"], "use first, second or say"),
         (["keep_best=true", "monitor=say/eval_loss"], "use eval_exact_match or eval_even_share"),

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from llmft.data.read.values import RowError, as_structure, plain_key, with_plain_keys
+from llmft.data.read.values import RowError, as_structure, with_plain_keys
 from llmft.data.shape.answers import Answered, Columns, ObjectiveKeys, Parser, Record
 from llmft.data.shape.keys import MEDIA, renamed
 from llmft.data.shape.messages import parse_messages
@@ -14,7 +14,7 @@ from llmft.runtime import listed
 _PROMPTS = ("messages", "conversations", "prompt", "instruction")
 # A row's shape either uses these or refuses them.
 _AROUND_A_PROMPT = {*MEDIA, "system", "system_prompt", "system_message", "history", "tools", "functions"}
-_AROUND_A_PROMPT |= {"chat_template_kwargs"}
+_AROUND_A_PROMPT |= {"input", "context", "documents", "chat_template_kwargs"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,8 +38,7 @@ class Prompts(ObjectiveKeys):
                 "its key, as in columns: {prompt: KEY}."
             )
         response = next((fields[name] for name in ANSWERS if fields.get(name, "") != ""), None)
-        wanted = _AROUND_A_PROMPT | ({"input", "context"} if key == "instruction" else set())
-        wanted |= columns.keys() - {*ANSWERS, key}
+        wanted = _AROUND_A_PROMPT | (columns.keys() - {*ANSWERS, key})
         own, prompt = {name: fields[name] for name in fields if name in wanted}, fields[key]
         if key in _PROMPTS[:2] or isinstance(prompt, list) or MESSAGES_AS_TEXT.match(str(prompt)):
             key, prompt = "messages", parse_messages(as_structure(prompt, key), key)
@@ -51,7 +50,3 @@ class Prompts(ObjectiveKeys):
         others = {str(name): value for name, value in with_plain_keys(record, {"prompt"}).items() if name != "prompt"}
         others |= {} if response is None else {"response": response}
         return Asked([parse(own | {key: prompt, "response": "A"}, {})], columns=others)
-
-
-def without(columns: Mapping[str, Any], ignored: list[str]) -> dict[str, Any]:
-    return {name: value for name, value in columns.items() if plain_key(name) not in map(plain_key, ignored)}

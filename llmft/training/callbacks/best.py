@@ -16,7 +16,8 @@ class Best(Callback):
     """It saves no state: all follows from the evaluations' records, so a resumed run comes to the same decisions."""
 
     def __init__(self, start: Start, monitor: Monitor, early_stopping: EarlyStoppingConfig | None):
-        self.monitor, self._early_stopping, self._compares_after = monitor, early_stopping, start.compares_after
+        self.monitor, self._early_stopping = monitor, early_stopping
+        self._compares_after = start.compares_after.get(monitor.section, 0)
         self.saved_steps, self._latest = set(start.saved), Record()
         self.values: dict[int, float | None] = {}
         """Of the trained model, by step."""

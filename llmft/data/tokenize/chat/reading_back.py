@@ -5,13 +5,14 @@ import functools
 import json
 import re
 from collections.abc import Collection, Sequence
+from os.path import commonprefix
 from typing import Any
 
 from llmft.data.read.values import RowError
-from llmft.data.shape.messages import Message
+from llmft.data.shape.messages import END_THINK, THINK, Message
 from llmft.data.tokenize.chat.call_syntax import CallSyntax, find_call_syntax
 from llmft.data.tokenize.chat.replies import Replies
-from llmft.data.tokenize.chat.template import LATER, QUESTION, REPLY, STAND_IN
+from llmft.data.tokenize.chat.template import CALLING, LATER, QUESTION, REPLY, STAND_IN
 from llmft.data.tokenize.text.positions import TextTokenizer
 
 
@@ -24,13 +25,16 @@ class ReplyReader:
 
     def text(self, answer: Sequence[int]) -> str:
         """Without special tokens."""
-        reasoning, rest = self._apart(answer)
-        return self._plain(rest) if reasoning else self.decoded(answer, skip_special_tokens=True)
+        if (rest := self._apart(answer)[1]) != self.decoded(answer):
+            return self._plain(rest)
+        return self.decoded(answer, skip_special_tokens=True)
 
     def message(self, answer: Sequence[int], tools: Sequence[Any] = ()) -> Message:
         reasoning, rest = self._apart(answer)
         message = {"role": "assistant"} | ({"reasoning_content": self._plain(reasoning).strip()} if reasoning else {})
-        content, calls = self._calls.read(rest, tools) if self._calls else (rest, [])
+        # Bare JSON is a call only where there are tools.
+        syntax = self._calls if self._calls and (tools or not self._calls.opening.lstrip().startswith("{")) else None
+        content, calls = syntax.read(rest, tools) if syntax else (rest, [])
         if calls:
             return message | {"content": self._plain(content).strip(), "tool_calls": calls}
         return message | {"content": self.text(answer)}
@@ -44,11 +48,16 @@ class ReplyReader:
 
     def _apart(self, answer: Sequence[int]) -> tuple[str, str]:
         """The reasoning and the rest, where only special tokens would tell them apart."""
-        whole, (opening, closing) = self.decoded(answer), self._around_reasoning
-        if not closing or closing not in whole:
-            return "", whole
-        reasoning, _, rest = whole.partition(closing)
-        return reasoning.strip().removeprefix(opening) or " ", rest.lstrip()
+        reasoning, rest, (opening, closing) = "", self.decoded(answer), self._around_reasoning
+        if closing and (closing in rest or rest.lstrip().startswith(opening)):
+            reasoning, _, rest = rest.partition(closing)
+            reasoning, rest = reasoning.strip().removeprefix(opening), rest.lstrip()
+        elif END_THINK in self._header and THINK not in self._header and END_THINK not in rest:
+            # The prompt has opened the reasoning, and it has not ended.
+            rest = THINK + rest
+        if self._special.search(header := self._header.strip()) and rest.lstrip().startswith(header):
+            rest = rest.lstrip().removeprefix(header)
+        return reasoning, rest
 
     def _plain(self, text: str) -> str:
         return self._special.sub("", text)
@@ -62,9 +71,19 @@ class ReplyReader:
 
     @functools.cached_property
     def _around_reasoning(self) -> tuple[str, str]:
-        opening, _, rest = self._written(REPLY | {"reasoning_content": LATER}).partition(LATER)
-        closing = rest.partition(STAND_IN)[0].strip()
-        return (opening.strip(), closing) if self._special.search(closing) else ("", "")
+        for message in (REPLY, CALLING):
+            opening, _, after = self._written(message | {"reasoning_content": LATER}).partition(LATER)
+            own = len(after) - len(commonprefix([after[::-1], self._written(message)[::-1]]))
+            if self._special.search(closing := after[:own].strip() or after.partition(STAND_IN)[0].strip()):
+                return opening.strip(), closing
+            if after:
+                break
+        return "", ""
+
+    @functools.cached_property
+    def _header(self) -> str:
+        """What a reply without reasoning starts with."""
+        return self._written(REPLY).partition(STAND_IN)[0]
 
     @functools.cached_property
     def _calls(self) -> CallSyntax | None:

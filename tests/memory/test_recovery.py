@@ -3,13 +3,23 @@
 import functools
 import itertools
 
+import composer
 import pytest
 import torch
 
-from llmft.memory.budget import Choices
+from llmft.memory.budget import Budget, Choices
 from llmft.runtime import RunError
+from llmft.sharding.activation_checkpointing import is_recomputed
 from tests.support import faults
-from tests.support.jobs import BATCH_SIZE, assert_equals_plain_loop, job_config, token_rows, train, write_rows
+from tests.support.jobs import (
+    BATCH_SIZE,
+    RecordingRecipe,
+    assert_equals_plain_loop,
+    job_config,
+    token_rows,
+    train,
+    write_rows,
+)
 from tests.support.reference import load_plain, plain_loss
 
 PLACES = [*faults.FORWARD, *faults.BACKWARD, *faults.BETWEEN, *faults.FSDP_BUFFERS]
@@ -138,3 +148,39 @@ def test_an_evaluation_that_fails_starts_again_and_counts_each_example_once(save
     loss, targets = plain_loss(load_plain(job.folder / "hf"), rows)
     assert [record["eval_target_tokens"] for record in job.evaluations] == [targets] * 3
     assert job.evaluations[-1]["eval_loss"] == pytest.approx(loss.item(), abs=1e-5)
+
+
+class RecomputesAll(RecordingRecipe):
+    """As if its trials had found that. The first microbatch to keep a block may run out of memory."""
+
+    fails = False
+
+    def build_callbacks(self):
+        recipe, self.probe = self, []
+
+        class Watch(composer.Callback):
+            def fit_start(self, state, logger):
+                recipe.microbatching.use(state, Budget(200, 2))
+
+            def before_forward(self, state, logger):
+                count = sum(map(is_recomputed, state.model.model.model.layers))
+                recipe.probe.append((state.batch["input_ids"].numel(), count))
+                if count < 2 and recipe.fails:
+                    raise torch.OutOfMemoryError
+
+        return [*super().build_callbacks(), Watch()]
+
+
+class RunsOutWhenItKeeps(RecomputesAll):
+    fails = True
+
+
+def test_a_small_microbatch_keeps_its_blocks_unless_that_has_once_failed(saved_model, tmp_path):
+    config = job_config(tmp_path, saved_model("llama"))
+    job = train(config, recipe=RecomputesAll)
+    failed = train(config, f"save_folder={tmp_path / 'failed'}", recipe=RunsOutWhenItKeeps)
+
+    assert max(job.probe)[1] == 2 > min(job.probe)[1]
+    assert sum(count < 2 for _, count in failed.probe) == 1
+    assert_equals_plain_loop(job, saved_model("llama"))
+    assert_equals_plain_loop(failed, saved_model("llama"))

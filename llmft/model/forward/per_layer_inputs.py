@@ -28,9 +28,10 @@ class _Dealt(torch.Tensor):
     __torch_function__ = nn.Parameter.__torch_function__  # type: ignore[assignment]
 
     def __getitem__(self, key: Any) -> torch.Tensor:
-        match key:
-            case (slice(start=None, stop=None, step=None) as whole, second, int(layer), last) if (
-                whole == second == last
-            ):
-                return self.layers[layer]
+        if type(key) is tuple and len(key) == self.ndim and all(type(part) in (slice, int) for part in key):
+            partial = [axis for axis, part in enumerate(key) if part not in (slice(None), slice(0, None))]
+            if not partial:
+                return self
+            if partial == [2] and type(key[2]) is int:
+                return self.layers[key[2]]
         return super().__getitem__(key)

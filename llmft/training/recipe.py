@@ -170,7 +170,7 @@ class Recipe:
         require_same_examples(start, self.config, self.train_steps)
         with ranks.together():
             inputs = self.config, self.kind, self.tokenizer, self.steps, self.folder
-            samples = Samples(*inputs, lambda: self.generator) if self.config.samples else None
+            samples = Samples(*inputs) if self.config.samples else None
         model, plan, journal, setup = self._set_up_model(samples)
         require_groups(optimizer := self.build_optimizer(model), self.config.optimizer)
         if plan.offload != "none":
@@ -320,6 +320,8 @@ class Recipe:
         if samples or self.tasks or model.objective.writes:
             self.generator = self.build_generator(model)
             say(f"Generation: {self.generator.description}")
+        if samples:
+            samples.generator = self.generator
         return model, plan, journal, setup | {"fast_paths": self.fast_paths.description}
 
     def _train(self, trainer: composer.Trainer) -> None:

@@ -1,6 +1,6 @@
 """Has the model answer a few prompts: before training, at each evaluation and at the end."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,15 +28,10 @@ class _Question:
 
 
 class Samples(Callback):
-    def __init__(
-        self,
-        config: Config,
-        kind: Kind,
-        tokenizer: Any,
-        steps: Mapping[str, BaseSteps],
-        folder: RunFolder,
-        generator: Callable[[], Generator],
-    ):
+    generator: Generator
+    """Set once the model is there. The prompts are checked before that."""
+
+    def __init__(self, config: Config, kind: Kind, tokenizer: Any, steps: Mapping[str, BaseSteps], folder: RunFolder):
         assert config.samples is not None
         assert config.max_seq_len is not None
         if kind.hides_tokens or kind.scores:
@@ -45,7 +40,7 @@ class Samples(Callback):
             )
         if tokenizer is None:
             raise ConfigError("samples: the model comes without a tokenizer; set tokenizer.name, or samples=null.")
-        self._kind, self._tokenizer, self._folder, self._generator = kind, tokenizer, folder, generator
+        self._kind, self._tokenizer, self._folder = kind, tokenizer, folder
         self._text = TextTokenizer(tokenizer)
         self._stop_token_ids = steps["train_loader"].dataset.summary.stop_token_ids
         self._max_seq_len, self._max_new_tokens = config.max_seq_len, config.samples.max_new_tokens
@@ -85,7 +80,7 @@ class Samples(Callback):
     def _sample(self, state: State) -> None:
         if self._sampled_step == (step := state.timestamp.batch.value):
             return
-        self._sampled_step, generator = step, self._generator()
+        self._sampled_step, generator = step, self.generator
         own = self._questions[ranks.rank() :: ranks.world_size()]
         shares = ranks.gather(generator.answer(list(map(self._request, own))))
         answers = [shares[at % len(shares)][at // len(shares)] for at in range(len(self._questions))]

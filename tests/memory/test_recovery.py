@@ -134,7 +134,7 @@ def in_an_evaluation(faults, step, batch):
     return not torch.is_grad_enabled() and len(faults.failures) < min(step, 2) and batch["num_examples"] > 1
 
 
-@pytest.mark.sweep
+@pytest.mark.ci
 def test_an_evaluation_that_fails_starts_again_and_counts_each_example_once(saved_model, tmp_path):
     rows = token_rows(23, seed=1)
     config = job_config(tmp_path, saved_model("llama")) | {

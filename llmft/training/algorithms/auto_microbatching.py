@@ -111,7 +111,8 @@ class AutoMicrobatching(Algorithm):
     def start(self, state: State) -> None:
         """Finds the budgets. The first step or evaluation does so, unless they are needed earlier."""
         self._has_started = True
-        was_training, evaluates = state.model.training, any(each.metric_names for each in state.evaluators)
+        # A task's evaluator has no metrics, and runs no microbatches.
+        was_training, evaluates = state.model.training, any(state.eval_metrics.values())
         recompute_first(self._blocks, self._choices.leanest.recomputed)
         if self._footprint.device.type == "cuda":
             fit = measured_fit(

@@ -20,6 +20,7 @@ from llmft.inference.checks import Decoding, choose_decoding
 from llmft.inference.decoder import Decoder, decoder_start, padded
 from llmft.inference.graphs import Graphs
 from llmft.inference.model_settings import own_processors, stop_tokens_of, suit_batches
+from llmft.inference.norms import find_norms, fused
 from llmft.inference.sampling import draw
 from llmft.inference.static_decoder import StaticDecoder
 from llmft.inference.weights import at_hand, bytes_to_gather
@@ -57,7 +58,10 @@ class Generator:
         fix = "name a model that transformers can generate with"
         with explained(f"model: {type(network.model).__name__} cannot generate", fix, causes), self._evaluating():
             probe = Probe(network, device, network.paths)
-            self._decoding = choose_decoding(probe, self._decoders, self._may_be_static())
+            # Compiled blocks would be compiled again for a check's own attention.
+            with torch.compiler.set_stance("force_eager"):
+                self._norms = find_norms(network.model) if self._may_be_static() else {}
+                self._decoding = choose_decoding(probe, self._decoders, self._may_be_static())
         gathering = (
             "" if self._is_whole or not self._is_sharded else "; each token gathers the weights, for lack of room"
         )
@@ -173,7 +177,8 @@ class Generator:
         network, device = self._network, self._device
         # Only for a model that is known: some rescale their weights in place, and would do that to the copies.
         dtype = network.paths.compute_dtype if way.is_static else None
-        with at_hand(network, dtype, self._is_whole), network.generating(device):
+        norms = fused(self._norms if way.is_static else {}, network.paths.compute_dtype)
+        with at_hand(network, dtype, self._is_whole), norms, network.generating(device):
             static = functools.partial(StaticDecoder, network, device, self._graphs)
             yield static if way.is_static else functools.partial(Decoder, network, device, way.caches)
 

@@ -18,10 +18,12 @@ from llmft.model.forward.network import Network
 _CACHED_ATTENTION = "llmft_cached"
 # A step of fewer rows is no faster.
 _FEWEST_ROWS = 64
+# Recording a smaller graph takes about as long as a step or two.
+_WORTH_A_GRAPH = 64
 
 
 class StaticDecoder(Decoder):
-    """Rows that have ended attend to nothing. Once they are half of all, a smaller graph takes over."""
+    """Rows that have ended attend to nothing. Once there are enough of them, a smaller graph takes over."""
 
     steps_between_looks = 4
     _going: torch.Tensor
@@ -58,7 +60,7 @@ class StaticDecoder(Decoder):
 
     def keep(self, rows: torch.Tensor) -> None:
         self._going, (slots, starts, last) = self._going[rows], self.rows
-        if len(slots) > _FEWEST_ROWS and 2 * len(rows) <= len(slots):
+        if len(slots) > _FEWEST_ROWS and len(slots) - len(rows) >= min(len(slots) / 2, _WORTH_A_GRAPH):
             self.rows = Rows(slots[self._going], starts[self._going], last)
             next(iter(self.cache.values())).reorder_cache(self._going)
             self._resize()

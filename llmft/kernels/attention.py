@@ -25,7 +25,7 @@ def can_take(query: torch.Tensor, value: torch.Tensor) -> bool:
 
 def beats_flash(query: torch.Tensor) -> bool:
     """Only where the kernels were tuned and found faster."""
-    return is_on_hopper(query) and query.shape[-1] <= 128
+    return is_on_hopper(query)
 
 
 def tiles_of(lengths: Sequence[int], device: torch.device, query_lengths: Sequence[int] | None = None) -> torch.Tensor:

@@ -19,6 +19,7 @@ from llmft.kernels.cards import is_on_hopper
 # By head size; 64 and 128 as tuned on an H200.
 # A program has ROWS of a tile, and takes STEP positions of the other side at a time.
 # With more than a GROUP of queries' heads for each of the keys', the longest example's programs would finish last.
+# Where the gradients of keys and values would not fit the registers together, the "values" have a launch of their own.
 _LAUNCHES = {
     64: {
         "forward": {"ROWS": 64, "STEP": 64, "num_warps": 4, "num_stages": 2, "maxnreg": 96},
@@ -33,20 +34,24 @@ _LAUNCHES = {
     256: {
         "forward": {"ROWS": 64, "STEP": 32, "num_warps": 4, "num_stages": 2},
         "queries": {"ROWS": 64, "STEP": 32, "num_warps": 4, "num_stages": 2},
-        "keys": {"ROWS": 64, "STEP": 32, "GROUP": 2, "num_warps": 8, "num_stages": 2},
+        "keys": {"ROWS": 64, "STEP": 32, "GROUP": 2, "num_warps": 4, "num_stages": 2},
+        "values": {"ROWS": 64, "STEP": 32, "GROUP": 2, "num_warps": 4, "num_stages": 2},
     },
     512: {
         "forward": {"ROWS": 64, "STEP": 32, "num_warps": 4, "num_stages": 2},
         "queries": {"ROWS": 64, "STEP": 16, "num_warps": 4, "num_stages": 2},
-        "keys": {"ROWS": 64, "STEP": 16, "GROUP": 1, "num_warps": 8, "num_stages": 2},
+        "keys": {"ROWS": 64, "STEP": 16, "GROUP": 1, "num_warps": 4, "num_stages": 2},
+        "values": {"ROWS": 64, "STEP": 32, "GROUP": 1, "num_warps": 4, "num_stages": 2},
     },
 }
 # As tuned on an H100. They take more shared memory than other cards have.
 _ON_HOPPER = {
     (256, "queries"): {"num_stages": 3},
-    (256, "keys"): {"STEP": 64},
+    (256, "keys"): {"num_stages": 3},
     (512, "forward"): {"num_stages": 3},
     (512, "queries"): {"num_stages": 3},
+    (512, "keys"): {"num_stages": 3},
+    (512, "values"): {"num_stages": 3},
 }
 # More would not fit the registers. The halves of a larger head run as two heads, whose scores are summed.
 _LARGEST_PART = 256
@@ -80,14 +85,19 @@ def gradients(
     programs = len(tiles) * tile // launch["ROWS"] * launch["HEADS"]
     _query_gradient[(programs,)](d_query, output, *inputs, *shared, **launch)
 
-    launch = _launch("keys", query, key, tile, *scoring)
-    inputs = *_readers(launch["STEP"], query, d_output), *_readers(launch["ROWS"], key, value)
-    sharing = query.shape[1] // key.shape[1]
-    group = max(count for count in range(1, launch["GROUP"] + 1) if sharing % count == 0)
-    d_key, d_value = (key.new_empty(*key.shape[:2], sharing // group, key.shape[2]) for _ in range(2))
-    programs = len(tiles) * tile // launch["ROWS"] * launch["HEADS"] // group
-    _key_gradients[(programs,)](d_key, d_value, *inputs, *shared, **launch | {"GROUP": group})
-    d_key, d_value = (each.sum(2) if sharing > group else each.squeeze(2) for each in (d_key, d_value))
+    def gradients_by(kernel: str, *wanted: bool) -> list[torch.Tensor]:
+        launch, sharing = _launch(kernel, query, key, tile, *scoring), query.shape[1] // key.shape[1]
+        inputs = *_readers(launch["STEP"], query, d_output), *_readers(launch["ROWS"], key, value)
+        group = max(count for count in range(1, launch["GROUP"] + 1) if sharing % count == 0)
+        outputs = [key.new_empty(*key.shape[:2], sharing // group, key.shape[2]) if own else None for own in wanted]
+        programs = len(tiles) * tile // launch["ROWS"] * launch["HEADS"] // group
+        _key_gradients[(programs,)](*outputs, *inputs, *shared, **launch | {"GROUP": group})
+        return [each.sum(2) if sharing > group else each.squeeze(2) for each in outputs if each is not None]
+
+    if "values" in _LAUNCHES[query.shape[2]]:
+        [d_key], [d_value] = gradients_by("keys", True, False), gradients_by("values", False, True)
+    else:
+        d_key, d_value = gradients_by("keys", True, True)
     if sinks is None:
         return d_query, d_key, d_value, mean.new_empty(query.shape[1])
     # A sink is a key whose value is zero.
@@ -366,11 +376,16 @@ def _key_gradients(
             weights = tl.exp2(scores * factor - normalizer[None, :])
             if phase != 1:
                 weights = tl.where(_visible(columns[None, :] - rows[:, None], window), weights, 0)
-            d_weights = _products(value, d_output)
-            d_value = tl.dot(weights.to(key[0].dtype), d_output[0], d_value)
-            d_scores = weights * (d_weights - mean[None, :])
-            if squash is not None:
-                d_scores *= 1 - scores * scores
-            d_key = tl.dot(d_scores.to(key[0].dtype), query[0], d_key)
-    tl.store(_at(d_keys, start, group, rows, HEADS // GROUP, SIZE), d_key * scale, is_row)
-    tl.store(_at(d_values, start, group, rows, HEADS // GROUP, SIZE), d_value, is_row)
+            if d_keys is not None:
+                d_weights = _products(value, d_output)
+            if d_values is not None:
+                d_value = tl.dot(weights.to(key[0].dtype), d_output[0], d_value)
+            if d_keys is not None:
+                d_scores = weights * (d_weights - mean[None, :])
+                if squash is not None:
+                    d_scores *= 1 - scores * scores
+                d_key = tl.dot(d_scores.to(key[0].dtype), query[0], d_key)
+    if d_keys is not None:
+        tl.store(_at(d_keys, start, group, rows, HEADS // GROUP, SIZE), d_key * scale, is_row)
+    if d_values is not None:
+        tl.store(_at(d_values, start, group, rows, HEADS // GROUP, SIZE), d_value, is_row)

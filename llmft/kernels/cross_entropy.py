@@ -1,7 +1,8 @@
 """The head and the cross-entropy in one, a chunk of positions at a time, so that all logits never exist at once."""
 
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -51,20 +52,29 @@ def cross_entropy_and_gradient(
     return (normalizer - logits.gather(1, labels.unsqueeze(1))).squeeze(1), gradient.to(raw.dtype)
 
 
+def chunk_edges(counts: Sequence[int], most: int) -> list[int]:
+    """For runs of so many targets. Only a run that is longer than a chunk is cut."""
+    edges = [0]
+    for start, end in itertools.pairwise(itertools.accumulate(counts, initial=0)):
+        if end - edges[-1] > most:
+            edges += range(start if start > edges[-1] else start + most, end, most)
+    return [*edges, sum(counts)]
+
+
 @dataclass(frozen=True)
 class Chunks:
     """How to go through the targets."""
 
     transform: LogitTransform
     kernel: CrossEntropyKernel
-    rows: int
+    edges: Sequence[int]
     own_ids: Any = None
     """Those of a frozen head's rows that others train in place of."""
+    weigh: Callable[[slice, torch.Tensor], torch.Tensor] | None = None
+    """From a chunk's place and its losses, each one's factor in the gradients."""
 
-    def sweep(
-        self, inputs: Sequence[Any], wanted: Sequence[bool], factors: Any = None
-    ) -> tuple[torch.Tensor, list[Any]]:
-        """Each target's loss, and the `wanted` gradients of their sum. `factors` weigh the targets in the head's."""
+    def sweep(self, inputs: Sequence[Any], wanted: Sequence[bool]) -> tuple[torch.Tensor, list[Any]]:
+        """Each target's loss, and the `wanted` gradients of their sum."""
         hidden, weight, bias, own_rows, labels = inputs
         weight, d_own = weight.to(hidden.dtype), torch.zeros_like(own_rows, dtype=torch.float32) if wanted[3] else None
         own_rows = None if own_rows is None else own_rows.to(hidden.dtype)
@@ -72,25 +82,28 @@ class Chunks:
         d_hidden = torch.empty_like(hidden) if wanted[0] else None
         d_weight = torch.zeros_like(weight) if wanted[1] else None
         d_bias = torch.zeros_like(bias, dtype=torch.float32) if wanted[2] else None
-        for start in range(0, len(hidden), self.rows):
-            states = hidden[rows := slice(start, start + self.rows)]
+        for rows in itertools.starmap(slice, itertools.pairwise(self.edges)):
+            states = hidden[rows]
             raw = nn.functional.linear(states, weight, bias)
             if own_rows is not None:
                 raw[:, ids] = nn.functional.linear(states, own_rows, None if bias is None else bias[ids])
             losses[rows], gradient = self.kernel(raw, labels[rows].clone(), self.transform)
             del raw
+            factors = None if self.weigh is None else self.weigh(rows, losses[rows]).unsqueeze(1)
             if d_hidden is not None:
                 torch.mm(gradient, weight, out=d_hidden[rows])
                 if own_rows is not None:
                     d_hidden[rows] += gradient[:, ids] @ (own_rows - weight[ids])
+                if factors is not None:
+                    d_hidden[rows].mul_(factors)
             if factors is not None:
-                states = (states * factors[rows, None]).to(states.dtype)
+                states = (states * factors).to(states.dtype)
             if d_own is not None:
                 d_own += gradient[:, ids].T @ states
             if d_weight is not None:
                 d_weight.addmm_(gradient.T, states)
             if d_bias is not None:
-                d_bias += (gradient if factors is None else gradient * factors[rows, None]).sum(0, dtype=torch.float32)
+                d_bias += (gradient if factors is None else gradient * factors).sum(0, dtype=torch.float32)
             del gradient
         return losses, [d_hidden, d_weight, d_bias, d_own]
 
@@ -134,5 +147,6 @@ class TokenLosses(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, factors: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (d_hidden, *inputs), wanted = ctx.saved_tensors, [False, *ctx.needs_input_grad[1:4]]
-        of_the_head = ctx.chunks.sweep(inputs, wanted, factors)[1][1:] if any(wanted) else [None] * 3
+        chunks = replace(ctx.chunks, weigh=lambda rows, losses: factors[rows])
+        of_the_head = chunks.sweep(inputs, wanted)[1][1:] if any(wanted) else [None] * 3
         return (d_hidden * factors[:, None]).to(d_hidden.dtype), *of_the_head, None, None

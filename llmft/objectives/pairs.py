@@ -41,13 +41,26 @@ class PairObjective(Objective):
         return self.beta * side.log_ratio
 
     def terms(self, predictions: Predictions) -> dict[str, torch.Tensor]:
-        columns = predictions.logprobs(), predictions.reference_logprobs, predictions.lengths
-        chosen, rejected = (Answers(*(column[:, side] for column in columns)) for side in (0, 1))
-        losses = self.pair_losses(chosen, rejected)
-        terms = {"loss": losses, **compared(self.rewards(chosen), self.rewards(rejected))}
+        known = predictions.reference_logprobs, predictions.lengths
+
+        def sides(logprobs: torch.Tensor, pairs: slice) -> list[Answers]:
+            return [Answers(logprobs[:, side], *(column[pairs, side] for column in known)) for side in (0, 1)]
+
+        def losses_of(logprobs: torch.Tensor, pairs: slice) -> torch.Tensor:
+            losses = self.pair_losses(*sides(logprobs, pairs))
+            return (
+                losses - self.sft_weight / predictions.mean_lengths[0] * logprobs[:, 0] if self.sft_weight else losses
+            )
+
+        if type(self).terms is PairObjective.terms:
+            loss, logprobs = predictions.with_logprobs(losses_of)
+        else:
+            # A subclass may build its loss from any of these terms.
+            loss = losses_of(logprobs := predictions.logprobs(), slice(None))
+        chosen, rejected = sides(logprobs, slice(None))
+        terms = {"loss": loss, **compared(self.rewards(chosen), self.rewards(rejected))}
         if self.sft_weight:
-            terms["loss"] = losses - self.sft_weight * chosen.logp / predictions.mean_lengths[0]
-            terms |= {"_pair_loss": losses, "_length": chosen.length}
+            terms |= {"_pair_loss": self.pair_losses(chosen, rejected), "_length": chosen.length}
         return terms | {"logp_chosen": chosen.logp, "logp_rejected": rejected.logp}
 
     def derived(self, means: dict[str, float]) -> dict[str, float]:

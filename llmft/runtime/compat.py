@@ -130,7 +130,7 @@ def compiler_settings(usual_tokens: int) -> Iterator[None]:
     with (
         # Or a norm's epsilon becomes a CPU tensor, with C++ kernels of its own.
         torch._dynamo.config.patch(specialize_float=True),
-        # A model may have four kinds of block, each with a graph for training and one for evaluation, and more.
+        # A model may have six kinds of block, each with a graph for training and one for evaluation, and more.
         torch._dynamo.config.patch(recompile_limit=32),
         # Or sizes that happen to be equal at first are compiled as one, and again when they differ.
         torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]

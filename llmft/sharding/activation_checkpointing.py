@@ -1,7 +1,8 @@
 """Activation checkpointing that can be switched on at any time, and leaves a block's class and names as they are."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,9 +33,13 @@ class _BlockForward:
             return self.forward(*args, **kwargs)
         # Only what a checkpoint gets by position is saved through autograd, and so can be offloaded.
         named = [] if args or "hidden_states" not in kwargs else [kwargs.pop("hidden_states")]
+        # Later blocks may add to a mapping that all share, and this one would be compiled again for that.
+        again = {name: copy.copy(value) if isinstance(value, Mapping) else value for name, value in kwargs.items()}
+        turns = [kwargs]
 
         def run(*inputs: Any) -> Any:
-            return self.forward(hidden_states=inputs[0], **kwargs) if named else self.forward(*inputs, **kwargs)
+            own = turns.pop() if turns else again
+            return self.forward(hidden_states=inputs[0], **own) if named else self.forward(*inputs, **own)
 
         with _saved_on_the_host() if self.offloads_input else contextlib.nullcontext():
             return checkpoint(run, *args, *named, use_reentrant=False)

@@ -10,6 +10,7 @@ import torch
 import llmft
 from llmft.batches.request import Request, seed_of
 from llmft.inference.generator import Generator
+from llmft.inference.norms import find_norms, fused
 from llmft.inference.sampling import draw
 from llmft.model.forward.fast_paths import FastPaths
 from llmft.parallel import ranks as parallel
@@ -91,6 +92,21 @@ def test_decoding_in_place_gives_the_same_answers_as_rows_leave(family):
 
     assert static.description == "in batches, from CUDA graphs"
     assert static.answer(requests, 1.0) == plain.answer(requests, 1.0)
+
+
+@needs_current
+@pytest.mark.parametrize(("family", "count"), [("llama", 5), ("gemma2", 9), ("gpt2", 0), ("cohere", 0)])
+def test_only_rms_norms_are_fused_and_they_give_their_own_results(family, count):
+    model, ids = model_of(family), torch.arange(3, 20)[None]
+    for weight in model.parameters():
+        weight.data += torch.randn_like(weight) / 4 * (weight.ndim == 1)
+    norms, expected = find_norms(model), model(ids).logits
+    with fused(norms, torch.float32):
+        actual = model(ids).logits
+
+    assert len(norms) == count
+    assert not any("forward" in vars(layer) for layer in norms)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 @needs_current

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from llmft.kernels.cross_entropy import LogitTransform
+from llmft.kernels.cross_entropy import LogitTransform, chunk_edges
 from tests.support.interpreter import interpreted
 from tests.support.ranks import run_ranks
 from tests.support.reference import relative_distance
@@ -46,3 +46,11 @@ def test_it_is_right_to_the_gradients_rounding_on_a_gpu(dtype, rounding):
 
     assert losses < 1e-6
     assert gradient < rounding
+
+
+@pytest.mark.parametrize(
+    ("counts", "edges"),
+    [([10], [0, 4, 8, 10]), ([8], [0, 4, 8]), ([1, 2, 3, 1, 4], [0, 3, 7, 11]), ([2, 9, 1], [0, 2, 6, 10, 12])],
+)
+def test_only_a_run_that_is_longer_than_a_chunk_is_cut(counts, edges):
+    assert chunk_edges(counts, 4) == edges

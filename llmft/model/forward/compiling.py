@@ -13,7 +13,7 @@ from llmft.sharding.activation_checkpointing import forward_owner
 
 Forward = Callable[..., Any]
 # Each takes 10 to 30 seconds to compile.
-MOST_GRAPHS = 4
+MOST_GRAPHS = 6
 
 
 def compile_blocks(model: nn.Module, blocks: Sequence[nn.Module]) -> None:

@@ -1,5 +1,6 @@
 """What a model has made of a microbatch, as an objective reads it. All logits never exist at once."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +10,15 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from llmft.batches.microbatch import OWN_INPUT, Microbatch
-from llmft.kernels.cross_entropy import Chunks, CrossEntropyKernel, LogitTransform, SummedLoss, TokenLosses, chunk_size
+from llmft.kernels.cross_entropy import (
+    Chunks,
+    CrossEntropyKernel,
+    LogitTransform,
+    SummedLoss,
+    TokenLosses,
+    chunk_edges,
+    chunk_size,
+)
 from llmft.model.forward.compiling import compiled
 from llmft.model.forward.fast_paths import FastPaths
 from llmft.model.lora.token_rows import has_trained_rows, with_trained_rows
@@ -78,8 +87,30 @@ class Predictions:
 
     def logprobs(self) -> torch.Tensor:
         """`[samples, answers]`: the sum over each answer's targets, in fp64, since objectives take differences."""
-        lengths, so_far = self.lengths, nn.functional.pad(self.token_logprobs().double().cumsum(0), (1, 0))
-        return so_far[nn.functional.pad(lengths.flatten().cumsum(0), (1, 0))].diff().view(lengths.shape)
+        return _by_answer(self.token_logprobs(), self.lengths)
+
+    def with_logprobs(self, losses_of: Callable[[torch.Tensor, slice], torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        """The sum of `losses_of(logprobs, samples)` over slices of the samples, and `logprobs()` without a gradient.
+
+        Where it can, it takes the gradients on the way, and computes logits only once.
+        """
+        firsts = {start: number for number, start in enumerate(itertools.accumulate(self._counts, initial=0))}
+        are_whole = firsts.keys() >= set(self._edges(self._rows_per_chunk())) and all(self._counts)
+        if not (are_whole and self._paths.uses_loss_kernel and torch.is_grad_enabled()):
+            return losses_of(logprobs := self.logprobs(), slice(None)).sum(), logprobs.detach()
+        lengths, found = self.lengths, []
+
+        def weigh(rows: slice, losses: torch.Tensor) -> torch.Tensor:
+            own = lengths[samples := slice(firsts[rows.start], firsts[rows.stop])]
+            found.append(_by_answer(-losses, own))
+            with torch.enable_grad():
+                logprobs = found[-1].detach().requires_grad_()
+                [slopes] = torch.autograd.grad(losses_of(logprobs, samples).sum(), logprobs)
+            return -slopes.flatten().float().repeat_interleave(own.flatten(), output_size=len(losses))
+
+        *inputs, chunks = self._fused(self.labels, self._paths.loss_kernel, self._rows_per_chunk())
+        carrier = SummedLoss.apply(*inputs, replace(chunks, weigh=weigh))
+        return losses_of(logprobs := torch.cat(found), slice(None)).sum() + (carrier - carrier.detach()), logprobs
 
     def token_logprobs(self) -> torch.Tensor:
         if not self._paths.uses_loss_kernel:
@@ -157,8 +188,17 @@ class Predictions:
             bias,
             own_rows,
             labels,
-            Chunks(self._transform, kernel, rows, own_ids),
+            Chunks(self._transform, kernel, self._edges(rows), own_ids),
         )
+
+    @property
+    def _counts(self) -> list[int]:
+        return [sum(answers) for answers in self._batch.get("answer_targets", ())]
+
+    def _edges(self, rows: int) -> list[int]:
+        """Chunks end with a sample where it has answers to compare. The reference's then round as the model's do."""
+        compares = len(self._batch.get("answer_targets", [[]])[0]) > 1
+        return chunk_edges(self._counts if compares else [len(self.labels)], rows)
 
     def _rows_per_chunk(self) -> int:
         vocab_size = self._head.out_features if self._paths.fused_loss else self._states.shape[-1]
@@ -166,6 +206,11 @@ class Predictions:
 
     def _on_device(self, values: list[Any], dtype: torch.dtype | None = None) -> torch.Tensor:
         return torch.tensor(values, dtype=dtype).to(self._states.device, non_blocking=True)
+
+
+def _by_answer(values: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+    so_far = nn.functional.pad(values.double().cumsum(0), (1, 0))
+    return so_far[nn.functional.pad(lengths.flatten().cumsum(0), (1, 0))].diff().view(lengths.shape)
 
 
 def _of_raw(function: Any, labels: torch.Tensor, raws: list[torch.Tensor], transforms: list[LogitTransform]) -> Any:

@@ -15,6 +15,8 @@ from llmft.data.tokenize.chat.replies import Replies
 from llmft.data.tokenize.chat.template import CALLING, LATER, QUESTION, REPLY, STAND_IN
 from llmft.data.tokenize.text.positions import TextTokenizer
 
+_REMEMBERED = 256
+
 
 class ReplyReader:
     """For the rows that share a template's `arguments`, as JSON, and have tools or none."""
@@ -22,6 +24,8 @@ class ReplyReader:
     def __init__(self, text: TextTokenizer, stops: Collection[int], arguments: str = "{}", has_tools: bool = False):
         self._text, self._stops, self._template = text, stops, (json.loads(arguments), has_tools)
         self._size = len(text.tokenizer)
+        # An answer is read several times, for its scorers and for its file.
+        self._decode = functools.lru_cache(_REMEMBERED)(self._decode_anew)
 
     def text(self, answer: Sequence[int]) -> str:
         """Without special tokens."""
@@ -42,6 +46,9 @@ class ReplyReader:
     def decoded(self, answer: Sequence[int], skip_special_tokens: bool = False) -> str:
         """Without its stop token."""
         tokens = answer[:-1] if answer and answer[-1] in self._stops else answer
+        return self._decode(tuple(tokens), skip_special_tokens)
+
+    def _decode_anew(self, tokens: tuple[int, ...], skip_special_tokens: bool) -> str:
         # A model may have more rows than its tokenizer has tokens.
         known = [token for token in tokens if token < self._size]
         return str(self._text.tokenizer.decode(known, skip_special_tokens=skip_special_tokens))

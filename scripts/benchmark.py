@@ -18,7 +18,7 @@ from benchmarking.limit import card_flops, flops_a_token
 from benchmarking.stopwatch import WARM_UP_STEPS, Stopwatch
 from benchmarking.work import WORKS, Work
 
-TUNED_TRL = ("trl-tuned", "trl-grouped-experts", "trl-recomputing", "trl-padded")
+TUNED_TRL = ("trl-tuned", "trl-grouped-experts", "trl-recomputing", "trl-padded", "trl-long")
 # Name: the module that trains, and its arguments.
 CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
     "llmft": ("with_llmft", {}),
@@ -29,6 +29,7 @@ CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
     "trl-grouped-experts": ("with_trl", {"tuned": True, "liger_experts": False}),
     "trl-recomputing": ("with_trl", {"tuned": True, "liger_experts": False, "recomputes": True}),
     "trl-padded": ("with_trl", {"tuned": True, "packs": False}),
+    "trl-long": ("with_trl", {"tuned": True, "packs": False, "recomputes": True}),
     "llmft-8bit": ("with_llmft", {"optimizer": "adamw_8bit"}),
     "llmft-saving": ("with_llmft", {"saves": True}),
     "trl-default": ("with_trl", {}),
@@ -41,10 +42,12 @@ BY_DEFAULT = [name for name in CONTENDERS if name != "llmft-fp8"]
 def runs_of(contenders: list[str], work: Work) -> dict[str, tuple[str, Work]]:
     """By name. Tuned TRL runs once for each microbatch size."""
     runs = {}
+    is_long = work.examples_per_step == 1
+    may_gain = {"trl-tuned": not is_long, "trl-padded": not work.packs_anywhere, "trl-long": is_long}
     for contender in contenders:
         if contender not in TUNED_TRL:
             runs[contender] = contender, work
-        elif contender == "trl-tuned" or (not work.packs_anywhere if contender == "trl-padded" else work.has_experts):
+        elif may_gain.get(contender, work.has_experts):
             # Recomputing pays only if the room that it gains is used.
             for size in (size * (4 if contender == "trl-recomputing" else 1) for size in work.microbatch_sizes):
                 runs[f"{contender} at {size:,}"] = contender, dataclasses.replace(work, microbatch_sizes=(size,))

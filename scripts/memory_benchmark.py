@@ -18,7 +18,7 @@ import transformers
 from benchmarking.memory_cases import ARCHITECTURES, CASES, Case
 from benchmarking.random_model import quick_random_model
 from benchmarking.stopwatch import Stopwatch
-from benchmarking.work import LEARNING_RATE, random_rows
+from benchmarking.work import LEARNING_RATE, MAX_SEQ_LEN, random_rows
 
 import llmft
 from llmft.config.units import GIB, parse_size
@@ -76,12 +76,14 @@ def watch_host(peak: list[int]) -> None:
 
 def write_job(case: Case, steps: int, folder: Path) -> llmft.Config:
     architecture = ARCHITECTURES[case.architecture]
+    architecture.max_position_embeddings = longest = max(case.length or 0, MAX_SEQ_LEN)
     architecture.save_pretrained(folder / "model")
     rows = random_rows(steps * case.examples_per_step, architecture.vocab_size, case.length)
     (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     config = {
         "model": {"pretrained_model_name_or_path": str(folder / "model"), "pretrained": False},
         "train_loader": {"dataset": {"path": str(folder / "train.jsonl"), "shuffle": False}},
+        "max_seq_len": longest,
         "max_duration": f"{len(case.fixed_budgets) + 2 if case.fixed_budgets else 1}ep",
         "global_train_batch_size": case.examples_per_step,
         # As a long run would be.
@@ -113,7 +115,7 @@ def measure(name: str, steps: int) -> dict[str, Any]:
         recipe.run()
         on_gpu = torch.cuda.is_available()
         limit = parse_size(config.max_device_memory or "") or (torch.cuda.mem_get_info()[1] if on_gpu else 80 * GIB)
-        plan = plan_memory(config, 1, Machine(limit))
+        plan = plan_memory(config, 1, Machine(limit, psutil.virtual_memory().total))
         records = map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines())
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()

@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host-memory", metavar="SIZE", help="of each node (default: enough)")
     for option, (default, meaning) in _SPEEDS.items():
         parser.add_argument(option, metavar="N", type=float, default=default, help=f"{meaning} (default: {default})")
+    parser.add_argument("--no-data", action="store_true", help="take every example to be of max_seq_len")
     parser.add_argument("--json", action="store_true", help="print one JSON object, with sizes in bytes")
 
 
@@ -53,7 +54,9 @@ def run(arguments: argparse.Namespace) -> int:
     quieten_libraries()
     with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
         speeds = Speeds(tflops * 1e12, node_gbps * 1e9 / 8, network_gbps * 1e9 / 8)
-        result = plan.plan_memory(config, gpus, Machine(gpu_memory, host_memory, per_node), speeds)
+        result = plan.plan_memory(
+            config, gpus, Machine(gpu_memory, host_memory, per_node), speeds, not arguments.no_data
+        )
     print(json.dumps(result) if arguments.json else plan.as_text(result))
     return 0
 

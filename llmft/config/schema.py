@@ -173,6 +173,11 @@ class FSDPConfig:
 
 
 @dataclass(kw_only=True)
+class ParallelismConfig:
+    context: Count = 1
+
+
+@dataclass(kw_only=True)
 class ExportConfig:
     dtype: ExportDtype = "auto"
     merge_adapter: bool = True
@@ -228,6 +233,7 @@ class TrainingConfig:
     loggers: dict[str, dict[str, Any] | None] = field(default_factory=dict)
 
     fsdp_config: FSDPConfig = field(default_factory=FSDPConfig)
+    parallelism: ParallelismConfig = field(default_factory=ParallelismConfig)
     export: ExportConfig | None = field(default_factory=ExportConfig)
 
 

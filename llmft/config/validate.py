@@ -14,6 +14,8 @@ from llmft.runtime.redaction import is_secret
 
 def validate(config: Config) -> None:
     _check_offload(config.fsdp_config)
+    if config.parallelism.context > 1 and config.packing is False:
+        raise ConfigError("parallelism.context: ranks can only share a packed row; set packing to auto.")
     check_adapter(config)
     frozen_patterns(config.optimizer)
     group_settings(config.optimizer)

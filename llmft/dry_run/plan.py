@@ -9,15 +9,18 @@ from typing import Any
 import torch
 
 from llmft.config import Config
+from llmft.config.schema import ParallelismConfig
 from llmft.config.units import shown
 from llmft.data.tokenize.loading import load_tokenizer
+from llmft.dry_run.example_sizes import example_sizes
 from llmft.dry_run.step_time import Speeds, step_time
 from llmft.hardware.precision import PRECISIONS
 from llmft.memory.footprint import Footprint
-from llmft.memory.forecast import Forecast, Machine, expected_footprint, forecast, remedies
+from llmft.memory.forecast import Forecast, Machine, expected_footprint, forecast, longest_example, remedies
 from llmft.optim.groups import describe_groups
 from llmft.optim.optimizers import check_optimizer, state_bytes
 from llmft.optim.streamed import require_row_by_row
+from llmft.parallel.dims import CONTEXT, ParallelDims
 from llmft.run.first_adapter import find_first_adapter, take_adapter_as_model
 from llmft.runtime import ConfigError
 from llmft.sharding.plan import build_fsdp_plan
@@ -25,23 +28,26 @@ from llmft.training.blueprint import Blueprint
 
 _LORA = {"peft_type": "LORA", "r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 _LORA_OVERRIDES = tuple(f"model.peft_config.{key}={value}" for key, value in _LORA.items())
+_CONTEXTS = (2, 4, 8, 16, 32, 64)
 
 Report = dict[str, Any]
 
 
-def plan_memory(config: Config, gpus: int, machine: Machine, speeds: Speeds | None = None) -> Report:
-    """It takes every example to be of `max_seq_len`, and the GPUs to have bf16 and every fast kernel."""
+def plan_memory(
+    config: Config, gpus: int, machine: Machine, speeds: Speeds | None = None, reads_data: bool = True
+) -> Report:
+    """It takes the GPUs to have bf16 and every fast kernel."""
     take_adapter_as_model(config := copy.copy(config))
     find_first_adapter(config)
     blueprint = Blueprint(config, reads_data=False)
     machine = dataclasses.replace(machine, flops=speeds.usual_flops) if speeds else machine
-    model = _empty_model(config, blueprint)
-    footprint = _footprint(config, blueprint, model, gpus, machine)
-    share = math.ceil(config.global_train_batch_size / gpus) * footprint.longest * max(1, len(blueprint.keys.answers))
+    model, dims = _empty_model(config, blueprint), ParallelDims(1, gpus, config.parallelism.context)
+    longest, share, has_read = example_sizes(config, blueprint, dims, reads_data)
+    footprint = _footprint(config, blueprint, model, gpus, machine).with_examples_of(longest)
     given = forecast(config, footprint, machine, share)
     ways = [] if given.fits else remedies(config, footprint, machine, share)
     if not given.fits and not ways:
-        ways = _with_an_adapter(config, blueprint, gpus, machine, share)
+        ways = _with_an_adapter(config, blueprint, gpus, machine, share, longest)
     fitting = [given] if given.fits else ways
     return _summary(given) | {
         "modelled_step_seconds": step_time(fitting[0], share, speeds) if speeds and fitting else None,
@@ -52,7 +58,12 @@ def plan_memory(config: Config, gpus: int, machine: Machine, speeds: Speeds | No
         "parameter_groups": describe_groups(model, config.optimizer) or None,
         "gpus": gpus,
         "gpu_memory": int(machine.gpu_memory),
-        "max_seq_len": footprint.longest,
+        "max_seq_len": config.max_seq_len,
+        "longest_in_the_data": longest if has_read else None,
+        "longest_that_fits": (most := longest_example(config, footprint, machine)),
+        "gpus_to_share_it": _gpus_to_share(config, blueprint, model, gpus, machine, longest)
+        if 0 < most < longest
+        else None,
         "overrides": list(ways[0].overrides) if ways else [],
         "ways_to_fit": list(map(_summary, ways)),
     }
@@ -65,11 +76,17 @@ def as_text(report: Report) -> str:
         "A node's offload files": report["offload_files"],
         "A checkpoint": report["checkpoint"],
     }
-    lines = [f"{heading}, with examples of {report['max_seq_len']:,} tokens:"]
+    longest = report["longest_in_the_data"]
+    examples = f"the data's examples, of up to {longest:,}" if longest else f"examples of {report['max_seq_len']:,}"
+    lines = [f"{heading}, with {examples} tokens:"]
     start = f", from the adapter {report['first_adapter']}" if report["first_adapter"] else ""
     groups = f": {report['parameter_groups']}" if report["parameter_groups"] else ""
     lines.append(f"  {report['trained_parameters']:,} parameters train{start}{groups}")
     lines += [f"  {name:<26}{shown(size):>12}" for name, size in rows.items() if size]
+    if report["longest_that_fits"]:
+        lines.append(f"The longest example that fits has {report['longest_that_fits']:,} tokens.")
+    if count := report["gpus_to_share_it"]:
+        lines.append(f"For longer ones, {count} GPUs are enough if they share each: --gpus {count} {CONTEXT}={count}")
     if report["fits"]:
         return "\n".join([*lines, f"It fits, with {_microbatches(report)}.", *_step_time(report, "A step")])
     if not report["ways_to_fit"]:
@@ -97,7 +114,7 @@ def _footprint(config: Config, blueprint: Blueprint, model: Any, gpus: int, mach
     dtype = PRECISIONS.get(config.precision, torch.bfloat16)
     plan = build_fsdp_plan(
         model, config.fsdp_config, world_size=gpus, ranks_per_node=machine.ranks_per_node, compute_dtype=dtype
-    )
+    ).with_context(config.parallelism.context)
     optimizer = check_optimizer(config.optimizer)
     if plan.offload == "nvme":
         require_row_by_row(optimizer)
@@ -107,10 +124,27 @@ def _footprint(config: Config, blueprint: Blueprint, model: Any, gpus: int, mach
     where = {"world_size": gpus, "ranks_per_node": machine.ranks_per_node}
     other = blueprint.teacher
     teacher = other.footprint(dtype, footprint.device, config.max_seq_len, **where) if other else None
-    return dataclasses.replace(footprint, flops=machine.flops, teacher=teacher)
+    return dataclasses.replace(
+        footprint, flops=machine.flops, teacher=teacher, answers=max(1, len(blueprint.keys.answers))
+    )
 
 
-def _with_an_adapter(config: Config, blueprint: Blueprint, gpus: int, machine: Machine, share: int) -> list[Forecast]:
+def _gpus_to_share(
+    config: Config, blueprint: Blueprint, model: Any, gpus: int, machine: Machine, longest: int
+) -> int | None:
+    """More than there are, since `remedies` has tried those."""
+    for count in (count for count in _CONTEXTS if count > gpus):
+        shared = dataclasses.replace(config, parallelism=ParallelismConfig(context=count))
+        nodes = dataclasses.replace(machine, ranks_per_node=min(count, 8))
+        footprint = _footprint(shared, blueprint, model, count, nodes).with_examples_of(longest)
+        if footprint.is_packed and forecast(shared, footprint, nodes, 0).fits:
+            return count
+    return None
+
+
+def _with_an_adapter(
+    config: Config, blueprint: Blueprint, gpus: int, machine: Machine, share: int, longest: int
+) -> list[Forecast]:
     """The last resort, since it changes what is trained."""
     ways, lora = [], () if config.model.peft_config else _LORA_OVERRIDES
     for quantization, overrides in [(None, lora), ("nf4", (*lora, "model.quantization=nf4"))]:
@@ -119,6 +153,7 @@ def _with_an_adapter(config: Config, blueprint: Blueprint, gpus: int, machine: M
             changed = dataclasses.replace(config, model=dataclasses.replace(config.model, **settings))
             with contextlib.suppress(ConfigError):
                 footprint = _footprint(changed, blueprint, _empty_model(changed, blueprint), gpus, machine)
+                footprint = footprint.with_examples_of(longest)
                 alone = forecast(changed, footprint, machine, share)
                 for way in [alone] if alone.fits else remedies(changed, footprint, machine, share)[:1]:
                     ways.append(dataclasses.replace(way, overrides=(*overrides, *way.overrides)))
@@ -137,8 +172,9 @@ def _summary(outlook: Forecast) -> Report:
     return {
         "fits": outlook.fits,
         "overrides": list(outlook.overrides),
-        "microbatch_tokens": outlook.budget.tokens,
+        "microbatch_tokens": outlook.packed_tokens,
         "recomputed_blocks": outlook.budget.recomputed,
+        "savings": outlook.budget.described(footprint.shapes.block_count),
         "gpu": {part: int(size) for part, size in (gpu | {"total": outlook.gpu}).items()},
         "host": int(outlook.host),
         "offload_files": int(outlook.machine.ranks_per_node * footprint.in_files),
@@ -147,8 +183,7 @@ def _summary(outlook: Forecast) -> Report:
 
 
 def _microbatches(summary: Report) -> str:
-    recomputed = f" and {count} blocks recomputed" if (count := summary["recomputed_blocks"]) else ""
-    return f"{summary['microbatch_tokens']:,} tokens a microbatch{recomputed}"
+    return " and ".join(filter(None, [f"{summary['microbatch_tokens']:,} tokens a microbatch", summary["savings"]]))
 
 
 def _step_time(report: Report, subject: str) -> list[str]:

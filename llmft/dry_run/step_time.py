@@ -57,7 +57,7 @@ def step_time(outlook: Forecast, share_tokens: int, speeds: Speeds) -> dict[str,
     compute = share_tokens * footprint.flops_a_token * outlook.time_a_token / (_SHARE_OF_PEAK * speeds.flops)
     offloaded = footprint.weights + footprint.gradients + footprint.optimizer - footprint.resident
     compute += offloaded / _HOST_BYTES_A_SECOND + microbatches * _decoding(outlook)
-    communication = _communication(footprint, microbatches, outlook.machine.ranks_per_node, speeds)
+    communication = _communication(footprint, microbatches, share_tokens, outlook.machine.ranks_per_node, speeds)
     return {
         "compute": compute,
         "communication": communication,
@@ -73,7 +73,7 @@ def _decoding(outlook: Forecast) -> float:
     return passes * shapes.quantized_values * (0.5 + size) / _GPU_BYTES_A_SECOND
 
 
-def _communication(footprint: Footprint, microbatches: int, ranks_per_node: int, speeds: Speeds) -> float:
+def _communication(footprint: Footprint, microbatches: int, tokens: int, ranks_per_node: int, speeds: Speeds) -> float:
     """Each collective is a ring, which goes at the pace of its slowest link."""
     plan, traffic = footprint.plan, Traffic.of(footprint, microbatches)
     over_all = speeds.node_link
@@ -82,5 +82,10 @@ def _communication(footprint: Footprint, microbatches: int, ranks_per_node: int,
     among_shards = over_all if plan.dims.shards > ranks_per_node else speeds.node_link
     # Each shard's ring of replicas leaves the node on its own.
     among_replicas = speeds.network / plan.dims.shards if plan.dims.shards > 1 else over_all
+    # Queries and outputs, and about half as much of keys and values, in forward, again and in backward.
+    exchanged = 3 * 2.5 * tokens * plan.compute_dtype.itemsize * sum(width for width, _ in footprint.shapes.mixers)
+    exchanges = (
+        exchanged * (1 - 1 / plan.dims.context) / (over_all if plan.dims.context > ranks_per_node else speeds.node_link)
+    )
     sharding = (traffic.gathered + traffic.scattered) * (1 - 1 / plan.dims.shards) / among_shards
-    return sharding + 2 * traffic.replicated * (1 - 1 / plan.dims.replicas) / among_replicas
+    return sharding + exchanges + 2 * traffic.replicated * (1 - 1 / plan.dims.replicas) / among_replicas

@@ -44,6 +44,8 @@ class Batching:
         total, heads = length + new_tokens, getattr(config, "num_attention_heads", 0)
         at_once = prompts * length if way.caches else rows * total
         work = at_once * (_BYTES_A_VALUE * getattr(config, "hidden_size", 0) + 4 * heads * length)
+        of_prompts = prompts * (length * way.bytes_a_token + way.bytes_a_row)
         # A quarter more, for the copies that a layer makes of its cache.
         held = rows * (1.25 * (total * way.bytes_a_token + way.bytes_a_row) + 16 * config.vocab_size)
-        return total <= self.longest and work + held <= self.room
+        # With a cache, the work on the prompts is over before that grows.
+        return total <= self.longest and of_prompts + (max(work, held) if way.caches else work + held) <= self.room

@@ -57,7 +57,7 @@ class Generator:
         causes = AttributeError, LookupError, NotImplementedError, TypeError, ValueError
         fix = "name a model that transformers can generate with"
         with explained(f"model: {type(network.model).__name__} cannot generate", fix, causes), self._evaluating():
-            probe = Probe(network, device, network.paths)
+            probe = Probe(network, device, replace(network.paths, context=None))
             # Compiled blocks would be compiled again for a check's own attention.
             with torch.compiler.set_stance("force_eager"):
                 self._norms = find_norms(network.model) if self._may_be_static() else {}

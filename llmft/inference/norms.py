@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from llmft.model.checks.probe import difference
+from llmft.runtime.stand_ins import standing_in
 
 _SAME = 1e-5
 # One of these is what a norm adds to its weight.
@@ -35,15 +36,8 @@ def fused(norms: Norms, dtype: torch.dtype) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for layer, (eps, offset) in norms.items():
             weight = (layer.get_parameter("weight").float() + offset).to(dtype)
-            stack.callback(_restore, layer, vars(layer).get("forward"))
-            layer.forward = functools.partial(_norm, layer.forward, weight, eps)
+            stack.enter_context(standing_in(layer, functools.partial(_norm, layer.forward, weight, eps)))
         yield
-
-
-def _restore(layer: nn.Module, compiled: Any) -> None:
-    del layer.forward
-    if compiled is not None:
-        layer.forward = compiled
 
 
 def _norm(own: Any, weight: torch.Tensor, eps: float, *inputs: Any, **options: Any) -> torch.Tensor:

@@ -18,8 +18,8 @@ from llmft.model.forward.network import Network
 _CACHED_ATTENTION = "llmft_cached"
 # A step of fewer rows is no faster.
 _FEWEST_ROWS = 64
-# Recording a smaller graph takes about as long as a step or two.
-_WORTH_A_GRAPH = 64
+# So many ended rows cost more than recording a graph without them does.
+_WORTH_A_GRAPH = 160
 
 
 class StaticDecoder(Decoder):

@@ -1,19 +1,28 @@
 """Our own attention kernels as an operator that autograd and the compiler know.
 
 On Hopper they beat torch's flash kernel, which was written for Ampere and starts each example with as many programs as
-the longest one needs. They also take what it cannot: sinks and soft caps.
+the longest one needs. They also take what it cannot: sinks and soft caps. On a long example cuDNN's kernel is
+faster still, and repays the time that it takes to plan for each new length.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from llmft.kernels.cards import is_on_hopper
+from llmft.runtime import compat
 
-TILE = 128
+TILE, LONG = 128, 32768
 _HEAD_SIZES = (64, 128, 256, 512)
 _AMPERE = 8
+
+
+class Tiles(NamedTuple):
+    table: torch.Tensor
+    """Those of the long examples come last."""
+    long_examples: torch.Tensor
+    """On the host: each one's first query, first key and length."""
 
 
 def can_take(query: torch.Tensor, value: torch.Tensor) -> bool:
@@ -28,33 +37,38 @@ def beats_flash(query: torch.Tensor) -> bool:
     return is_on_hopper(query)
 
 
-def tiles_of(lengths: Sequence[int], device: torch.device, query_lengths: Sequence[int] | None = None) -> torch.Tensor:
+def tiles_of(
+    lengths: Sequence[int], device: torch.device, query_lengths: Sequence[int] | None = None, long: int = LONG
+) -> Tiles:
     """Tiles start with their example, so that its result does not depend on its place in the row.
 
     With `query_lengths`, only so many of each example's last tokens have queries.
     """
-    tiles, start, query_end = [], 0, 0
+    short_tiles, long_tiles, start, query_end = list[tuple](), list[tuple](), 0, 0
+    # A row that changes nothing spares a table of one row, or of none, a compiled graph of its own.
+    long_examples = [(0, 0, 0)] * 2
     for length, count in zip(lengths, query_lengths or lengths, strict=True):
         query_end += count
+        tiles = long_tiles if length == count >= long else short_tiles
+        long_examples += [(query_end - length, start, length)] * (tiles is long_tiles)
         tiles += [(start, length, first, query_end - length, length - count) for first in range(0, length, TILE)]
         start += length
-    # A second tile changes nothing, and spares a row of one tile a compiled graph of its own.
-    tiles += [(0, 0, 0, 0, 0)] * (len(tiles) == 1)
-    return torch.tensor(tiles, dtype=torch.int32).to(device, non_blocking=True)
+    table = torch.tensor(short_tiles + [(0, 0, 0, 0, 0)] * (len(short_tiles) < 2) + long_tiles, dtype=torch.int32)
+    return Tiles(table.to(device, non_blocking=True), torch.tensor(long_examples))
 
 
 def tiled_attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    tiles: torch.Tensor,
+    tiles: Tiles,
     scale: float,
     window: int | None = None,
     softcap: float | None = None,
     sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Causal attention within each example of `[tokens, heads, head size]` tensors. Each head may have a sink."""
-    return _attend(query, key, value, None if sinks is None else sinks.float(), tiles, scale, window, softcap)[0]
+    return _attend(query, key, value, None if sinks is None else sinks.float(), *tiles, scale, window, softcap)[0]
 
 
 @torch.library.custom_op("llmft::tiled_attention", mutates_args=())
@@ -64,6 +78,7 @@ def _attend(
     value: torch.Tensor,
     sinks: torch.Tensor | None,
     tiles: torch.Tensor,
+    long_examples: torch.Tensor,
     scale: float,
     window: int | None,
     softcap: float | None,
@@ -71,7 +86,28 @@ def _attend(
     from llmft.kernels import attention_triton
 
     states = [tensor.contiguous() for tensor in (query, key, value)]
-    return attention_triton.attend(states, sinks, tiles, TILE, scale, window, softcap)
+    tiles, spans = _split(tiles, long_examples, query, sinks, window, softcap)
+    output, normalizer = attention_triton.attend(states, sinks, tiles, TILE, scale, window, softcap)
+    for queries, keys in spans:
+        own, sums = compat.cudnn_attention(list(map(_by_head, states, (queries, keys, keys))), scale)
+        _by_head(output, queries).copy_(own)
+        normalizer[:, queries] = sums.view(len(normalizer), -1)
+    return output, normalizer
+
+
+def _split(
+    tiles: torch.Tensor, long_examples: torch.Tensor, query: torch.Tensor, *scoring: Any
+) -> tuple[torch.Tensor, list[tuple[slice, slice]]]:
+    """The tiles for our kernels, and the queries and keys of each example that cuDNN takes."""
+    rows = long_examples.tolist()[2:]
+    if not rows or any(each is not None for each in scoring) or not is_on_hopper(query) or query.shape[2] > 128:
+        return tiles, []
+    count = len(tiles) - sum(-(-length // TILE) for *_, length in rows)
+    return tiles[:count], [(slice(query, query + length), slice(key, key + length)) for query, key, length in rows]
+
+
+def _by_head(states: torch.Tensor, tokens: slice) -> torch.Tensor:
+    return states[tokens].unsqueeze(0).transpose(1, 2)
 
 
 @_attend.register_fake
@@ -84,6 +120,7 @@ def _gradients(
     tensors: Sequence[torch.Tensor],
     sinks: torch.Tensor | None,
     tiles: torch.Tensor,
+    long_examples: torch.Tensor,
     scale: float,
     window: int | None,
     softcap: float | None,
@@ -91,7 +128,18 @@ def _gradients(
     from llmft.kernels import attention_triton
 
     saved = [tensor.contiguous() for tensor in tensors]
-    return attention_triton.gradients(saved, sinks, tiles, TILE, scale, window, softcap)
+    tiles, spans = _split(tiles, long_examples, saved[1], sinks, window, softcap)
+    gradients = attention_triton.gradients(saved, sinks, tiles, TILE, scale, window, softcap)
+    for queries, keys in spans:
+        own = [
+            *map(_by_head, saved, (queries, queries, keys, keys, queries)),
+            saved[5][None, :, queries, None].contiguous(),
+        ]
+        for whole, tokens, part in zip(
+            gradients, (queries, keys, keys), compat.cudnn_attention_gradients(own, scale), strict=False
+        ):
+            _by_head(whole, tokens).copy_(part)
+    return gradients
 
 
 @_gradients.register_fake
@@ -100,15 +148,15 @@ def _gradient_shapes(tensors: Sequence[torch.Tensor], *unused: Any) -> Any:
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
-    ctx.scoring = inputs[5:]
+    ctx.scoring = inputs[6:]
     ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:5])
+    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:6])
 
 
 def _backward(ctx: Any, d_output: torch.Tensor, unused: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    *saved, sinks, tiles = ctx.saved_tensors
-    *d_states, d_sinks = _gradients([d_output, *saved], sinks, tiles, *ctx.scoring)
-    return *d_states, None if sinks is None else d_sinks, None, None, None, None
+    *saved, sinks, tiles, long_examples = ctx.saved_tensors
+    *d_states, d_sinks = _gradients([d_output, *saved], sinks, tiles, long_examples, *ctx.scoring)
+    return *d_states, None if sinks is None else d_sinks, None, None, None, None, None
 
 
 _attend.register_autograd(_backward, setup_context=_remember)

@@ -40,18 +40,17 @@ _LAUNCHES = {
     512: {
         "forward": {"ROWS": 64, "STEP": 32, "num_warps": 4, "num_stages": 2},
         "queries": {"ROWS": 64, "STEP": 16, "num_warps": 4, "num_stages": 2},
-        "keys": {"ROWS": 64, "STEP": 16, "GROUP": 1, "num_warps": 4, "num_stages": 2},
-        "values": {"ROWS": 64, "STEP": 32, "GROUP": 1, "num_warps": 4, "num_stages": 2},
+        "keys": {"ROWS": 64, "STEP": 16, "GROUP": 2, "num_warps": 4, "num_stages": 2},
+        "values": {"ROWS": 64, "STEP": 16, "GROUP": 2, "num_warps": 4, "num_stages": 2},
     },
 }
 # As tuned on an H100. They take more shared memory than other cards have.
 _ON_HOPPER = {
     (256, "queries"): {"num_stages": 3},
-    (256, "keys"): {"num_stages": 3},
+    (256, "keys"): {"ROWS": 128, "num_warps": 8, "num_stages": 3},
+    (256, "values"): {"ROWS": 128, "num_warps": 8, "num_stages": 3},
     (512, "forward"): {"num_stages": 3},
     (512, "queries"): {"num_stages": 3},
-    (512, "keys"): {"num_stages": 3},
-    (512, "values"): {"num_stages": 3},
 }
 # More would not fit the registers. The halves of a larger head run as two heads, whose scores are summed.
 _LARGEST_PART = 256

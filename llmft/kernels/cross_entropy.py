@@ -30,7 +30,7 @@ class LogitTransform:
         return self.scale if self.cap is None else self.scale * (1 - (logits / self.cap).square())
 
 
-CrossEntropyKernel = Callable[[torch.Tensor, torch.Tensor, LogitTransform], tuple[torch.Tensor, torch.Tensor]]
+CrossEntropyKernel = Callable[[torch.Tensor, torch.Tensor, LogitTransform, bool], tuple[torch.Tensor, Any]]
 
 
 def chunk_size(vocab_size: int, tokens: int, device: torch.device) -> int:
@@ -40,16 +40,19 @@ def chunk_size(vocab_size: int, tokens: int, device: torch.device) -> int:
 
 
 def cross_entropy_and_gradient(
-    raw: torch.Tensor, labels: torch.Tensor, transform: LogitTransform
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each row's cross-entropy, and its gradient by the head's output `raw`."""
+    raw: torch.Tensor, labels: torch.Tensor, transform: LogitTransform, with_gradient: bool = True
+) -> tuple[torch.Tensor, Any]:
+    """Each row's cross-entropy, and perhaps its gradient by the head's output `raw`."""
     # Compiled for a known vocabulary size, this takes a third less time.
     compat.mark_static(raw, 1)
     logits = transform(raw)
     normalizer = logits.logsumexp(-1, keepdim=True)
+    losses = (normalizer - logits.gather(1, labels.unsqueeze(1))).squeeze(1)
+    if not with_gradient:
+        return losses, None
     is_label = torch.arange(logits.shape[-1], device=logits.device) == labels.unsqueeze(1)
     gradient = ((logits - normalizer).exp() - is_label.float()) * transform.slope(logits)
-    return (normalizer - logits.gather(1, labels.unsqueeze(1))).squeeze(1), gradient.to(raw.dtype)
+    return losses, gradient.to(raw.dtype)
 
 
 def chunk_edges(counts: Sequence[int], most: int) -> list[int]:
@@ -82,12 +85,12 @@ class Chunks:
         d_hidden = torch.empty_like(hidden) if wanted[0] else None
         d_weight = torch.zeros_like(weight) if wanted[1] else None
         d_bias = torch.zeros_like(bias, dtype=torch.float32) if wanted[2] else None
-        for rows in itertools.starmap(slice, itertools.pairwise(self.edges)):
+        for rows in (slice(start, end) for start, end in itertools.pairwise(self.edges) if start < end):
             states = hidden[rows]
             raw = nn.functional.linear(states, weight, bias)
             if own_rows is not None:
                 raw[:, ids] = nn.functional.linear(states, own_rows, None if bias is None else bias[ids])
-            losses[rows], gradient = self.kernel(raw, labels[rows].clone(), self.transform)
+            losses[rows], gradient = self.kernel(raw, labels[rows].clone(), self.transform, any(wanted))
             del raw
             factors = None if self.weigh is None else self.weigh(rows, losses[rows]).unsqueeze(1)
             if d_hidden is not None:

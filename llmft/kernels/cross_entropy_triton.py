@@ -10,12 +10,13 @@ _LAUNCH = {"STEP": 8192, "num_warps": 8}
 
 
 def cross_entropy_in_place(
-    raw: torch.Tensor, labels: torch.Tensor, transform: LogitTransform
+    raw: torch.Tensor, labels: torch.Tensor, transform: LogitTransform, with_gradient: bool = True
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """As `cross_entropy.cross_entropy_and_gradient`, but the gradient takes the place of the contiguous `raw`."""
     losses = raw.new_empty(len(raw), dtype=torch.float32)
     launch = _LAUNCH | {"STEP": min(_LAUNCH["STEP"], triton.next_power_of_2(raw.shape[1]))}
-    _cross_entropy[(len(raw),)](raw, labels, losses, raw.shape[1], transform.scale, transform.cap, **launch)
+    settings = raw.shape[1], transform.scale, transform.cap, with_gradient
+    _cross_entropy[(len(raw),)](raw, labels, losses, *settings, **launch)
     return losses, raw
 
 
@@ -36,6 +37,7 @@ def _cross_entropy(
     VOCABULARY: tl.constexpr,
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
+    WITH_GRADIENT: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     row = raws + tl.program_id(0).to(tl.int64) * VOCABULARY
@@ -53,7 +55,7 @@ def _cross_entropy(
     tl.store(losses + tl.program_id(0), normalizer - _logits(tl.load(row + label), SCALE, CAP))
     tl.debug_barrier()
     # From the end, which was read last.
-    for turn in range(tl.cdiv(VOCABULARY, STEP)):
+    for turn in range(tl.cdiv(VOCABULARY, STEP) if WITH_GRADIENT else 0):
         columns = (tl.cdiv(VOCABULARY, STEP) - 1 - turn) * STEP + tl.arange(0, STEP)
         logits = _logits(tl.load(row + columns, columns < VOCABULARY, 0, eviction_policy="evict_first"), SCALE, CAP)
         gradient = (tl.exp(logits - normalizer) - (columns == label).to(tl.float32)) * SCALE

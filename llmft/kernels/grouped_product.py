@@ -99,11 +99,8 @@ def _through(
     if spreads and not in_triton:
         rows, index = rows[index], None
     if first is not None:
-        low = _multiply(rows, index, routes.ends, first, None, first.shape[1], True, None, None, in_triton)
-    output = _multiply(rows, index, routes.ends, *stack, low, second, in_triton)
-    if spreads:
-        return output, low
-    return _sum_rows(output, routes.places) if in_triton else output[routes.places].sum(1, dtype=output.dtype), low
+        low = _multiply(rows, index, None, routes.ends, first, None, first.shape[1], True, None, None, in_triton)
+    return _multiply(rows, index, None if spreads else routes.places, routes.ends, *stack, low, second, in_triton), low
 
 
 # Operators of ours, so that the compiler leaves the strides alone, and keeps no decoded stack for backward.
@@ -111,6 +108,7 @@ def _through(
 def _multiply(
     rows: torch.Tensor,
     index: torch.Tensor | None,
+    places: torch.Tensor | None,
     ends: torch.Tensor,
     stack: torch.Tensor,
     scales: torch.Tensor | None,
@@ -120,36 +118,26 @@ def _multiply(
     thin: torch.Tensor | None,
     in_triton: bool,
 ) -> torch.Tensor:
-    """`rows[index] @ stack + low @ thin`, run by run."""
+    """`rows[index] @ stack + low @ thin`, run by run. With `places`, the sum of those rows for each token."""
     if scales is not None:
         stack = dequantize(stack, scales, rows.shape[1] if transposes else outputs).unflatten(0, (len(ends), -1))
     if in_triton:
         from llmft.kernels import grouped_triton
 
-        return grouped_triton.multiply(rows.contiguous(), index, ends, stack.contiguous(), transposes, low, thin)
+        product = grouped_triton.multiply(rows.contiguous(), index, ends, stack.contiguous(), transposes, low, thin)
+        return product if places is None else grouped_triton.sum_rows(product, places.contiguous())
     stack = _aligned(stack, dims=2)
     product = nn.functional.grouped_mm(_aligned(rows), stack.mT if transposes else stack, offs=ends)
     if low is not None and thin is not None:
         product += nn.functional.grouped_mm(_aligned(low), _aligned(thin, dims=2), offs=ends)
-    return product[:, :outputs].contiguous()
+    return product[:, :outputs].contiguous() if places is None else product[places, :outputs].sum(1, dtype=rows.dtype)
 
 
 @_multiply.register_fake
-def _product_shape(rows: torch.Tensor, index: Any, ends: Any, stack: Any, scales: Any, outputs: int, *rest: Any) -> Any:
-    return rows.new_empty((rows if index is None else index).shape[0], outputs)
-
-
-# The compiler's own kernel for this takes four times as long.
-@torch.library.custom_op("llmft::sum_rows", mutates_args=())
-def _sum_rows(rows: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-    from llmft.kernels import grouped_triton
-
-    return grouped_triton.sum_rows(rows.contiguous(), places.contiguous())
-
-
-@_sum_rows.register_fake
-def _sums_shape(rows: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-    return rows.new_empty(places.shape[0], rows.shape[1])
+def _product_shape(
+    rows: Any, index: Any, places: Any, ends: Any, stack: Any, scales: Any, outputs: int, *rest: Any
+) -> Any:
+    return rows.new_empty(next(each for each in (places, index, rows) if each is not None).shape[0], outputs)
 
 
 @torch.library.custom_op("llmft::grouped_outer_product", mutates_args=())

@@ -2,12 +2,17 @@
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+# Where there is a mask or a table of scores, it has so many rows at most.
+QUERIES_AT_ONCE = 1024
 
 
-def visible_keys(length: int, window: int | None, device: torch.device) -> torch.Tensor:
-    """For each query of one example, the keys that it attends to."""
-    causal = torch.ones(length, length, dtype=torch.bool, device=device).tril()
-    return causal if window is None else causal.triu(1 - window)
+def visible_keys(length: int, window: int | None, device: torch.device, count: int | None = None) -> torch.Tensor:
+    """For each query of one example, or for the last `count`, the keys that it attends to."""
+    before = length - (count or length)
+    causal = torch.ones(length - before, length, dtype=torch.bool, device=device).tril(before)
+    return causal if window is None else causal.triu(before + 1 - window)
 
 
 @torch.compiler.disable
@@ -27,17 +32,28 @@ def plain_attention(
 
     With `query_lengths`, only so many of each example's last tokens have queries.
     """
+    attention = nn.functional.scaled_dot_product_attention
 
     def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         count, length = query.shape[2], key.shape[2]
+        if softcap is None and sinks is None and count == length <= (window or length):
+            return attention(query, key, value, None, dropout, True, scale=scale)
+        if count <= QUERIES_AT_ONCE:
+            return with_a_mask(query, key, value)
+        outputs, end = [], length - count
+        for own in query.split(QUERIES_AT_ONCE, 2):
+            keys = slice(max(0, end + 1 - (window or length)), end := end + own.shape[2])
+            outputs.append(checkpoint(with_a_mask, own, key[:, :, keys], value[:, :, keys], use_reentrant=False))
+        return torch.cat(outputs, 2)
+
+    def with_a_mask(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        count, length = query.shape[2], key.shape[2]
+        mask = visible_keys(length, window, query.device, count)
         if softcap is None and sinks is None:
-            is_plain = count == length and (window is None or length <= window)
-            mask = None if is_plain else visible_keys(length, window, query.device)[-count:]
-            attention = nn.functional.scaled_dot_product_attention
-            return attention(query, key, value, mask, dropout, mask is None, scale=scale)
+            return attention(query, key, value, mask, dropout, scale=scale)
         scores = (query @ key.transpose(2, 3)).float() * scale
         scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
-        scores = scores.masked_fill(~visible_keys(length, window, query.device)[-count:], -torch.inf)
+        scores = scores.masked_fill(~mask, -torch.inf)
         if sinks is not None:
             scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(1, -1, count, 1)], dim=-1)
         return nn.functional.dropout(scores.softmax(-1)[..., :length].to(value.dtype), dropout) @ value

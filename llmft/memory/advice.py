@@ -10,7 +10,9 @@ from llmft.hardware.device_memory import tensor_limit
 from llmft.memory.budget import Budget, room_within
 from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import Machine, budget_choices, remedies
+from llmft.model.checks.layout import LONGEST_PROBE
 from llmft.parallel import ranks
+from llmft.parallel.dims import CONTEXT
 from llmft.runtime import ConfigError, listed
 
 _ENOUGH_TO_TUNE_KERNELS = 16384
@@ -20,7 +22,7 @@ def require_room(config: Config, footprint: Footprint, host: float) -> None:
     """Only what is certain counts: weights, gradients and optimizer state. `host` is a rank's, before loading."""
     if footprint.device.type != "cuda":
         return
-    leanest = budget_choices(config, footprint, footprint.longest).leanest
+    leanest = budget_choices(config, footprint, 0).leanest
     sides = {
         "the GPU": (footprint.resident, tensor_limit(footprint.device)),
         "the host": (footprint.on_host(leanest), host),
@@ -45,21 +47,21 @@ def expected_budget(config: Config, footprint: Footprint) -> Budget | None:
 def tokens_for_checks(config: Config, footprint: Footprint) -> int:
     """About the budget to come, which the start-up checks run before."""
     leanest = budget_choices(config, footprint, _ENOUGH_TO_TUNE_KERNELS).leanest
-    return (expected_budget(config, footprint) or Budget(min(footprint.longest, leanest.tokens))).tokens
+    budget = expected_budget(config, footprint) or Budget(min(footprint.largest, leanest.tokens))
+    return budget.tokens * footprint.plan.dims.context
 
 
-def single_example_problem(config: Config, footprint: Footprint, tokens: int) -> str:
-    return f"a single example of {tokens:,} tokens does not fit; {_ways_to_fit(config, footprint)}."
+def single_example_problem(config: Config, footprint: Footprint, tokens: int, host: float) -> str:
+    ways = _ways_to_fit(config, footprint, host * dist.get_local_world_size())
+    return f"a single example of {tokens:,} tokens does not fit; {ways}."
 
 
-def _ways_to_fit(config: Config, footprint: Footprint, host_memory: float = math.inf) -> str:
+def _ways_to_fit(config: Config, footprint: Footprint, host_memory: float) -> str:
     """First the overrides that the estimate finds to be enough, then what else lowers memory."""
     ways, plan = [], footprint.plan
     if footprint.device.type == "cuda":
         machine = Machine(tensor_limit(footprint.device) + footprint.context, host_memory, dist.get_local_world_size())
-        ways += [
-            f"add {' '.join(way.overrides)}" for way in remedies(config, footprint, machine, footprint.longest)[:2]
-        ]
+        ways += [f"add {' '.join(way.overrides)}" for way in remedies(config, footprint, machine, 0)[:2]]
     if not ways:
         possible = {
             "fsdp_config.activation_checkpointing=auto": config.fsdp_config.activation_checkpointing is False,
@@ -69,4 +71,7 @@ def _ways_to_fit(config: Config, footprint: Footprint, host_memory: float = math
         ways += [f"set {setting}" for setting, helps in possible.items() if helps]
     if config.model.quantization is None:
         ways.append("set model.quantization=nf4" if config.model.peft_config else "use LoRA (model.peft_config)")
-    return listed([*ways, "lower max_seq_len", "add GPUs"])
+    shares = (
+        f" that share each example ({CONTEXT})" if footprint.is_packed and footprint.longest > LONGEST_PROBE else ""
+    )
+    return listed([*ways, "lower max_seq_len", f"add GPUs{shares}"])

@@ -13,12 +13,15 @@ from llmft.hardware.device_memory import host_memory_a_rank, tensor_limit
 from llmft.memory.advice import single_example_problem
 from llmft.memory.budget import Budget, Choices, room_within, search
 from llmft.memory.footprint import Footprint
+from llmft.memory.forecast import packing_budget
 from llmft.memory.trials import EVALUATION, TRAINING, Trials
 from llmft.parallel import ranks
 from llmft.runtime import ConfigError, say
 from llmft.sharding.tensors import local_part
 
 _REHEARSAL_TOKENS = 16
+# A longer example would take minutes. Its memory is the estimate, scaled by how that has done at this length.
+_LONGEST_TRIAL = 32768
 
 
 @dataclass(frozen=True)
@@ -36,29 +39,34 @@ def measured_fit(
     optimizer: torch.optim.Optimizer,
     evaluates: bool,
 ) -> Fit:
-    longest = footprint.longest
+    longest, cut = footprint.longest, footprint.with_examples_of(min(footprint.longest, _LONGEST_TRIAL))
     trials.rehearse(TRAINING, min(longest, _REHEARSAL_TOKENS))
     own = tensor_limit(footprint.device), torch.cuda.memory_allocated() + _state_to_come(footprint, optimizer)
     limit, held = min(ranks.gather(own), key=lambda sizes: sizes[0] - sizes[1])
     room = room_within(limit, held)
 
     def peak(kind: str, budget: Budget) -> float:
-        size = trials.peak(kind, footprint.fullest(budget), longest)
+        estimate = Footprint.training if kind == TRAINING else Footprint.evaluation
+        tried = (
+            budget if cut.longest == longest else dataclasses.replace(budget, tokens=min(budget.tokens, cut.longest))
+        )
+        size = trials.peak(kind, cut.fullest(tried), cut.longest) * estimate(footprint, budget) / estimate(cut, tried)
         # The trial had the use of the room that the optimizer's state will take.
         return size if held + size <= limit else math.inf
 
     found = search(choices, footprint.training, functools.partial(peak, TRAINING), room)
-    if found is None and choices.leanest.tokens > longest:
+    if found is None and choices.leanest.tokens > footprint.largest:
         say(f"device_train_microbatch_tokens: {choices.leanest.tokens:,} do not fit, so there will be fewer.")
-        choices = dataclasses.replace(choices, leanest=Budget(longest, choices.leanest.recomputed))
+        choices = dataclasses.replace(choices, leanest=dataclasses.replace(choices.leanest, tokens=footprint.largest))
         found = search(choices, footprint.training, functools.partial(peak, TRAINING), room)
     if found is None:
-        raise ConfigError(f"max_seq_len: {single_example_problem(config, footprint, longest)}")
-    (training, size), evaluation = found, Budget(found[0].tokens)
+        raise ConfigError(f"max_seq_len: {single_example_problem(config, footprint, longest, host_memory_a_rank())}")
+    training, size = packing_budget(config, footprint, choices, found[0]), found[1]
+    evaluation = Budget(training.tokens)
     if evaluates:
         # At full length, since the compiler tunes its kernels to the first shapes that it sees.
-        trials.rehearse(EVALUATION, longest)
-        if training.tokens < choices.roomiest.tokens:
+        trials.rehearse(EVALUATION, cut.longest)
+        if training.tokens < choices.roomiest.tokens and not training.is_tiled:
             choices = dataclasses.replace(choices, leanest=evaluation, roomiest=Budget(choices.roomiest.tokens))
             evaluation, _ = search(choices, footprint.evaluation, functools.partial(peak, EVALUATION), room) or (
                 evaluation,
@@ -78,7 +86,7 @@ def estimated_fit(config: Config, choices: Choices, footprint: Footprint, trials
     if config.max_device_memory is not None:
         room = min(room, (parse_size(config.max_device_memory) or 0) - footprint.resident)
     budget = choices.fastest(footprint.training, min(ranks.gather(room)))
-    training = budget or choices.leanest
+    training = packing_budget(config, footprint, choices, budget) if budget else choices.last_resort
     return Fit(training, Budget(training.tokens), "" if budget else "; even that may take more memory than there is")
 
 

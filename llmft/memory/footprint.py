@@ -1,9 +1,12 @@
 """Estimates a rank's memory, in bytes, from a model's shapes and its plan."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 
+from llmft.activations.tiles import TILES
 from llmft.hardware.device_memory import outside_the_allocator
 from llmft.hardware.gpu_speeds import H100_FLOPS
 from llmft.kernels import cross_entropy
@@ -14,6 +17,10 @@ from llmft.sharding.plan import FSDPPlan
 
 # Without the compiler, norms and activation functions keep their intermediate results too.
 _UNCOMPILED = 1.6
+# In the model's widths: the gradients around attention, with its kernel's own sums in fp32.
+_ATTENTION_WORK = 9
+# One is on its way to or from the host while a block computes with the other.
+_INPUTS_UNDER_WAY = 2
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,23 @@ class Footprint:
     flops: float = H100_FLOPS
     """The slowest rank's."""
     teacher: "Footprint | None" = None
+    answers: int = 1
+    """An example has a sequence for each."""
+    has_tiles: bool = True
+    is_packed: bool = True
+
+    @property
+    def largest(self) -> int:
+        """A rank's tokens of the largest example."""
+        return math.ceil(self.answers * self.longest / self.plan.dims.context)
+
+    def with_examples_of(self, longest: int) -> Self:
+        return replace(self, longest=longest, teacher=self.teacher and self.teacher.with_examples_of(longest))
+
+    def exactly(self, budget: Budget) -> float:
+        """`training`, for a microbatch that no example exceeds."""
+        own = self.with_examples_of(min(self.longest, budget.tokens * self.plan.dims.context))
+        return replace(own, answers=1).training(budget)
 
     @property
     def weights(self) -> float:
@@ -64,33 +88,38 @@ class Footprint:
         # Two each for the output, the input's gradient and, where the weight trains, its own.
         in_block = shapes.block_products * (4 + 2 * (shapes.block.frozen_bytes == 0))
         in_head = shapes.vocabulary * shapes.width * (4 + 2 * (shapes.head.frozen_bytes == 0))
-        # Doubled, since it runs at about half the speed of the other products. A token sees half of its example.
-        mixing = 2 * 12 * sum(width * min(span, self.longest / 2) for width, span in shapes.mixers)
         # A teacher has the output alone.
         teaching = self.teacher.flops_a_token / 2 if self.teacher else 0
-        return max(shapes.block_count, 1) * in_block + mixing + in_head + teaching
+        return max(shapes.block_count, 1) * in_block + self.mixing_flops + in_head + teaching
+
+    @property
+    def mixing_flops(self) -> float:
+        """Doubled, since it runs at about half the speed of the other products. A token sees half of its example."""
+        return 2 * 12 * sum(width * min(span, self.longest / 2) for width, span in self.shapes.mixers)
 
     def fullest(self, budget: Budget) -> Budget:
         """An example that is longer than the budget is a microbatch all the same."""
-        return Budget(max(budget.tokens, self.longest), budget.recomputed)
+        return budget if budget.tokens >= self.largest else replace(budget, tokens=self.largest)
 
     def on_host(self, budget: Budget) -> float:
         budget = self.fullest(budget)
         offloaded = self.weights + self.gradients + self.optimizer - self.resident - self.in_files
-        return offloaded + (budget.recomputed * self._block_input(budget) if self.plan.activation_cpu_offload else 0)
+        return offloaded + budget.offloaded * self._block_input(budget)
 
     def training(self, budget: Budget) -> float:
         """The peak on top of `resident`: at the loss, in the last block's backward pass, or at the pass's end."""
         budget, shapes, size = self.fullest(budget), self.shapes, self._size
         whole = max(shapes.block_count, 1) - budget.recomputed
         kept = whole * (self._block_activations(budget) + (0 if self.is_compiled else self._casts(shapes.block)))
-        kept += 0 if self.plan.activation_cpu_offload else budget.recomputed * self._block_input(budget)
+        kept += (budget.recomputed - max(0, budget.offloaded - _INPUTS_UNDER_WAY)) * self._block_input(budget)
+        kept += budget.tokens * size * sum(width for width, _ in shapes.mixers[: budget.keeping_attention])
         head_gradient = size * shapes.head.trained
         at_loss = kept + self._casts(shapes.head) + head_gradient + self._loss(budget)
         # Autograd holds a tied head's gradient until the embedding's arrives, and FSDP until the end.
         held = head_gradient if self.plan.strategy else 4 * shapes.head.trained * shapes.is_tied
-        again = (0 if whole else self._block_activations(budget)) + self._casts(shapes.block)
-        at_block = kept + held + again + self._block_work(budget) + self._reduction(shapes.block)
+        again = (0 if whole else self._block_activations(budget)) + self._block_work(budget)
+        again = self._tiled_block(budget) if budget.is_tiled else again
+        at_block = kept + held + again + self._casts(shapes.block) + self._reduction(shapes.block)
         at_end = self._reduction(shapes.root) if self.plan.strategy else held + 4 * shapes.embedding.trained
         at_end += self._gathered() * self.plan.keeps_gathered_weights
         return max(self._gathered() + max(at_loss, at_block) + self._teaching(budget), at_end, self._update())
@@ -119,6 +148,14 @@ class Footprint:
         # In fp8 a product whose weight trains keeps its input, at a byte a value.
         rounded = redone + self.shapes.width if self.is_fp8 and not self.shapes.block.frozen_bytes else 0
         return budget.tokens * (self._size * values + rounded) + self._block_input(budget) + self._scores(budget)
+
+    def _tiled_block(self, budget: Budget) -> float:
+        """It is not compiled. Its peak is in attention's backward pass, or in that of a tile."""
+        shapes, tile = self.shapes, replace(budget, tokens=math.ceil(budget.tokens / TILES))
+        in_tile = _UNCOMPILED * (self._block_activations(tile) + self._block_work(tile))
+        a_width = budget.tokens * self._size * shapes.width
+        saved = budget.tokens * self._size * (shapes.saved_values - shapes.mlp_values) + 3 * a_width
+        return saved + max(_ATTENTION_WORK * a_width, 3 * a_width + in_tile) + 1.5 * self._scores(budget)
 
     def _scores(self, budget: Budget) -> float:
         count = budget.tokens * self.longest * self.shapes.attention_heads * self.keeps_attention_scores

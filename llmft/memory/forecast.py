@@ -1,5 +1,6 @@
 """Says from a model's shapes whether a config fits a machine, and which overrides would make it."""
 
+import bisect
 import dataclasses
 import itertools
 import math
@@ -18,7 +19,7 @@ from llmft.memory.footprint import Footprint
 from llmft.memory.shapes import Shapes
 from llmft.model.experts.layers import has_stacked_experts
 from llmft.model.loading.architecture import caps_attention_scores
-from llmft.parallel.dims import ParallelDims
+from llmft.parallel.dims import CONTEXT, ParallelDims
 from llmft.runtime import compat
 from llmft.sharding.plan import FSDPPlan
 
@@ -27,6 +28,12 @@ PROCESS_BYTES = 4 * GIB
 # On a CPU, a larger microbatch only falls out of the caches.
 _MOST_TOKENS_ON_A_CPU = 2048
 _8BIT_STATE_BYTES = 2.07
+# A block with experts takes about twice the launches, and their products run slower.
+_HOST_FACTOR_OF_EXPERTS = 2
+_SHARE_OF_THE_HOST = 0.85
+# Of a budget's estimated memory, once that budget is known to fit.
+SURE_SHARE = 0.97
+_LENGTHS = range(256, 2**26, 256)
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,8 @@ class Forecast:
     machine: Machine
     overrides: tuple[str, ...]
     time_a_token: float
+    packed_tokens: int
+    """Of a microbatch of short examples."""
 
     @property
     def gpu(self) -> float:
@@ -81,6 +90,7 @@ def expected_footprint(
         has_fused_loss=config.fused_loss is not False,
         keeps_attention_scores=keeps_attention_scores(model, is_tiled),
         narrows_stream=plan.compute_dtype == torch.bfloat16 and not has_experts,
+        is_packed=is_packed,
         is_fp8=config.precision == "amp_fp8",
     )
 
@@ -89,34 +99,62 @@ def keeps_attention_scores(model: PreTrainedModel, is_tiled: bool) -> bool:
     return not is_tiled and (not compat.has_sdpa(model) or caps_attention_scores(model.config))
 
 
-def budget_choices(config: Config, footprint: Footprint, share_tokens: int) -> Choices:
-    """`share_tokens` is the most that a rank gets of a step."""
-    plan, longest, blocks = footprint.plan, footprint.longest, footprint.shapes.block_count
+def budget_choices(config: Config, footprint: Footprint, share_tokens: int, host_memory: float = math.inf) -> Choices:
+    """`share_tokens` is the most that a rank gets of a step, and `host_memory` what a rank may still take."""
+    plan, longest, shapes = footprint.plan, footprint.largest, footprint.shapes
+    blocks, is_gpu = shapes.block_count, footprint.device.type == "cuda"
     if (examples := config.device_train_microbatch_size) != "auto":
         share_tokens = min(share_tokens, examples * longest)
     if (tokens := config.device_train_microbatch_tokens) != "auto":
         least = most = min(tokens, max(longest, share_tokens))
     else:
-        enough = MOST_TOKENS if footprint.device.type == "cuda" else _MOST_TOKENS_ON_A_CPU
+        enough = MOST_TOKENS if is_gpu else _MOST_TOKENS_ON_A_CPU
         least, most = longest, max(longest, min(enough, share_tokens))
     may_recompute = plan.activation_checkpointing or config.fsdp_config.activation_checkpointing == "auto"
+    launches = HOST_SECONDS_A_BLOCK * (_HOST_FACTOR_OF_EXPERTS if shapes.has_experts else 1)
+    none, one = (footprint.on_host(Budget(longest, count, count)) for count in (0, 1))
+    keeps = compat.INTERCEPTS_COMPILED_CODE and not footprint.keeps_attention_scores
     return Choices(
-        leanest=Budget(least, blocks if may_recompute else 0),
-        roomiest=Budget(most, blocks if plan.activation_checkpointing else 0),
+        leanest=Budget(least, blocks if may_recompute else 0, plan.savings.offloaded),
+        roomiest=Budget(most, plan.savings.recomputed, plan.savings.offloaded),
         block_count=blocks,
         is_offloaded=plan.offload != "none",
-        host_tokens=HOST_SECONDS_A_BLOCK * footprint.flops / (6 * max(footprint.shapes.block_products, 1)),
+        host_tokens=launches * footprint.flops / (6 * max(shapes.block_products, 1)),
+        largest=longest,
+        attention_share=keeps * footprint.mixing_flops / footprint.flops_a_token,
+        host_inputs=is_gpu * int(min(blocks, max(0, _SHARE_OF_THE_HOST * host_memory - none) / max(one - none, 1))),
+        has_tiles=footprint.has_tiles,
     )
 
 
 def forecast(
     config: Config, footprint: Footprint, machine: Machine, share_tokens: int, overrides: tuple[str, ...] = ()
 ) -> Forecast:
-    """With the fastest budget that fits, or else the leanest."""
-    choices = budget_choices(config, footprint, share_tokens)
+    """With the fastest budget that fits, or else the last resort."""
+    choices = budget_choices(
+        config, footprint, share_tokens, machine.host_memory / machine.ranks_per_node - PROCESS_BYTES
+    )
     room = room_within(machine.gpu_memory - footprint.context, footprint.resident)
-    budget = choices.fastest(footprint.training, room) or choices.leanest
-    return Forecast(footprint, budget, machine, overrides, choices.time_a_token(budget))
+    budget = choices.fastest(footprint.training, room) or choices.last_resort
+    packed = packing_budget(config, footprint, choices, budget)
+    return Forecast(footprint, budget, machine, overrides, choices.time_a_token(budget), packed.tokens)
+
+
+def packing_budget(config: Config, footprint: Footprint, choices: Choices, budget: Budget) -> Budget:
+    """`budget` is known to fit."""
+    if config.device_train_microbatch_tokens != "auto":
+        return budget
+    return choices.for_short_examples(budget, footprint.exactly, SURE_SHARE * footprint.training(budget))
+
+
+def longest_example(config: Config, footprint: Footprint, machine: Machine) -> int:
+    """That fits, whatever the model's own limit."""
+
+    def is_too_long(length: int) -> bool:
+        return not forecast(auto, footprint.with_examples_of(length), machine, 0).fits
+
+    auto = dataclasses.replace(config, device_train_microbatch_tokens="auto")
+    return _LENGTHS.step * bisect.bisect_left(_LENGTHS, True, key=is_too_long)
 
 
 def remedies(config: Config, footprint: Footprint, machine: Machine, share_tokens: int) -> list[Forecast]:
@@ -127,12 +165,17 @@ def remedies(config: Config, footprint: Footprint, machine: Machine, share_token
         for chosen in itertools.combinations(levers, count):
             overrides = tuple(override for lever in chosen for override in lever)
             settings = dict(override.split("=") for override in overrides)
-            if len(settings) < len(overrides) or any(set(known.overrides) <= set(overrides) for known in found):
+            if len(settings) < len(overrides) or any(_kinds(known.overrides) <= _kinds(overrides) for known in found):
                 continue
             if (outlook := forecast(*_overridden(config, footprint, settings), machine, share_tokens, overrides)).fits:
                 found.append(outlook)
     offloads = ["none", "cpu", "nvme"]
     return sorted(found, key=lambda outlook: (offloads.index(outlook.footprint.plan.offload), outlook.time_a_token))
+
+
+def _kinds(overrides: tuple[str, ...]) -> set[str]:
+    """The smallest context that fits stands for all."""
+    return {CONTEXT if override.startswith(CONTEXT) else override for override in overrides}
 
 
 def _levers(config: Config, footprint: Footprint) -> Iterator[tuple[str, ...]]:
@@ -141,8 +184,8 @@ def _levers(config: Config, footprint: Footprint) -> Iterator[tuple[str, ...]]:
         yield ("device_train_microbatch_tokens=auto",)
     if config.fsdp_config.activation_checkpointing is False:
         yield ("fsdp_config.activation_checkpointing=auto",)
-    elif plan.blocks and not plan.activation_cpu_offload:
-        yield ("fsdp_config.activation_cpu_offload=true",)
+    sizes = range(plan.dims.context + 1, plan.dims.world_size + 1) if footprint.is_packed else ()
+    yield from ((f"{CONTEXT}={size}",) for size in sizes if plan.dims.world_size % size == 0)
     if plan.strategy and (plan.dims.replicas > 1 or not plan.frees_gathered_blocks):
         yield ("fsdp_config.sharding_strategy=FULL_SHARD",)
     if config.optimizer.name in ("adamw", "decoupled_adamw"):
@@ -160,13 +203,12 @@ def _overridden(config: Config, footprint: Footprint, settings: Mapping[str, str
     if "fsdp_config.activation_checkpointing" in settings:
         fsdp_config = dataclasses.replace(config.fsdp_config, activation_checkpointing="auto")
         config = dataclasses.replace(config, fsdp_config=fsdp_config)
-    if "fsdp_config.activation_cpu_offload" in settings:
-        plan |= {"activation_cpu_offload": True, "activation_checkpointing": True}
     if "fsdp_config.offload" in settings:
         plan |= {"offload": settings["fsdp_config.offload"], "strategy": footprint.plan.strategy or "FULL_SHARD"}
     if "fsdp_config.sharding_strategy" in settings:
         plan |= {"strategy": "FULL_SHARD", "dims": ParallelDims(1, footprint.plan.dims.world_size)}
+    context = int(settings.get(CONTEXT, footprint.plan.dims.context))
     state_bytes = _8BIT_STATE_BYTES if "optimizer.name" in settings else footprint.state_bytes
     return config, dataclasses.replace(
-        footprint, plan=dataclasses.replace(footprint.plan, **plan), state_bytes=state_bytes
+        footprint, plan=dataclasses.replace(footprint.plan, **plan).with_context(context), state_bytes=state_bytes
     )

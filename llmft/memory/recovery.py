@@ -1,7 +1,8 @@
 """Gets all ranks out of a pass in which one has run out of memory.
 
 Microbatches of one kind have the same collectives. So the rank that failed joins the rest of them with zeros, and the
-others, which would wait for it for ever, reach the end of the pass and hear of the failure there.
+others, which would wait for it for ever, reach the end of the pass and hear of the failure there. The ranks that
+share its row hear of it before their next exchange, and do as it does.
 """
 
 import gc
@@ -14,6 +15,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from llmft.hardware.device_memory import is_out_of_memory
 from llmft.parallel import ranks
+from llmft.parallel.context import ContextGroup, PeerRanOut
 from llmft.runtime import compat
 from llmft.sharding.exchange import Exchange
 from llmft.sharding.journal import Collective, Journal
@@ -31,11 +33,11 @@ class PassFailed(Exception):
 class Recovery:
     """With several ranks, it can recover only from a kind of pass that has once run to its end."""
 
-    def __init__(self, model: nn.Module, journal: Journal):
+    def __init__(self, model: nn.Module, journal: Journal, context: ContextGroup | None = None):
         self._units = [module for module in model.modules() if isinstance(module, FSDPModule)]
         self._whole_passes: dict[Hashable, list[Collective]] = {}
         self._kind: Hashable = None
-        self._journal = journal
+        self._journal, self._context = journal, context
         # A field that torch has renamed shall fail now, and not in the middle of a recovery.
         for unit in self._units:
             compat.abandon_pass(unit)
@@ -50,12 +52,15 @@ class Recovery:
         if self._kind is None:
             return
         kind, entries = self._close()
+        if self._context is not None:
+            self._context.tell(False).wait()
         if ranks.largest(False, within_step=True):
             raise PassFailed(on_this_rank=False)
         self._whole_passes[kind] = entries
 
     def attempt(self, work: Callable[[], Result], drop_results: Callable[[], None] = lambda: None) -> Result:
         """`work` calls `begin` and `end`. `drop_results` lets go of whatever holds its outputs."""
+        told = None
         try:
             return work()
         except PassFailed:
@@ -63,12 +68,17 @@ class Recovery:
         except Exception as error:
             if not is_out_of_memory(error) or (remaining := self._remaining()) is None:
                 raise
+            if self._context is not None and not isinstance(error, PeerRanOut):
+                # Without waiting, since the others may first need this rank in a gather.
+                told = self._context.tell(True)
         # Only here, outside the handler, has the traceback let go of the activations.
         drop_results()
         self._release()
         if remaining is not None:
             for collective in remaining:
                 collective.join_with_zeros()
+            if told is not None:
+                told.wait()
             ranks.largest(True, within_step=True)
         raise PassFailed(on_this_rank=remaining is not None)
 

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from llmft.kernels.delta_rule import CHUNK
+from llmft.model.checks.last_mlp import largest_part
 from llmft.model.forward.recurrent import recurrent_layers
 from llmft.model.loading.quantized import quantization_of
 from llmft.model.lora.adapter import adapter_of
@@ -61,11 +62,14 @@ class Shapes:
     """What a compiled block keeps of each token for backward, but for its own input."""
     redone_values: float
     """The products' inputs, which a compiled block works out again and any other keeps."""
+    mlp_values: float
+    """The part of `saved_values` that is its MLP's."""
     widest_values: float
     """A token's widest activation."""
     decoded_values: int
     """Those of the largest quantized weight."""
     quantized_values: int
+    has_experts: bool
 
     @classmethod
     def of(cls, model: PreTrainedModel, block_names: Sequence[str]) -> Self:
@@ -97,6 +101,8 @@ class Shapes:
             block_products=statistics.fmean(sum(map(math.prod, _layers(block, config))) for block in blocks or [model]),
             saved_values=saved,
             redone_values=2 * width + inner,
+            mlp_values=sum(outputs * share for _, outputs, share in _layers(largest_part(largest), config)),
+            has_experts=any(share != 1 for *_, share in layers),
             widest_values=max(inner, width),
             decoded_values=max((2 * layer.codes.nbytes for layer in quantized), default=0),
             quantized_values=sum(2 * layer.codes.nbytes for layer in quantized),

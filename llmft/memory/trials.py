@@ -8,6 +8,7 @@ import torch
 from composer.utils import ensure_tuple
 from torch import nn
 
+from llmft.activations.checkpointing import save_memory
 from llmft.batches.microbatch import Layout, Microbatch
 from llmft.batches.sample import Sample
 from llmft.memory.budget import Budget
@@ -16,7 +17,6 @@ from llmft.memory.recovery import PassFailed, Recovery
 from llmft.model.checks.probe import Probe
 from llmft.objectives.language_model import LanguageModel
 from llmft.parallel import ranks
-from llmft.sharding.activation_checkpointing import recompute_first
 from llmft.sharding.apply import reshard
 from llmft.sharding.exchange import Exchange
 
@@ -40,8 +40,8 @@ class Trials:
 
     def peak(self, kind: str, budget: Budget, longest: int) -> float:
         """The most bytes that any rank needs on top of what it holds. Infinite if one runs out."""
-        batch = self._microbatch(budget.tokens, longest)
-        recompute_first(self._blocks, budget.recomputed)
+        batch = self._microbatch(budget.tokens * self._plan.dims.context, longest)
+        save_memory(self._blocks, budget)
         exchange = Exchange(keeps_weights=self._plan.keeps_gathered_weights)
         held = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()

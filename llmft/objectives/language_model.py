@@ -37,6 +37,11 @@ class LanguageModel(Network):
         self.objective: Objective = self._supervised
         self.teacher: LanguageModel | None = None
 
+    @property
+    def context_size(self) -> int:
+        """So many ranks get the same microbatch, and the same loss."""
+        return 1 if self.paths.context is None else self.paths.context.size
+
     @classmethod
     def overrides(cls, *names: str) -> bool:
         return any(getattr(cls, name) is not getattr(LanguageModel, name) for name in names)
@@ -71,6 +76,7 @@ class LanguageModel(Network):
 
     def groups(self, share: Sequence[Sample], max_tokens: int, max_examples: int | None) -> list[list[Sample]]:
         """Every rank must call this. All get equally many microbatches, since each one gathers the weights."""
+        max_tokens *= self.context_size
         layout, size = self.paths.layout, size_when_sharing if self.paths.shares_prefixes else len
         share = list(map(self.objective.to_compute, share))
         if self.objective.adds_up_over_tokens:
@@ -82,7 +88,10 @@ class LanguageModel(Network):
         """With no samples it is a filler: a rank that has none left must still join each gather and reduction."""
         filler = Sample.of_answers([[_FILLER]] * max(1, len(self.objective.answers)))
         batch = self.kind.collate(
-            samples or [filler], self.paths.layout, self.paths.row_multiple, self.paths.shares_prefixes
+            samples or [filler],
+            self.paths.layout,
+            self.paths.row_multiple * self.context_size,
+            self.paths.shares_prefixes,
         )
         batch["weight"] = sum(map(self.objective.weight, samples))
         inputs: Any = {OWN_INPUT + name: each for name, each in self.objective.inputs(samples or [filler]).items()}
@@ -110,7 +119,7 @@ class LanguageModel(Network):
         return self(batch) if outputs is None else outputs
 
     def get_metrics(self, is_train: bool) -> dict[str, Metric]:
-        return {} if is_train else {"Loss": Loss(self.objective.derived)}
+        return {} if is_train else {"Loss": Loss(self.objective.derived, self.context_size)}
 
     def update_metric(self, batch: Microbatch, outputs: dict[str, Any], metric: Metric) -> dict:
         metric.update(outputs)

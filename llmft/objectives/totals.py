@@ -33,14 +33,15 @@ class Loss(Metric):
     full_state_update = False
     totals: torch.Tensor
 
-    def __init__(self, derived: Derived):
+    def __init__(self, derived: Derived, copies: int = 1):
+        """So many ranks have each microbatch."""
         super().__init__()
-        self._derived = derived
+        self._derived, self._copies = derived, copies
         self.add_state("totals", torch.zeros(()), dist_reduce_fx="sum")
 
     def update(self, outputs: Mapping[str, Any]) -> None:
         self.totals, self._names = self.totals + totals_of(outputs), list(outputs["sums"])
 
     def compute(self) -> torch.Tensor:
-        self.means = means_of(self.totals, self._names, self._derived)
+        self.means = means_of(self.totals / self._copies, self._names, self._derived)
         return torch.tensor(self.means["loss"], dtype=torch.float64)

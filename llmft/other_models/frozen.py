@@ -38,7 +38,7 @@ class FrozenModel:
     """That which the config's `key` names. Making one reads no weights."""
 
     def __init__(self, config: Config, key: str, name: str, kind: Kind, quantization: str | None = None):
-        self._key, self._kind, self._quantization = key, kind, quantization
+        self._key, self._kind, self._quantization, self._context = key, kind, quantization, config.parallelism.context
         self.settings = ModelConfig(
             pretrained_model_name_or_path=os.path.expanduser(name),
             revision=config.commits.get(name),
@@ -79,7 +79,7 @@ class FrozenModel:
             model = empty_model(self._architecture, self._kind, self.settings.trust_remote_code)
         self._freeze(model, dtype, torch.device("meta"))
         plan = build_fsdp_plan(model, self._config.fsdp_config, compute_dtype=dtype, **placement)
-        return expected_footprint(self._config, model, plan, device, 0, longest)
+        return expected_footprint(self._config, model, plan.with_context(self._context), device, 0, longest)
 
     def load(self, hardware: Hardware, journal: Journal | None = None) -> LanguageModel:
         """Every rank must call this."""
@@ -88,7 +88,8 @@ class FrozenModel:
             with ranks.together():
                 self._freeze(inner, hardware.compute_dtype, hardware.device)
             model, self._hardware = OWN_CLASSES[self._kind](inner).eval(), hardware
-            self.plan: FSDPPlan = build_fsdp_plan(inner, self._config.fsdp_config, **placement(hardware))
+            plan = build_fsdp_plan(inner, self._config.fsdp_config, **placement(hardware))
+            self.plan: FSDPPlan = plan.with_context(self._context)
             apply_fsdp_plan(model, self.plan, hardware.device, journal)
         return model
 
@@ -97,6 +98,7 @@ class FrozenModel:
         hardware, blocks = self._hardware, self.plan.blocks_of(model.model)
         probe = Probe(model, hardware.device, FastPaths(hardware.compute_dtype, row_multiple=hardware.row_multiple))
         settings: Any = {"usual_lengths": [longest], "max_tokens": longest, "compile": False} | others
+        settings["context"] = self.plan.dims.context_group()
         with self._under_its_own_key():
             model.use(paths := choose_fast_paths(probe, blocks, longest=longest, packing=packing, **settings), blocks)
         return paths

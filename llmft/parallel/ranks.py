@@ -74,9 +74,9 @@ def new_host_group() -> Any:
     return dist.new_group(backend="gloo", timeout=_PATIENCE) if world_size() > 1 else None
 
 
-def new_step_group(members: list[list[int]]) -> Any:
-    """This rank's, of a group for each list, with the backends and the timeout of the job's own."""
-    return dist.new_subgroups_by_enumeration(members, compat.job_timeout())[0]
+def new_step_group(members: list[list[int]], backend: str | None = None) -> Any:
+    """This rank's, of a group for each list, with the timeout of the job's own, and by default its backends."""
+    return dist.new_subgroups_by_enumeration(members, compat.job_timeout(), backend)[0]
 
 
 @functools.cache

@@ -56,6 +56,7 @@ _NEUTRAL = (
     "loggers",
     "max_device_memory",
     "packing",
+    "parallelism",
     "resume_on_changed_data",
     "run_name",
     "samples",

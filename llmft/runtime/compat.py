@@ -19,6 +19,7 @@ import torch.fx.experimental._config
 import torch.utils._pytree
 import transformers
 from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.utils import chat_template_utils
 
 from llmft.runtime.errors import ConfigError
@@ -58,10 +59,40 @@ MAPS_WEIGHTS = transformers.__version__ >= "5"
 # transformers 5 has its recurrent layers call functions of fixed names, with their own keyword arguments.
 HAS_RECURRENT_FUNCTIONS = transformers.__version__ >= "5"
 
+# Earlier ones would leave a block uncompiled within `Intercepting`.
+INTERCEPTS_COMPILED_CODE = torch.__version__ >= "2.11"
+
 RUNS_TORCHAO = torch.__version__ >= "2.11"
 
 # On torch 2.7, backward may end while a copy that FSDP's reduce hook has started is still under way.
 BACKWARD_AWAITS_REDUCE_HOOKS = torch.__version__ >= "2.11"
+
+
+class Intercepting(TorchDispatchMode):
+    """Hands `handle` each operator's name, what runs it, and its keywords. In compiled code, only those left whole."""
+
+    def __init__(self, handle: Callable[[str, Callable[[], Any], dict[str, Any]], Any]):
+        super().__init__()
+        self._handle = handle
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handle(function.name(), lambda: function(*args, **kwargs or {}), kwargs or {})
+
+
+def cudnn_attention(states: list[torch.Tensor], scale: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """Causal, of `[1, heads, tokens, head size]`. With the output comes each query's log of its sum of weights."""
+    return torch.ops.aten._scaled_dot_product_cudnn_attention(*states, None, True, 0.0, True, scale=scale)[:2]
+
+
+def cudnn_attention_gradients(saved: list[torch.Tensor], scale: float) -> tuple[torch.Tensor, ...]:
+    """From the output's gradient, and that function's inputs and results."""
+    length, no_seed = saved[0].shape[2], saved[0].new_zeros((), dtype=torch.long)
+    unused = no_seed, no_seed, None, None, None, length, length, 0.0
+    return torch.ops.aten._scaled_dot_product_cudnn_attention_backward(*saved, *unused, True, scale=scale)
 
 
 def varlen_flash_attention(
@@ -130,7 +161,7 @@ def compiler_settings(usual_tokens: int) -> Iterator[None]:
     with (
         # Or a norm's epsilon becomes a CPU tensor, with C++ kernels of its own.
         torch._dynamo.config.patch(specialize_float=True),
-        # A model may have six kinds of block, each with a graph for training and one for evaluation, and more.
+        # A model may have four kinds of block, each with a graph for training and one for evaluation, and more.
         torch._dynamo.config.patch(recompile_limit=32),
         # Or sizes that happen to be equal at first are compiled as one, and again when they differ.
         torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
@@ -184,6 +215,10 @@ def note_commit(config: Any, revision: str | None) -> None:
 def set_job_timeout(timeout: datetime.timedelta) -> None:
     """A script may have started the process group with another."""
     dist.distributed_c10d._set_pg_timeout(timeout)
+
+
+def process_group_named(name: Any) -> Any:
+    return dist.distributed_c10d._resolve_process_group(name)
 
 
 def job_timeout() -> datetime.timedelta:

@@ -10,11 +10,11 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
+from llmft.activations.checkpointing import allow_recomputing, save_memory
 from llmft.hardware.host_memory import give_freed_memory_back
 from llmft.hardware.host_tensors import pinned_zeros, zeros_in_files
 from llmft.parallel import ranks
 from llmft.runtime import ConfigError, compat
-from llmft.sharding.activation_checkpointing import allow_recomputing, recompute_first
 from llmft.sharding.experts import give_idle_experts_gradients
 from llmft.sharding.journal import Journal
 from llmft.sharding.offload import Offload, ReduceHook
@@ -38,8 +38,8 @@ def apply_fsdp_plan(
     blocks = plan.blocks_of(model.model)
     for block in blocks:
         give_idle_experts_gradients(block)
-        allow_recomputing(block, plan.activation_cpu_offload)
-    recompute_first(blocks, len(blocks) if plan.activation_checkpointing else 0)
+    allow_recomputing(blocks)
+    save_memory(blocks, plan.savings)
     _receive(model.buffers(), device)
     # Only rank 0 has read the source's. With other stop tokens it would end an answer alone.
     if (generation := ranks.from_rank_zero(getattr(model.model, "generation_config", None))) is not None:

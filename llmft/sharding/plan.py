@@ -3,14 +3,15 @@
 import json
 import warnings
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from llmft.activations.checkpointing import Savings
 from llmft.config.schema import FSDPConfig, ShardingStrategy
 from llmft.parallel.dims import ParallelDims
 from llmft.runtime import ConfigError, listed
@@ -53,6 +54,14 @@ class FSDPPlan:
         """A step. Not with offload, since the sum so far would wait on the device."""
         return self.dims.replicas > 1 and self.offload == "none"
 
+    @property
+    def savings(self) -> Savings:
+        """Those that the config asks for."""
+        return Savings(len(self.blocks) * self.activation_checkpointing, len(self.blocks) * self.activation_cpu_offload)
+
+    def with_context(self, context: int) -> Self:
+        return replace(self, dims=replace(self.dims, context=context))
+
     def blocks_of(self, model: nn.Module) -> list[nn.Module]:
         return [model.get_submodule(name) for name in self.blocks]
 
@@ -60,6 +69,7 @@ class FSDPPlan:
         sharded = f"{self.strategy}, {self.dims.shards} shard(s) x {self.dims.replicas} replica(s)"
         layout = sharded if self.strategy else "unsharded"
         extras = {
+            f"{self.dims.context} ranks share each sequence": self.dims.context > 1,
             "activation checkpointing": self.activation_checkpointing,
             "blocks' inputs on the host": self.activation_cpu_offload,
             f"offloaded to {self.offload_path or 'the host'}": self.offload != "none",

@@ -1,10 +1,12 @@
 """What a job expects of memory: before the start-up checks, and with their verdicts."""
 
 import dataclasses
+import math
 from collections.abc import Collection
 
 import torch
 
+from llmft.batches.microbatch import Layout
 from llmft.config import Config
 from llmft.data.steps.dealing import BaseSteps
 from llmft.hardware.gpu_speeds import usual_flops
@@ -30,7 +32,8 @@ def first_footprint(
     """Every rank must call this. `optimizer` is one like the job's, if that is known yet."""
     state, longest = state_bytes(optimizer) if optimizer else 0, max(each.longest for each in steps)
     footprint = expected_footprint(config, model.model, plan, device, state, longest)
-    return dataclasses.replace(footprint, flops=min(ranks.gather(usual_flops(device))), teacher=teacher)
+    flops, answers = min(ranks.gather(usual_flops(device))), max(1, len(model.objective.answers))
+    return dataclasses.replace(footprint, flops=flops, teacher=teacher, answers=answers)
 
 
 def build_microbatching(
@@ -48,6 +51,9 @@ def build_microbatching(
         has_fused_loss=model.paths.fused_loss,
         keeps_attention_scores=keeps_attention_scores(model.model, model.paths.tiled_attention),
         narrows_stream=model.paths.narrows_stream,
+        has_tiles=any(own.tiled_parts for own in model.paths.shortcuts.values()),
+        is_packed=model.paths.layout is Layout.PACKED,
     )
-    share_tokens = max(each.large_share(footprint.plan.dims.data_ranks) for each in steps)
+    dims = footprint.plan.dims
+    share_tokens = math.ceil(max(each.large_share(dims.data_ranks) for each in steps) / dims.context)
     return AutoMicrobatching(config, model, footprint, journal, share_tokens)

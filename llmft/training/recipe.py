@@ -35,6 +35,7 @@ from llmft.optim.schedules import build_schedule, require_warmup_to_end
 from llmft.optim.streamed import step_on_device
 from llmft.other_models.frozen import placement
 from llmft.parallel import ranks
+from llmft.parallel.dims import ParallelDims
 from llmft.run.carried_over import earlier_identity, pin_commits, pin_template_date
 from llmft.run.first_adapter import find_first_adapter, take_adapter_as_model
 from llmft.run.folder import RunFolder
@@ -241,6 +242,7 @@ class Recipe:
         return choose_fast_paths(
             Probe(model, hardware.device, plain),
             plan.blocks_of(model.model),
+            context=plan.dims.context_group(),
             longest=self._footprint.longest,
             usual_lengths=usual_lengths,
             max_tokens=max_tokens,
@@ -292,7 +294,7 @@ class Recipe:
             model.train_for(self.blueprint.objective)
         freeze(model.model, self.config.optimizer, self.hardware.compute_dtype, first_weights)
         self._outputs = Outputs(self.config, self.folder, start, self.architecture, model, self.steps, samples)
-        plan = self.build_fsdp_plan(model)
+        plan = self.build_fsdp_plan(model).with_context(self.config.parallelism.context)
         setup = {
             "model": f"{model.describe()}, {plan.describe()}",
             "hardware": self.hardware.describe(ranks.world_size()),
@@ -370,6 +372,7 @@ class Recipe:
 
     def _check_components(self) -> None:
         extensions.check_extensions(self.config)
+        ParallelDims(shards=ranks.world_size(), context=self.config.parallelism.context)
         # A subclass's own optimizer or schedule may take other arguments from the config.
         if type(self).build_optimizer is Recipe.build_optimizer:
             check_optimizer(self.config.optimizer)

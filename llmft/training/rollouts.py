@@ -30,6 +30,8 @@ class Rollouts:
     def of(self, trains: bool, per_epoch: int, share: list[Sample], step: int) -> list[Sample]:
         """Every rank must call this. All evaluations have the same randomness."""
         objective, seed = self.objective, seed_of(self.seed, trains, step if trains else step % per_epoch)
+        # The ranks of a context have the same share.
+        share = share[ranks.rank() % self.dims.context :: self.dims.context]
         asked = [objective.requests(sample, seed, self.room) for sample in share]
         answers = iter(self.generator.answer([*itertools.chain(*asked)], objective.temperature, is_plain=True))
         with ranks.together():
@@ -62,6 +64,8 @@ class GrownSteps:
 
     def large_share(self, data_ranks: int) -> int:
         return math.ceil(self._steps.batch_size / data_ranks) * self._objective.samples * self.longest
+
+    largest_share = large_share
 
     def count(self, duration: Duration) -> int:
         if duration.unit == "tok":

@@ -97,8 +97,8 @@ class Trainer(composer.Trainer):
         losses: dict[str, torch.Tensor] = {}
         for number, microbatch in enumerate(microbatches, 1):
             state.batch = state.device.batch_to_device(microbatch)
-            # FSDP's average over the ranks cancels the world size.
-            weighted = self._train_microbatch(False, weight / self._dims.world_size, number == len(microbatches))
+            # FSDP's average over the ranks cancels their number.
+            weighted = self._train_microbatch(False, weight / self._dims.data_ranks, number == len(microbatches))
             losses |= {name: loss.float() + losses.get(name, 0) for name, loss in weighted.items()}
         state.batch, own_loss = share, Readback(losses["total"])
         self.engine.run_event(Event.AFTER_TRAIN_BATCH)
@@ -111,7 +111,7 @@ class Trainer(composer.Trainer):
     def _accumulate_time_across_ranks(
         self, num_samples: float, num_tokens: int, batch_time: datetime.timedelta
     ) -> tuple[int, int, datetime.timedelta]:
-        own_seconds = batch_time.total_seconds() if ranks.rank() == 0 else 0
+        own_seconds = batch_time.total_seconds() if self._dims.data_rank == 0 else 0
         samples, tokens, seconds = self._dims.over_the_step([num_samples, num_tokens, own_seconds])
         return int(samples), int(tokens), datetime.timedelta(seconds=seconds)
 

@@ -19,7 +19,7 @@ def repays_compiling(config: Config, footprint: Footprint, steps: int, share_tok
     # Without the compiler, its casts take more time than its products save.
     if config.precision == "amp_fp8":
         return True
-    on_device = share_tokens * footprint.flops_a_token / footprint.flops
+    on_device = share_tokens * footprint.flops_a_token / footprint.flops / footprint.plan.dims.context
     seconds = steps * max(on_device, footprint.shapes.block_count * HOST_SECONDS_A_BLOCK)
     uncompiled = expected_budget(config, dataclasses.replace(footprint, is_compiled=False))
     is_tight = uncompiled is None or (uncompiled.recomputed > 0 and not footprint.plan.activation_checkpointing)

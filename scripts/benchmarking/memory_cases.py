@@ -61,6 +61,9 @@ CASES = {
     "gpt-oss-20b-qlora": Case("gpt-oss-20b", 2, ("max_device_memory=16GiB", *_EXPERT_QLORA)),
     "qwen3-30b-a3b-qlora": Case("qwen3-30b-a3b", 2, ("max_device_memory=24GiB", *_EXPERT_QLORA)),
     "8b-lora": Case("8b", 8, (_LORA, _tokens(4096))),
+    "8b-lora-256k": Case("8b", 1, (_LORA,), 2**18),
+    "1b-512k": Case("1b", 1, (), 2**19),
+    "8b-qlora-64k": Case("8b", 1, ("max_device_memory=24GiB", _LORA, "model.quantization=nf4"), 2**16),
     # To try the script on a CPU.
     "tiny": Case("tiny", 4, (_LORA, "model.quantization=nf4"), length=64, fixed_budgets=(Budget(64, 1),)),
 }

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from llmft.kernels.attention import TILE, tiled_attention, tiles_of
+from llmft.kernels.attention import LONG, TILE, tiled_attention, tiles_of
 from tests.support.interpreter import interpreted
 from tests.support.ranks import run_ranks
 from tests.support.reference import relative_distance
@@ -36,7 +36,7 @@ def _alone(query, key, value, window, cap, sinks):
     return torch.einsum("hqk,khd->qhd", weights / total, value)
 
 
-def _errors(device, dtype, lengths, key_heads, size, window=None, cap=None, has_sinks=False, queries=None):
+def _errors(device, dtype, lengths, key_heads, size, window=None, cap=None, has_sinks=False, queries=None, long=LONG):
     torch.manual_seed(0)
     sizes = [(queries or lengths, 2)] * 2 + [(lengths, key_heads)] * 2
     direction, *states = (torch.randn(sum(own), heads, size).to(dtype) for own, heads in sizes)
@@ -44,7 +44,7 @@ def _errors(device, dtype, lengths, key_heads, size, window=None, cap=None, has_
     ours, exact = ([part.to(device, kind).requires_grad_() for part in states] for kind in (dtype, torch.float64))
     examples = zip(exact[0].split(queries or lengths), *(part.split(lengths) for part in exact[1:3]), strict=True)
     outputs = (
-        tiled_attention(*ours[:3], tiles_of(lengths, device, queries), SCALE, window, cap, *ours[3:]),
+        tiled_attention(*ours[:3], tiles_of(lengths, device, queries, long), SCALE, window, cap, *ours[3:]),
         torch.cat([_alone(*example, window, cap, exact[3] if has_sinks else None) for example in examples]),
     )
     actual, expected = (
@@ -75,3 +75,20 @@ def test_the_kernels_are_right_to_rounding_on_a_gpu(dtype, rounding, kind):
     [errors] = run_ranks(1, _all_errors, "cuda", dtype, kind, gpu=True)
 
     assert all(error < rounding for error in errors), errors
+
+
+def _errors_of_long_examples():
+    cases = [(LENGTHS, 1, 64, None), (LENGTHS, 2, 128, None), ([3 * TILE], 1, 128, None), (LENGTHS, 1, 64, 50)]
+    queries = [[TILE + 9, 1, 30, TILE, TILE + 1], None, None, None]
+    return [
+        error
+        for case, own in zip(cases, queries, strict=True)
+        for error in _errors(torch.device("cuda"), torch.bfloat16, *case, queries=own, long=TILE)
+    ]
+
+
+@pytest.mark.gpu
+def test_long_examples_may_go_to_another_kernel():
+    [errors] = run_ranks(1, _errors_of_long_examples, gpu=True)
+
+    assert all(error < 1e-2 for error in errors), errors

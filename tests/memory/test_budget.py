@@ -1,6 +1,7 @@
 """The choice of a budget, on made-up devices, and `llmft plan`."""
 
 import dataclasses
+import itertools
 import json
 import math
 import random
@@ -16,7 +17,7 @@ from llmft.memory import fit
 from llmft.memory.budget import Budget, Choices, search
 from llmft.memory.trials import TRAINING
 from scripts.benchmarking.work import WORKS
-from tests.support.jobs import RecordingRecipe, assert_equals_plain_loop, job_config, train
+from tests.support.jobs import RecordingRecipe, assert_equals_plain_loop, batches_of, job_config, token_rows, train
 from tests.support.models import needs_current
 from tests.support.ranks import run_ranks
 
@@ -84,6 +85,43 @@ def test_blocks_are_recomputed_sooner_where_small_microbatches_would_wait_for_th
 def test_the_leanest_budget_needs_no_margin_and_its_failure_is_the_end():
     assert search(CHOICES, ESTIMATE, ESTIMATE, GIB) == (CHOICES.leanest, ESTIMATE(CHOICES.leanest))
     assert search(CHOICES, ESTIMATE, lambda budget: math.inf, 80 * GIB) is None
+
+
+LONG = Choices(Budget(2**18, 16), Budget(2**18), 16, largest=2**18, attention_share=0.8, host_inputs=10, has_tiles=True)
+
+
+def long_size(budget):
+    widths = 11 * (16 - budget.recomputed) + budget.recomputed - budget.offloaded + budget.keeping_attention
+    return budget.tokens * (widths + (10 if budget.is_tiled else 30))
+
+
+@pytest.mark.parametrize(
+    ("widths", "savings"),
+    [(206, ()), (190, (2, 0, False, 2)), (58, (16, 4, False, 16)), (40, (16, 10, True, 16)), (20, (16, 10, True, 4))],
+)
+def test_a_long_example_gets_the_cheapest_savings_that_make_it_fit(widths, savings):
+    assert LONG.fastest(long_size, 2**18 * widths) == Budget(2**18, *savings)
+
+
+def test_short_examples_in_a_run_with_long_ones_pay_for_none_of_that():
+    budget = LONG.for_short_examples(LONG.last_resort, long_size, room := long_size(LONG.last_resort))
+
+    assert LONG.lighter(budget, long_size, room) == Budget(budget.tokens)
+    assert LONG.lighter(dataclasses.replace(budget, tokens=2**18), long_size, room) == LONG.last_resort
+
+
+def test_failures_of_a_single_example_lead_to_the_last_resort_and_end_there():
+    tried = list(
+        itertools.takewhile(
+            bool,
+            itertools.accumulate(
+                range(30), lambda own, _: own and LONG.after_failure(own, None), initial=LONG.roomiest
+            ),
+        )
+    )
+
+    assert tried[-1] == LONG.last_resort == Budget(2**18, 16, 10, True, 0)
+    assert len(tried) < 12
 
 
 class OnASmallHost(RecordingRecipe):
@@ -188,6 +226,44 @@ def test_plan_counts_no_tower_under_an_adapter_and_attention_only_within_its_win
     frozen = _count(WORKS["gemma4-e4b-lora"].architecture())
     assert narrow["gpu"]["weights"] == 2 * frozen + 4 * narrow["trained_parameters"]
     assert narrow["modelled_step_seconds"]["compute"] < 0.8 * wide["modelled_step_seconds"]["compute"]
+
+
+@needs_current
+@pytest.mark.sweep(ci="1")
+@pytest.mark.parametrize("gpus", [1, 8])
+def test_plan_gives_the_longest_example_and_proposes_to_share_a_longer_one(gpus, tmp_path):
+    def plan_of(length, *more):
+        machine = "--gpus", gpus, "--gpu-memory", "80GiB", "--host-memory", "128GiB"
+        return _plan_of(tmp_path, "lora.yaml", architecture, *machine, f"max_seq_len={length}", *more)
+
+    architecture = WORKS["8b-lora"].architecture()
+    architecture.max_position_embeddings = 2**22
+    longest = plan_of(2048)["longest_that_fits"]
+    fitting, too_long = plan_of(longest), plan_of(longest + 256)
+
+    assert fitting["fits"]
+    assert "inputs on the host, MLPs in tiles" in fitting["savings"]
+    assert not too_long["fits"]
+    sharing = ["parallelism.context=2"]
+    assert (
+        too_long["gpus_to_share_it"] == 2
+        if gpus == 1
+        else sharing in [way["overrides"] for way in too_long["ways_to_fit"]]
+    )
+    assert plan_of(longest + 256, *sharing, "--gpus", max(2, gpus))["fits"]
+
+
+@pytest.mark.sweep
+def test_plan_goes_by_the_datas_own_steps(saved_model, tmp_path):
+    (tmp_path / "train.yaml").write_text(json.dumps(job_config(tmp_path, saved_model("llama"))))
+    read, assumed = (
+        json.loads(run_ranks(1, _plan, tmp_path / "train.yaml", "--gpu-memory", "8GiB", "--json", *more)[0][1])
+        for more in ([], ["--no-data"])
+    )
+    steps = [[len(row["labels"]) for row in rows] for rows in batches_of(token_rows())]
+
+    assert (read["longest_in_the_data"], read["microbatch_tokens"]) == (max(map(max, steps)), max(map(sum, steps)))
+    assert (assumed["longest_in_the_data"], assumed["microbatch_tokens"]) == (None, 7 * 256)
 
 
 def test_plan_counts_sixteen_bytes_a_parameter_over_the_gpus(plan):

@@ -94,6 +94,14 @@ def test_real_out_of_memory_errors_on_one_rank_leave_the_gradients_as_they_were(
     assert all(rank["held"][-1] <= rank["held"][0] + 2**20 for rank in job.probe)
 
 
+def test_real_errors_on_one_rank_of_a_context_leave_them_too(wide_job, tmp_path):
+    job = train(wide_job, *EXACT, "parallelism.context=2", ranks=2, recipe=Squeezed, gpu=True)
+    undisturbed = train(wide_job, *EXACT, f"save_folder={tmp_path / 'undisturbed'}", gpu=True)
+
+    assert [rank["errors"] >= 2 for rank in job.probe] == [False, True]
+    assert max(map(relative_distance, job.gradients, undisturbed.gradients)) < 1e-5
+
+
 class ReportsPeak(RecordingRecipe):
     def run(self):
         super().run()
@@ -112,6 +120,22 @@ def test_auto_stays_within_the_limit_and_recomputes_only_under_a_tight_one(wide_
     assert tight.probe[1] <= GIB // 4
     assert "Out of memory" not in tight.output
     assert max(map(relative_distance, tight.gradients, roomy.gradients)) < 1e-5
+
+
+def test_a_long_example_gets_the_savings_that_it_needs_and_short_ones_get_fewer(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 2048, "num_hidden_layers": 8, "head_dim": 64}
+    tiny_model("llama", max_position_embeddings=2**17, **sizes).save_pretrained(tmp_path / "model")
+    ids = torch.randint(3, 131, (100_000,), generator=torch.Generator().manual_seed(0)).tolist()
+    config = job_config(tmp_path, tmp_path / "model", [{"input_ids": ids, "labels": ids}, *token_rows(13)])
+    config |= {"max_seq_len": 2**17, "compile": False}
+
+    roomy = train(config, recipe=ReportsPeak, gpu=True)
+    tight = train(config, "max_device_memory=2GiB", f"save_folder={tmp_path / 'tight'}", recipe=ReportsPeak, gpu=True)
+
+    assert tight.probe[0].is_tiled
+    assert tight.probe[0].offloaded
+    assert tight.probe[0].tokens < len(ids)
+    assert relative_distance(tight.gradients[0], roomy.gradients[0]) < 2e-2
 
 
 def test_a_model_that_cannot_fit_is_refused_with_overrides_that_make_it(tmp_path):

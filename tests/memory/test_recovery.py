@@ -7,9 +7,9 @@ import composer
 import pytest
 import torch
 
+from llmft.activations.checkpointing import is_recomputed
 from llmft.memory.budget import Budget, Choices
 from llmft.runtime import RunError
-from llmft.sharding.activation_checkpointing import is_recomputed
 from tests.support import faults
 from tests.support.jobs import (
     BATCH_SIZE,

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from llmft import CausalLM
+from llmft.activations.checkpointing import Savings, allow_recomputing, save_memory
 from llmft.batches.sample import IGNORED, Sample, TokenSequence
 from llmft.kernels import cross_entropy
 from llmft.model.checks.last_mlp import check_last_mlp
 from llmft.model.checks.probe import CheckFailed, Probe
 from llmft.runtime import compat
-from llmft.sharding.activation_checkpointing import allow_recomputing, recompute_first
 from tests.model.test_fast_paths import BOTH_PRECISIONS, choose
 from tests.support.models import tiny_model
 from tests.support.reference import relative_distance
@@ -39,8 +39,8 @@ def gradients(model):
 def test_gradients_are_those_of_the_whole_model(family, recomputes):
     plain, examples = tiny_model(family), examples_with_long_prompts(6)
     model, _ = choose(copy.deepcopy(plain))
-    allow_recomputing(model.paths.last_mlp.block, offloads_input=False)
-    recompute_first([model.paths.last_mlp.block], int(recomputes == "llmft"))
+    allow_recomputing([model.paths.last_mlp.block])
+    save_memory([model.paths.last_mlp.block], Savings(int(recomputes == "llmft")))
     if recomputes == "transformers":
         model.model.gradient_checkpointing_enable({"use_reentrant": False})
     batch, rows_seen = collated(model, examples), set()

@@ -1,6 +1,7 @@
 """From a folder into shards, and out again."""
 
 import json
+import shlex
 import shutil
 
 import pytest
@@ -14,9 +15,9 @@ from llmft.config import ModelConfig
 from llmft.model.loading.architecture import load_architecture, resolve_max_seq_len
 from llmft.training.blueprint import model_class
 from tests.support.jobs import assert_equals_plain_loop, job_config, train, whole
-from tests.support.models import tiny_config, tiny_model
+from tests.support.models import needs_current, tiny_config, tiny_model
 from tests.support.ranks import run_ranks
-from tests.support.reference import load_plain, relative_distance
+from tests.support.reference import load_plain, plain_loss, relative_distance
 
 
 def _loaded(config, overrides):
@@ -204,6 +205,24 @@ def test_max_seq_len_keeps_within_the_models_limit():
     assert [resolve_max_seq_len(tiny_config(family), None) for family in ("gpt2", "mpt", "bloom")] == [256, 256, 2048]
     with pytest.raises(ConfigError, match="max_seq_len: 257 is beyond the model's limit of 256"):
         resolve_max_seq_len(tiny_config("opt"), 257)
+
+
+@needs_current
+@pytest.mark.sweep(ci="llama")
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt_oss"])
+def test_the_overrides_that_the_error_names_stretch_the_positions_and_stay_in_the_export(family, saved_model, tmp_path):
+    ids = [3 + at % 100 for at in range(300)]
+    config = job_config(tmp_path, saved_model(family), rows := [{"input_ids": ids, "labels": ids}]) | {
+        "max_seq_len": 512
+    }
+    with pytest.raises(ConfigError, match="stretch its rotary positions with") as refusal:
+        train(config)
+    job = train(config, *shlex.split(str(refusal.value).partition(" with ")[2].removesuffix(".")), "optimizer.lr=0")
+    exported, source = load_plain(job.folder / "hf"), load_plain(saved_model(family))
+
+    assert exported.config.max_position_embeddings == 512
+    assert job.steps[0]["loss"] == pytest.approx(plain_loss(exported, rows)[0].item(), abs=1e-5)
+    assert job.steps[0]["loss"] != pytest.approx(plain_loss(source, rows)[0].item(), abs=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from tests.support.models import CORE_FAMILIES, needs_current, tiny_model
 from tests.support.ranks import run_ranks
 from tests.support.reference import load_plain, plain_loss, plain_steps, relative_distance, unshifted_loss
 from tests.support.resuming import assert_bit_equal, assert_same_records, train_until
+from tests.support.saving import saving
 from tests.support.shards import with_data, write_mds
 from tests.training.test_equalities import PADDED_FAMILIES
 
@@ -98,6 +99,27 @@ def test_our_own_attention_kernels_track_the_plain_loop(head_size, ranks, tmp_pa
     assert_close_to_plain_loop(job, tmp_path / "model")
     assert job.fast_paths.description == "packed, with flash attention; fused loss; compiled"
     assert job.probe == (torch.cuda.get_device_capability()[0] == 9)
+
+
+@needs_current
+@pytest.mark.parametrize(
+    ("family", "sizes", "is_tiled"),
+    [
+        ("llama", {"intermediate_size": 4096}, False),
+        ("llama", {}, True),
+        ("mixtral", {"num_experts_per_tok": 8}, False),
+    ],
+)
+def test_an_adapters_blocks_may_keep_less_and_redo_less(family, sizes, is_tiled, tmp_path):
+    tiny_model(family, head_dim=64, **sizes).save_pretrained(tmp_path / "model")
+    config = with_lora(job_config(tmp_path, tmp_path / "model"), init_lora_weights=False)
+    job = train(
+        config, COMPILED, recipe=saving(recomputed=2, offloaded=2, is_tiled=is_tiled, keeping_attention=1), gpu=True
+    )
+    exact = train(config, "precision=fp32", f"save_folder={tmp_path / 'exact'}")
+
+    assert all(job.probe)
+    assert relative_distance(job.gradients[0], exact.gradients[0]) < 5e-2
 
 
 @needs_current

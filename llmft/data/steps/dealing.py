@@ -70,6 +70,10 @@ class BaseSteps(abc.ABC):
         """Tokens that few steps give a rank more of, even with padding."""
         return math.ceil(min(self.batch_size, len(self.dataset)) / data_ranks) * self.longest
 
+    def largest_share(self, data_ranks: int) -> int:
+        """As far as it is known, the most tokens of any step on a rank."""
+        return self.large_share(data_ranks)
+
     def count(self, duration: Duration) -> int:
         """How many steps it takes to reach a duration in epochs, batches or tokens."""
         if duration.unit == "tok":
@@ -137,6 +141,9 @@ class Steps(BaseSteps):
     def large_share(self, data_ranks: int) -> int:
         count, largest = math.ceil(min(self.batch_size, len(self.dataset)) / data_ranks), int(self.lengths.max())
         return min(count * largest, int(2 * count * self.lengths.mean()) + largest)
+
+    def largest_share(self, data_ranks: int) -> int:
+        return max(math.ceil(max(map(self.tokens, range(self.per_epoch))) / data_ranks), int(self.lengths.max()))
 
 
 class StepLoader:

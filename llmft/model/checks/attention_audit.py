@@ -41,6 +41,8 @@ class AttentionAudit:
     tiled_shapes: dict[AttentionShape, None] = field(default_factory=dict)
     """Of those that they would."""
     shapes: dict[AttentionShape, None] = field(default_factory=dict)
+    reaches: set[int | None] = field(default_factory=set)
+    """The windows and chunks that `packed_attention` is told of."""
 
     def run(self, probe: Probe, length: int) -> None:
         AttentionInterface.register(_AUDITED_ATTENTION, self._record)
@@ -58,6 +60,7 @@ class AttentionAudit:
         **arguments: Any,
     ) -> tuple[torch.Tensor, None]:
         self.layers += 1
+        self.reaches |= {arguments.get("sliding_window"), getattr(module, "attention_chunk", None)}
         self.has_softcap |= arguments.get("softcap") is not None
         self._note_kernel(in_compute_dtype(query), key, value, arguments)
         unknown = [

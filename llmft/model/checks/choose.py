@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from llmft.activations.checkpointing import Shortcuts
+from llmft.activations.second_pass import IdleProducts
 from llmft.batches.grouping import split_share
 from llmft.batches.microbatch import Layout, Microbatch
 from llmft.batches.sample import Sample
@@ -15,21 +17,34 @@ from llmft.model.checks.adapters import require_adapters_to_run
 from llmft.model.checks.attention_audit import AttentionAudit
 from llmft.model.checks.compile_cache import compile_cache
 from llmft.model.checks.compiler import check_compiler
+from llmft.model.checks.context import check_context
 from llmft.model.checks.experts import require_grouped_products
 from llmft.model.checks.fused_loss import check_fused_loss
 from llmft.model.checks.kernels import check_tiled_attention
 from llmft.model.checks.last_mlp import check_last_mlp, largest_part
-from llmft.model.checks.layout import SHORT, check_layout, check_positions, check_same_as_eager, is_causal, probe_length
+from llmft.model.checks.layout import (
+    LONGEST_PROBE,
+    SHORT,
+    check_layout,
+    check_positions,
+    check_same_as_eager,
+    is_causal,
+    probe_length,
+    reaches_within,
+)
 from llmft.model.checks.precision import check_narrow_stream, explaining_dtype_errors
 from llmft.model.checks.prefixes import check_shared_prefix
 from llmft.model.checks.probe import Probe, problem_of
 from llmft.model.checks.recurrent import check_recurrent_kernels, suits_recurrent_kernels
+from llmft.model.checks.tiles import check_tiles
 from llmft.model.forward.compiling import MOST_GRAPHS, fast_loss_kernel, kinds_to_compile
 from llmft.model.forward.fast_paths import FastPaths
 from llmft.model.forward.last_mlp import LastMlp
 from llmft.model.forward.recurrent import recurrent_layers
 from llmft.model.loading.architecture import caps_attention_scores
 from llmft.parallel import ranks
+from llmft.parallel.context import ContextGroup
+from llmft.parallel.dims import CONTEXT
 from llmft.runtime import ConfigError, compat, muted, say
 from llmft.sharding.apply import reshard
 
@@ -50,6 +65,7 @@ def choose_fast_paths(
     fused_loss: Switch = "auto",
     compile: Switch = "auto",
     repays_compiling: bool = True,
+    context: ContextGroup | None = None,
 ) -> FastPaths:
     """Every rank must call this, with the same arguments, after sharding and before building the optimizer.
 
@@ -73,7 +89,7 @@ def choose_fast_paths(
             probe = probe.on(narrows_stream=not problem_of(lambda: check_narrow_stream(probe, blocks, short)))
         # The fused loss comes first, as it spares the later checks a long example's logits.
         probe, loss_words = _choose_loss(probe, fused_loss, short)
-        probe, layout_words = _choose_layout(probe, packing, probe_length(model.config, longest), compiles)
+        probe, layout_words = _choose_layout(probe, packing, longest, compiles)
         probe, prefix_words = _choose_sharing(probe, share_prefix, probe_length(model.config, longest))
         # Padded batches need several compiled graphs, and this would double them.
         has_a_graph_to_spare = 0 < len(kinds_to_compile(blocks)) < MOST_GRAPHS
@@ -83,6 +99,8 @@ def choose_fast_paths(
             and probe.paths.layout is Layout.PACKED
         ):
             probe = _choose_last_mlp(probe, blocks[-1], short)
+        probe = _choose_tiles(probe, blocks, short)
+        probe = probe if context is None else _require_context(probe, blocks, context, max(short, 2), layout_words)
         compile_words = "not compiled" + " (the run is too short to repay it)" * goes_by_length
         if compiles:
             probe, compile_words = _choose_compile(probe, compile, blocks, _usual(probe, usual_lengths, max_tokens))
@@ -124,8 +142,29 @@ def _choose_last_mlp(probe: Probe, block: nn.Module, length: int) -> Probe:
     return probe.on(last_mlp=last)
 
 
-def _choose_layout(probe: Probe, switch: Switch, length: int, compiles: bool) -> tuple[Probe, str]:
-    audit, kernel_words = AttentionAudit(), ""
+def _choose_tiles(probe: Probe, blocks: Sequence[nn.Module], length: int) -> Probe:
+    parts: set[nn.Module] = set()
+    if not any(weight.requires_grad for weight in probe.model.parameters()) or problem_of(
+        lambda: parts.update(check_tiles(probe, blocks, length))
+    ):
+        return probe
+    return probe.on(
+        shortcuts={block: Shortcuts(tuple(filter(parts.__contains__, block.children()))) for block in blocks}
+    )
+
+
+def _require_context(
+    probe: Probe, blocks: Sequence[nn.Module], context: ContextGroup, length: int, words: str
+) -> Probe:
+    problem = None if probe.paths.layout is Layout.PACKED else f"it runs {words}"
+    if problem := problem or problem_of(lambda: check_context(probe, blocks, context, length)):
+        name = type(probe.model.model).__name__
+        raise ConfigError(f"{CONTEXT}: ranks cannot share an example of {name}, since {problem}; set it to 1.")
+    return probe.on(context=context)
+
+
+def _choose_layout(probe: Probe, switch: Switch, longest: int, compiles: bool) -> tuple[Probe, str]:
+    audit, kernel_words, length = AttentionAudit(), "", probe_length(probe.model.config, longest)
     if probe.model.kind.packs:
         problem = problem_of(lambda: audit.run(probe, length))
         obstacles = audit.obstacles if audit.layers else ["it does not use transformers' attention interface"]
@@ -136,12 +175,16 @@ def _choose_layout(probe: Probe, switch: Switch, length: int, compiles: bool) ->
         problem = f"{probe.model.kind.words} models are not packed"
     probe = _choose_padded_attention(probe, audit, min(length, SHORT))
 
+    if unseen := [reach for reach in reaches_within(probe.model.config, longest) - audit.reaches if reach >= length]:
+        words = f"its layers change past {min(unseen):,} tokens, too far to check"
+        _refuse_if_required("packing", switch, words)
+        return probe.on(layout=Layout.SINGLE), f"one example at a time ({words})"
     problem = "turned off" if switch is False else problem
     if problem is None:
         # Building them takes seconds, which a short run repays only where there is no flash kernel.
         shapes = list(audit.tiled_shapes) if compiles or audit.flash_obstacle else []
         # Ranks on different cards may choose differently, which changes no collective.
-        obstacle = problem_of(lambda: check_tiled_attention(probe, shapes))
+        obstacle = problem_of(lambda: check_tiled_attention(probe, shapes, longest))
         probe = probe.on(tiled_attention=bool(shapes) and obstacle is None)
         kernel_words = f" (not by llmft's own kernels: {obstacle})" if obstacle else ""
         probe, recurrent_words = _choose_recurrent_kernels(probe, length)
@@ -186,20 +229,23 @@ def _choose_padded_attention(probe: Probe, audit: AttentionAudit, length: int) -
 
 
 def _usual(probe: Probe, lengths: Sequence[int], max_tokens: int) -> Microbatch:
-    share, paths = [Sample((probe.example(length),)) for length in lengths], probe.paths
-    group = max(split_share(share, paths.layout, max_tokens), key=len)
-    return probe.model.kind.collate(group, paths.layout, paths.row_multiple, paths.shares_prefixes)
+    share, paths = [Sample((probe.example(min(length, LONGEST_PROBE)),)) for length in lengths], probe.paths
+    count = 1 if paths.context is None else paths.context.size
+    group = max(split_share(share, paths.layout, min(max_tokens, count * LONGEST_PROBE)), key=len)
+    return probe.model.kind.collate(group, paths.layout, paths.row_multiple * count, paths.shares_prefixes)
 
 
 def _choose_compile(probe: Probe, switch: Switch, blocks: Sequence[nn.Module], batch: Microbatch) -> tuple[Probe, str]:
+    idle: dict[nn.Module, IdleProducts] = {}
+    seconds = None if switch is True else _SECONDS_TO_COMPILE
     with compile_cache(probe):
-        problem = problem_of(
-            lambda: check_compiler(probe, blocks, batch, None if switch is True else _SECONDS_TO_COMPILE)
-        )
+        problem = problem_of(lambda: idle.update(check_compiler(probe, blocks, batch, seconds)))
     if problem:
         _refuse_if_required("compile", switch, problem)
         return probe, f"not compiled ({problem})"
-    return probe.on(compiled=True, loss_kernel=fast_loss_kernel(probe.device)), "compiled"
+    shortcuts = {**probe.paths.shortcuts}
+    shortcuts |= {block: replace(shortcuts.get(block, Shortcuts()), idle=own) for block, own in idle.items()}
+    return probe.on(compiled=True, shortcuts=shortcuts, loss_kernel=fast_loss_kernel(probe.device)), "compiled"
 
 
 def _refuse_if_required(key: str, switch: Switch, problem: str) -> None:

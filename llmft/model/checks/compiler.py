@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from llmft.activations.checkpointing import forward_owner, recomputed
+from llmft.activations.second_pass import IdleProducts, Passes
 from llmft.batches.microbatch import Microbatch
 from llmft.kernels import cross_entropy
 from llmft.model.checks.kernels import check_float8_casts
@@ -17,13 +20,15 @@ from llmft.model.lora.adapter import adapter_of
 from llmft.model.lora.fused_layer import finding_siblings, fuse_adapters, unfuse_adapters
 from llmft.runtime import compat, first_line
 from llmft.runtime.signals import OutOfTime, time_limit
-from llmft.sharding.activation_checkpointing import forward_owner
 
 # A last bit in bf16 can move a gradient in fp8 by a quarter, so two right versions of a block differ by about a tenth.
 _FP8_ROUNDING = 0.25
+_LAST_PRODUCTS = 4
 
 
-def check_compiler(probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch, seconds: float | None) -> None:
+def check_compiler(
+    probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch, seconds: float | None
+) -> dict[nn.Module, IdleProducts]:
     """`batch` should be of the usual size: the compiler tunes its kernels to the first shapes that it sees."""
     norms = outer_norms(probe.model, blocks)
     compat.keep_settings_static([*blocks, *norms])
@@ -33,20 +38,24 @@ def check_compiler(probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch,
         with finding_siblings(blocks):
             probe.logits([probe.example(2)])
     # The first of each kind, and the last, whose MLP or adapters may be unlike the others'.
-    tried = {block for kind in kinds_to_compile(blocks) for block in kind if block in (kind[0], blocks[-1])}
+    kinds = kinds_to_compile(blocks)
+    tried = {block for kind in kinds for block in kind if block in (kind[0], blocks[-1])}
+    idle = {kind[0]: IdleProducts() for kind in kinds if compat.INTERCEPTS_COMPILED_CODE}
     with contextlib.ExitStack() as stack:
         for block in {*tried, *norms}:
             owner = forward_owner(block)
             stack.callback(setattr, owner, "forward", owner.forward)
-            owner.forward = functools.partial(_try_block, block, owner.forward, rounding, seconds, problems)
+            owner.forward = functools.partial(_try_block, block, owner.forward, rounding, seconds, problems, idle)
         stack.callback(probe.model.eval)
         probe.model.train()
-        probe.run(batch)
+        # A rank whose compiler fails would leave the others of its context waiting within a block.
+        probe.on(context=probe.paths.context and probe.paths.context.rehearsing()).run(batch)
     require(not problems, next(iter(problems), ""))
     if probe.paths.fp8:
         check_float8_casts(probe.device)
     if probe.paths.uses_loss_kernel:
         _check_loss_kernel(probe, len(batch["target_positions"]))
+    return {block: idle[kind[0]] for kind in kinds if kind[0] in idle for block in kind}
 
 
 def _try_block(
@@ -55,6 +64,7 @@ def _try_block(
     rounding: float,
     seconds: float | None,
     problems: list[str],
+    idle: dict[nn.Module, IdleProducts],
     *args: Any,
     **kwargs: Any,
 ) -> Any:
@@ -73,12 +83,34 @@ def _try_block(
         allowed = max(rounding, 2 * max(map(difference, again, expected)))
         if max(map(difference, actual, expected)) > allowed:
             problems.append(f"a compiled {type(block).__name__.removeprefix('FSDP')} gives other results")
+        elif block in idle:
+            idle[block] = _idle_products(block, compiled(forward), args, kwargs)
     except OutOfTime:
         problems.append(f"compiling a block took over {seconds:g} s; set compile=true to wait for it")
     except Exception as error:
         problems.append(f"compiling raised {type(error).__name__}: {first_line(error)}")
     unfuse_adapters(block)
     return forward(*args, **kwargs)
+
+
+def _idle_products(block: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> IdleProducts:
+    """Without one of those, the gradients are as close to the whole pass's as that is to itself."""
+    device = next(block.parameters()).device
+
+    def results(passes: Passes) -> list[torch.Tensor]:
+        with torch.random.fork_rng([device] * (device.type == "cuda")):
+            return _results(block, functools.partial(recomputed, forward, passes), args, kwargs)
+
+    expected = results(whole := Passes(False, IdleProducts()))
+
+    def distance(trial: IdleProducts) -> float:
+        return max(map(difference, results(Passes(False, trial)), expected))
+
+    allowed = 2 * distance(idle := IdleProducts(whole.products))
+    for number in range(len(whole.products))[-_LAST_PRODUCTS:]:
+        trial = IdleProducts(whole.products, idle.numbers | {number})
+        idle = trial if distance(trial) <= allowed < math.inf else idle
+    return idle
 
 
 @torch.enable_grad()
@@ -119,5 +151,5 @@ def _check_loss_kernel(probe: Probe, num_targets: int) -> None:
     expected = cross_entropy.cross_entropy_and_gradient(raw[:16], labels[:16], transform)
     # As in training, or it would be compiled a second time.
     with model.trying(probe.paths), model.autocast(probe.device):
-        actual = fast_loss_kernel(probe.device)(raw, labels, transform)
+        actual = fast_loss_kernel(probe.device)(raw, labels, transform, True)
     require(probe.agree([result[:16] for result in actual], expected), "the compiled loss gives other results")

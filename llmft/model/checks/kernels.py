@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from llmft.kernels.attention import TILE, tiled_attention, tiles_of
+from llmft.kernels.attention import LONG, TILE, tiled_attention, tiles_of
 from llmft.kernels.plain_attention import plain_attention
 from llmft.model.checks.probe import Probe, difference, require
 
-_LENGTHS = [2 * TILE + 5, 1, TILE - 6, 2 * TILE]
+_LENGTHS = [3 * TILE + 5, 2 * TILE + 5, 1, TILE - 6, 2 * TILE]
 # The last example shares a prefix.
 _QUERIES = [*_LENGTHS[:-1], TILE - 9]
 # One layer's rounding, not a whole model's.
@@ -27,9 +27,11 @@ class AttentionShape(NamedTuple):
 
 
 @torch.enable_grad()
-def check_tiled_attention(probe: Probe, shapes: Iterable[AttentionShape]) -> None:
+def check_tiled_attention(probe: Probe, shapes: Iterable[AttentionShape], longest: int) -> None:
     """With a window and a cap that are small enough to matter. The kernels are the same for any."""
     device, dtype = probe.device, probe.paths.compute_dtype
+    # Where the run has long examples, the first one here counts as such.
+    tiles = tiles_of(_LENGTHS, device, _QUERIES, _LENGTHS[0] if longest >= LONG else LONG)
     for heads, key_heads, size, has_window, has_softcap, has_sinks in shapes:
         direction, *states = (
             torch.randn(sum(lengths), count, size, device=device).to(dtype).float().requires_grad_()
@@ -43,7 +45,7 @@ def check_tiled_attention(probe: Probe, shapes: Iterable[AttentionShape]) -> Non
             sinks if has_sinks else None,
         )
         query, key, value = (part.to(dtype) for part in states)
-        ours = tiled_attention(query, key, value, tiles_of(_LENGTHS, device, _QUERIES), *scoring)
+        ours = tiled_attention(query, key, value, tiles, *scoring)
         query, key, value = (part.transpose(0, 1).unsqueeze(0) for part in states)
         exact = plain_attention(query, key, value, torch.tensor(_LENGTHS), *scoring, 0, torch.tensor(_QUERIES))
         leaves = states + [sinks] * has_sinks

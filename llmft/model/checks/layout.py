@@ -12,6 +12,8 @@ from llmft.batches.sample import TokenSequence
 from llmft.model.checks.probe import Probe, difference, require
 
 SHORT = 24
+# Some checks hold a mask of its square.
+LONGEST_PROBE = 16384
 # Changing a neighbour changes no shape, so even in bf16 the logits stay put, but for the order of experts' fp32 sums.
 UNMOVED = 2e-6
 _SAME_KERNELS = 1e-4
@@ -20,8 +22,11 @@ _REACH_KEY = re.compile(r"window|attention_chunk|index_topk|floor_scale")
 
 def probe_length(architecture: PretrainedConfig, longest: int) -> int:
     """A length past every window, chunk or change of rotary scale that the longest example reaches."""
-    reaches = [reach for reach in _reaches(architecture.get_text_config().to_dict()) if reach < longest]
-    return min(longest, max([0, *reaches]) + SHORT)
+    return min(longest, max([0, *reaches_within(architecture, min(longest, LONGEST_PROBE + 1))]) + SHORT)
+
+
+def reaches_within(architecture: PretrainedConfig, longest: int) -> set[int]:
+    return {reach for reach in _reaches(architecture.get_text_config().to_dict()) if reach < longest}
 
 
 def _reaches(settings: dict[str, Any]) -> Iterator[int]:

@@ -1,13 +1,17 @@
 """How a model computes. Nothing here changes its result beyond rounding."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import torch
+from torch import nn
 
+from llmft.activations.checkpointing import Shortcuts
 from llmft.batches.microbatch import Layout
 from llmft.kernels.cross_entropy import CrossEntropyKernel, LogitTransform, cross_entropy_and_gradient
 from llmft.model.forward.last_mlp import LastMlp
 from llmft.model.forward.packed_attention import PACKED_ATTENTION
+from llmft.parallel.context import ContextGroup
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,10 @@ class FastPaths:
     narrows_stream: bool = False
     """The embeddings give bf16, as they do under FSDP. Autocast alone leaves the states between blocks in fp32."""
     last_mlp: LastMlp | None = None
+    context: ContextGroup | None = None
+    """The ranks that each take a part of a packed row."""
+    shortcuts: Mapping[nn.Module, Shortcuts] = field(default_factory=dict)
+    """Of each block, where memory is short."""
     compiled: bool = False
     loss_kernel: CrossEntropyKernel = cross_entropy_and_gradient
     description: str = ""

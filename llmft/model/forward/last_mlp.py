@@ -1,12 +1,12 @@
 """Runs the last block's MLP on target positions only. Nothing reads its output at the others."""
 
 import contextlib
-from collections.abc import Iterator
 
 import torch
 from torch import nn
 
-from llmft.sharding.activation_checkpointing import is_recomputed
+from llmft.activations.checkpointing import is_recomputed
+from llmft.runtime.stand_ins import standing_in
 
 # Products are fastest on whole tiles, and fp8's need multiples of 16.
 _ROW_MULTIPLE = 128
@@ -25,15 +25,10 @@ class LastMlp:
         is_idle = positions.new_ones(tokens, dtype=torch.int8).index_fill_(0, positions, 0)
         return self.on_first(is_idle.argsort(stable=True), (len(positions) // _ROW_MULTIPLE + 1) * _ROW_MULTIPLE)
 
-    @contextlib.contextmanager
-    def on_first(self, order: torch.Tensor, count: int) -> Iterator[None]:
+    def on_first(self, order: torch.Tensor, count: int) -> contextlib.AbstractContextManager[None]:
         """`order` has each of the row's positions once. The MLP sees the first ones, and gives the rest zeros."""
         self._order, self._rows = order, order[:count].clone()
-        self.mlp.forward = self
-        try:
-            yield
-        finally:
-            del self.mlp.forward
+        return standing_in(self.mlp, self)
 
     def __call__(self, states: torch.Tensor) -> torch.Tensor:
         flat, forward = states.flatten(0, 1), type(self.mlp).forward

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from llmft.activations.checkpointing import allow_shortcuts
 from llmft.batches.microbatch import Microbatch
 from llmft.kinds import CAUSAL, Kind
 from llmft.model.forward.compiling import compile_blocks
@@ -18,9 +19,10 @@ from llmft.model.forward.fast_paths import FastPaths
 from llmft.model.forward.inner_calls import InnerCalls
 from llmft.model.forward.packing import mark_chunked_layers, packing_arguments
 from llmft.model.forward.per_layer_inputs import deal_per_layer_inputs_once
-from llmft.model.forward.predictions import Predictions
+from llmft.model.forward.predictions import Part, Predictions
 from llmft.model.forward.recurrent import keep_examples_apart
 from llmft.model.lora.adapter import adapter_of
+from llmft.parallel.context import ContextGroup
 from llmft.runtime import ConfigError, compat, muted
 
 Result = TypeVar("Result")
@@ -66,6 +68,7 @@ class Network(ComposerModel):
     def use(self, paths: FastPaths, blocks: Sequence[nn.Module]) -> None:
         """Once, for paths that have passed their checks."""
         self._paths = paths
+        allow_shortcuts(paths.shortcuts)
         if paths.compiled:
             compile_blocks(self, blocks)
 
@@ -94,17 +97,24 @@ class Network(ComposerModel):
     def predict(self, batch: Microbatch, read: Callable[[Predictions], Result]) -> Result:
         """For `forward` to call."""
         labels, positions = batch["labels"], batch.get("target_positions")
-        with self._inner_calls.own(), self.autocast(labels.device), self._sparing_the_last_mlp(batch):
-            states, balancing = self._final_states(batch)
+        is_listed, context = positions is not None, self._paths.context if "boundaries" in batch else None
+        positions = self.kind.target_positions(labels) if positions is None else positions
+        targets = batch["target_labels"] if "target_labels" in batch else self.kind.labels_at(labels, positions)
+        part = None
+        if context is not None:
+            labels = context.own(labels)
+            part = Part(context, (positions // labels.numel() == context.rank).nonzero().squeeze(1))
+            positions = positions[part.targets] % labels.numel()
+        sparing = self._sparing_the_last_mlp(positions if is_listed else None, labels.numel())
+        with self._inner_calls.own(), self.autocast(labels.device), sparing:
+            states, balancing = self._final_states(batch, context)
             if states.shape[:2] != labels.shape:
                 raise ConfigError(
                     f"model: {type(self.model).__name__} does not give one output for each token, so no label has "
                     "its place; name another model."
                 )
-            positions = self.kind.target_positions(labels) if positions is None else positions
-            labels = batch["target_labels"] if "target_labels" in batch else self.kind.labels_at(labels, positions)
             states = states.flatten(0, 1).index_select(0, positions)
-            return read(Predictions(labels, balancing, states, self.kind.head(self.model), self._paths, batch))
+            return read(Predictions(targets, balancing, states, self.kind.head(self.model), self._paths, batch, part))
 
     def read(self, batch: Microbatch, read: Callable[[Predictions], Result]) -> Result:
         """The same from outside. Under sharding every rank must call this."""
@@ -148,21 +158,26 @@ class Network(ComposerModel):
             return output.to(self._paths.compute_dtype)
         return output
 
-    def _sparing_the_last_mlp(self, batch: Microbatch) -> contextlib.AbstractContextManager[None]:
+    def _sparing_the_last_mlp(self, positions: Any, tokens: int) -> contextlib.AbstractContextManager[None]:
         # An evaluation would gain less than its own compiled graph costs.
-        if self._paths.last_mlp is None or not self.training or "target_positions" not in batch:
+        if self._paths.last_mlp is None or not self.training or positions is None:
             return contextlib.nullcontext()
-        return self._paths.last_mlp.on_targets(batch["target_positions"], batch["input_ids"].numel())
+        return self._paths.last_mlp.on_targets(positions, tokens)
 
-    def _final_states(self, batch: Microbatch) -> tuple[torch.Tensor, tuple[float, torch.Tensor] | None]:
+    def _final_states(
+        self, batch: Microbatch, context: ContextGroup | None
+    ) -> tuple[torch.Tensor, tuple[float, torch.Tensor] | None]:
         """For every position, the head's input on the fused path, or else the model's own logits."""
         paths, is_packed, head_inputs = self._paths, "boundaries" in batch, []
         self.use_attention(paths.packed_attention if is_packed else paths.padded_attention)
         if is_packed:
-            inputs = packing_arguments(batch, paths.tiled_attention, self._attention_chunk, paths.recurrent_kernels)
+            inputs = packing_arguments(
+                batch, paths.tiled_attention, self._attention_chunk, paths.recurrent_kernels, context
+            )
         else:
             inputs = {"attention_mask": batch.get("attention_mask")}
-        inputs |= {"input_ids": batch["input_ids"], "return_dict": True} | self.kind.model_inputs(self.model, batch)
+        ids = batch["input_ids"] if context is None else context.own(batch["input_ids"])
+        inputs |= {"input_ids": ids, "return_dict": True} | self.kind.model_inputs(self.model, batch)
 
         def bypass(head: nn.Module, arguments: tuple[torch.Tensor, ...]) -> torch.Tensor:
             head_inputs.append(arguments[0])

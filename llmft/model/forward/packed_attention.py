@@ -13,6 +13,7 @@ from llmft.hardware.precision import in_compute_dtype
 from llmft.kernels import attention
 from llmft.kernels.plain_attention import plain_attention
 from llmft.model.forward.packing import Sharing
+from llmft.parallel.context import ContextGroup
 from llmft.runtime import compat
 
 PACKED_ATTENTION = "llmft_packed"
@@ -29,9 +30,10 @@ def packed_attention(
     max_length_q: int,
     example_lengths: torch.Tensor,
     example_positions: torch.Tensor,
-    tiles: torch.Tensor | None = None,
+    tiles: attention.Tiles | None = None,
     chunks: Any = None,
     sharing: Sharing | None = None,
+    context: ContextGroup | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
@@ -47,33 +49,42 @@ def packed_attention(
         cu_seq_lens_q, max_length_q, example_lengths, tiles = chunks
     if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
         query = _with_own_temperature(module, query, example_positions)
-    query, key, value = map(in_compute_dtype, (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    scoring = scale, sliding_window, softcap, s_aux
-    obstacle = flash_obstacle(query, value, softcap, s_aux)
-    is_tiled = tiles is not None and not dropout and prefers_tiles(query, value, obstacle)
-    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    own_boundaries = own_lengths = None
-    if sharing is not None:
-        key, value = key.index_select(0, sharing.places), value.index_select(0, sharing.places)
-        # Chunks need a query for each key, so there the prefix attends once for each sequence.
-        if is_chunked:
-            query = query.index_select(0, sharing.places)
+
+    def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sinks: Any) -> torch.Tensor:
+        """Of the whole row, as `[tokens, heads, head size]`."""
+        scoring, obstacle = (scale, sliding_window, softcap, sinks), flash_obstacle(query, value, softcap, sinks)
+        own_boundaries = own_lengths = None
+        if sharing is not None:
+            key, value = _repeated(key, sharing.places), _repeated(value, sharing.places)
+            # Chunks need a query for each key, so there the prefix attends once for each sequence.
+            if is_chunked:
+                query = _repeated(query, sharing.places)
+            else:
+                own_boundaries, own_lengths = sharing.own_boundaries, sharing.own_lengths
+        if tiles is not None and not dropout and prefers_tiles(query, value, obstacle):
+            output = attention.tiled_attention(
+                query.contiguous(), key.contiguous(), value.contiguous(), tiles, *scoring
+            )
+        elif obstacle is None:
+            inputs = query.contiguous(), key.contiguous(), value.contiguous(), cu_seq_lens_q, max_length_q
+            output = compat.varlen_flash_attention(
+                *inputs, scale=scale, window=sliding_window, dropout=dropout, query_boundaries=own_boundaries
+            )
         else:
-            own_boundaries, own_lengths = sharing.own_boundaries, sharing.own_lengths
-    if tiles is not None and is_tiled:
-        output = attention.tiled_attention(query.contiguous(), key.contiguous(), value.contiguous(), tiles, *scoring)
-    elif obstacle is None:
-        inputs = query.contiguous(), key.contiguous(), value.contiguous(), cu_seq_lens_q, max_length_q
-        output = compat.varlen_flash_attention(
-            *inputs, scale=scale, window=sliding_window, dropout=dropout, query_boundaries=own_boundaries
-        )
-    else:
-        query, key, value = (states.transpose(0, 1).unsqueeze(0) for states in (query, key, value))
-        output = plain_attention(query, key, value, example_lengths, *scoring, dropout, own_lengths).squeeze(0)
-    if sharing is not None and own_lengths is None:
-        output = output.index_select(0, sharing.own_tokens)
-    return output.unsqueeze(0), None
+            query, key, value = (states.transpose(0, 1).unsqueeze(0) for states in (query, key, value))
+            output = plain_attention(query, key, value, example_lengths, *scoring, dropout, own_lengths).squeeze(0)
+        return output.index_select(0, sharing.own_tokens) if sharing is not None and is_chunked else output
+
+    query, key, value = (in_compute_dtype(states).squeeze(0).transpose(0, 1) for states in (query, key, value))
+    if context is None:
+        return attend(query, key, value, s_aux).unsqueeze(0), None
+    return context.by_heads(attend, [query], [key, value], [s_aux]).unsqueeze(0), None
+
+
+def _repeated(states: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    """By way of fp32, so that the copies' gradients are added in that. In 16 bits it also takes longer."""
+    return states.float().index_select(0, places).to(states.dtype)
 
 
 def flash_obstacle(query: torch.Tensor, value: torch.Tensor, softcap: float | None, sinks: Any) -> str | None:

@@ -10,8 +10,11 @@ from torch import nn
 from llmft.batches.microbatch import Microbatch
 from llmft.kernels.attention import tiles_of
 from llmft.kernels.delta_rule import scan_of
+from llmft.parallel.context import ContextGroup
 
-PACKING_KEYS = frozenset(["cu_seq_lens_q", "max_length_q", "example_lengths", "example_positions", "tiles", "chunks"])
+PACKING_KEYS = frozenset(
+    ["cu_seq_lens_q", "max_length_q", "example_lengths", "example_positions", "tiles", "chunks", "context"]
+)
 
 
 class Sharing(NamedTuple):
@@ -24,12 +27,19 @@ class Sharing(NamedTuple):
 
 
 def packing_arguments(
-    batch: Microbatch, with_tiles: bool = False, chunk: int | None = None, with_scan: bool = False
+    batch: Microbatch,
+    with_tiles: bool = False,
+    chunk: int | None = None,
+    with_scan: bool = False,
+    context: ContextGroup | None = None,
 ) -> dict[str, Any]:
-    """`chunk` is the size of the parts that some layers cut an example into."""
+    """`chunk` is the size of the parts that some layers cut an example into. Boundaries are those of the whole row."""
     lengths, device = batch["example_lengths"], batch["input_ids"].device
+    positions = batch["position_ids"] if context is None else context.own(batch["position_ids"])
     # A block keeps `position_ids` to itself.
-    arguments: dict[str, Any] = dict.fromkeys(["position_ids", "example_positions"], batch["position_ids"])
+    arguments: dict[str, Any] = dict.fromkeys(["position_ids", "example_positions"], positions)
+    if context is not None:
+        arguments["context"] = context
     arguments |= _segments(lengths, batch["boundaries"], with_tiles, own := batch.get("own_lengths"))
     if with_scan:
         arguments["scan"] = scan_of(lengths, batch["position_ids"], batch["boundaries"])

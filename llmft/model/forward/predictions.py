@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -22,7 +22,15 @@ from llmft.kernels.cross_entropy import (
 from llmft.model.forward.compiling import compiled
 from llmft.model.forward.fast_paths import FastPaths
 from llmft.model.lora.token_rows import has_trained_rows, with_trained_rows
+from llmft.parallel.context import ContextGroup
 from llmft.runtime import ConfigError
+
+
+class Part(NamedTuple):
+    """Where ranks share a row, each has the states of some targets. An objective gets the results of all."""
+
+    context: ContextGroup
+    targets: torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -36,13 +44,14 @@ class Predictions:
     _head: Any
     _paths: FastPaths
     _batch: Microbatch
+    _part: Part | None = None
 
     @property
     def hidden_states(self) -> torch.Tensor:
         """`[targets, width]`, as the head would get them."""
         if not self._paths.fused_loss:
             raise ConfigError("fused_loss: it is off, so the objective cannot have hidden states; set it to true.")
-        return self._states
+        return self._joined(self._states)
 
     @property
     def lengths(self) -> torch.Tensor:
@@ -66,7 +75,7 @@ class Predictions:
     @property
     def scores(self) -> torch.Tensor:
         """`[sequences, scores]`, from a model that scores."""
-        return self._states.float()
+        return self._joined(self._states.float())
 
     @property
     def classes(self) -> torch.Tensor:
@@ -95,7 +104,9 @@ class Predictions:
         Where it can, it takes the gradients on the way, and computes logits only once.
         """
         firsts = {start: number for number, start in enumerate(itertools.accumulate(self._counts, initial=0))}
-        are_whole = firsts.keys() >= set(self._edges(self._rows_per_chunk())) and all(self._counts)
+        are_whole = (
+            self._part is None and firsts.keys() >= set(self._edges(self._rows_per_chunk())) and all(self._counts)
+        )
         if not (are_whole and self._paths.uses_loss_kernel and torch.is_grad_enabled()):
             return losses_of(logprobs := self.logprobs(), slice(None)).sum(), logprobs.detach()
         lengths, found = self.lengths, []
@@ -117,8 +128,8 @@ class Predictions:
             return -self.per_token(
                 lambda logits, labels, *_: nn.functional.cross_entropy(logits, labels, reduction="none")
             )
-        *inputs, chunks = self._fused(self.labels, self._paths.loss_kernel, self._rows_per_chunk())
-        return -(
+        *inputs, chunks = self._fused(self._own_labels, self._paths.loss_kernel, self._rows_per_chunk())
+        return -self._joined(
             TokenLosses.apply(*inputs, chunks) if torch.is_grad_enabled() else chunks.sweep(inputs, [False] * 4)[0]
         )
 
@@ -129,39 +140,48 @@ class Predictions:
         """
 
         def of_chunk(states: torch.Tensor, rows: slice) -> torch.Tensor:
-            return _of_raw(function, self.labels[rows], *self._with_the_teachers(self._raw(states), rows))
+            return _of_raw(function, labels[rows], *self._with_the_teachers(self._raw(states), rows))
 
         # A quarter of the rows, since this way holds several fp32 copies of the logits.
-        size = self._rows_per_chunk() // 4
+        size, labels = self._rows_per_chunk() // 4, self._own_labels
         chunks = ((states, slice(at * size, (at + 1) * size)) for at, states in enumerate(self._states.split(size)))
-        return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
+        return self._joined(torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]))
 
     def summed(self, function: Callable[..., torch.Tensor]) -> torch.Tensor:
         """The sum of `per_token`'s results. Where it can, it takes the gradients on the way, and is compiled."""
         if not self._paths.uses_loss_kernel or not torch.is_grad_enabled():
             return self.per_token(function).sum()
-        apply = compiled(_of_raw) if self._paths.compiled else _of_raw
+        apply, labels = compiled(_of_raw) if self._paths.compiled else _of_raw, self._own_labels
 
-        def kernel(raw: torch.Tensor, rows: torch.Tensor, transform: LogitTransform) -> Any:
+        def kernel(raw: torch.Tensor, rows: torch.Tensor, *unused: Any) -> Any:
             raws, transforms = self._with_the_teachers(raw.requires_grad_(), rows)
             with torch.enable_grad():
-                losses = apply(function, self.labels[rows], raws, transforms)
+                losses = apply(function, labels[rows], raws, transforms)
                 return losses.detach(), torch.autograd.grad(losses.sum(), raw)[0]
 
-        numbers = torch.arange(len(self.labels), device=self.labels.device)
-        return SummedLoss.apply(
-            *self._fused(numbers, kernel, self._rows_per_chunk() // (2 if self._paths.compiled else 4))
-        )
+        numbers = torch.arange(len(labels), device=labels.device)
+        return self._sum(numbers, kernel, self._rows_per_chunk() // (2 if self._paths.compiled else 4))
 
     def cross_entropy(self) -> torch.Tensor:
         """The sum over all targets. Where it can, it takes the gradients on the way, and computes logits only once."""
         if not self._paths.uses_loss_kernel or not torch.is_grad_enabled():
             return -self.token_logprobs().sum()
-        return SummedLoss.apply(*self._fused(self.labels, self._paths.loss_kernel, self._rows_per_chunk()))
+        return self._sum(self._own_labels, self._paths.loss_kernel, self._rows_per_chunk())
 
     def logits(self) -> torch.Tensor:
         """All at once, so only for a few targets."""
-        return self._transform(self._raw(self._states))
+        return self._joined(self._transform(self._raw(self._states)))
+
+    @property
+    def _own_labels(self) -> torch.Tensor:
+        return self.labels if self._part is None else self.labels[self._part.targets]
+
+    def _joined(self, values: torch.Tensor) -> torch.Tensor:
+        return values if self._part is None else self._part.context.joined(values, self._part.targets, len(self.labels))
+
+    def _sum(self, labels: torch.Tensor, kernel: CrossEntropyKernel, rows: int) -> torch.Tensor:
+        total = SummedLoss.apply(*self._fused(labels, kernel, rows))
+        return total if self._part is None else self._part.context.summed(total)
 
     @property
     def _transform(self) -> LogitTransform:
@@ -197,12 +217,13 @@ class Predictions:
 
     def _edges(self, rows: int) -> list[int]:
         """Chunks end with a sample where it has answers to compare. The reference's then round as the model's do."""
-        compares = len(self._batch.get("answer_targets", [[]])[0]) > 1
-        return chunk_edges(self._counts if compares else [len(self.labels)], rows)
+        compares = len(self._batch.get("answer_targets", [[]])[0]) > 1 and self._part is None
+        return chunk_edges(self._counts if compares else [len(self._states)], rows)
 
     def _rows_per_chunk(self) -> int:
         vocab_size = self._head.out_features if self._paths.fused_loss else self._states.shape[-1]
-        return chunk_size(vocab_size, self._batch["input_ids"].numel(), self._states.device)
+        tokens = self._batch["input_ids"].numel() // (1 if self._part is None else self._part.context.size)
+        return chunk_size(vocab_size, tokens, self._states.device)
 
     def _on_device(self, values: list[Any], dtype: torch.dtype | None = None) -> torch.Tensor:
         return torch.tensor(values, dtype=dtype).to(self._states.device, non_blocking=True)

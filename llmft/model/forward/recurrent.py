@@ -52,7 +52,9 @@ def _by_own_code(forward: Callable[..., Any], states: torch.Tensor, arguments: t
     """Examples of about the same length run as one padded batch. No token sees the padding, which comes after it."""
     if "example_lengths" not in options:
         return forward(states, *arguments, **options)
-    lengths = options["example_lengths"].tolist()
+    lengths, context = options["example_lengths"].tolist(), options.get("context")
+    # This code cannot be split by heads, so each rank of a context runs it on the whole row.
+    states = states if context is None else context.whole(states)
     options = {name: value for name, value in options.items() if name not in PACKING_KEYS}
     examples = states.squeeze(0).split(lengths)
     outputs: dict[int, torch.Tensor] = {}
@@ -64,4 +66,5 @@ def _by_own_code(forward: Callable[..., Any], states: torch.Tensor, arguments: t
         output, *rest = output if (is_tuple := isinstance(output, tuple)) else [output]
         outputs |= {number: row[: lengths[number]] for number, row in zip(numbers, output, strict=True)}
     joined = torch.cat([outputs[number] for number in sorted(outputs)]).unsqueeze(0)
+    joined = joined if context is None else context.own(joined)
     return (joined, *rest) if is_tuple else joined

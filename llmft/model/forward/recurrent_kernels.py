@@ -13,6 +13,7 @@ from torch import nn
 
 from llmft.kernels.convolution import convolution, plain_convolution
 from llmft.kernels.delta_rule import Scan, delta_rule
+from llmft.parallel.context import ContextGroup
 from llmft.runtime import compat
 
 # Mamba 2 is the delta rule at a rate so low that no key erases another's value, with the output scaled up again.
@@ -28,11 +29,30 @@ def _convolution(
     dilation: int = 1,
     *,
     scan: Scan,
+    context: ContextGroup | None = None,
     **unused: Any,
 ) -> torch.Tensor:
     """Of `[1, channels, tokens]`."""
-    convolve = convolution if states.is_cuda else plain_convolution
-    return convolve(states[0].T, weight, bias, scan.positions[0], dilation, _HAS_SILU[activation]).T.unsqueeze(0)
+
+    def convolve(rows: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+        function = convolution if rows.is_cuda else plain_convolution
+        return function(rows, weight, bias, scan.positions[0], dilation, _HAS_SILU[activation])
+
+    rows = states[0].T
+    output = convolve(rows, weight, bias) if context is None else context.by_heads(convolve, [rows], (), [weight, bias])
+    return output.T.unsqueeze(0)
+
+
+def _delta_rule(states: list[torch.Tensor], scale: float, scan: Scan, context: ContextGroup | None) -> torch.Tensor:
+    query, key, value, decay, rate = states
+    if context is None:
+        return delta_rule(query, key, value, decay, rate, scale, scan)
+
+    def of_heads(value: Any, decay: Any, rate: Any, query: Any, key: Any) -> torch.Tensor:
+        return delta_rule(query[None], key[None], value[None], decay[None], rate[None], scale, scan)[0]
+
+    keys = [part[0].to(value.dtype) for part in (query, key)]
+    return context.by_heads(of_heads, [value[0], decay[0], rate[0]], keys).unsqueeze(0)
 
 
 def _gated_delta_rule(
@@ -43,12 +63,13 @@ def _gated_delta_rule(
     beta: torch.Tensor,
     *,
     scan: Scan,
+    context: ContextGroup | None = None,
     use_qk_l2norm_in_kernel: bool = False,
     **unused: Any,
 ) -> tuple[torch.Tensor, None]:
     if use_qk_l2norm_in_kernel:
         query, key = (part * (part.float().square().sum(-1, keepdim=True) + 1e-6).rsqrt() for part in (query, key))
-    return delta_rule(query, key, value, g, beta, key.shape[-1] ** -0.5, scan), None
+    return _delta_rule([query, key, value, g, beta], key.shape[-1] ** -0.5, scan, context), None
 
 
 def _mamba2(
@@ -63,11 +84,13 @@ def _mamba2(
     dt_bias: torch.Tensor,
     dt_softplus: bool,
     dt_limit: tuple[float, float],
+    context: ContextGroup | None = None,
     **unused: Any,
 ) -> torch.Tensor:
     steps = dt.float() + dt_bias
     steps = (nn.functional.softplus(steps) if dt_softplus else steps).clamp(*dt_limit)
-    return delta_rule(C, B, states, steps * A, steps * _NO_ERASING, 1 / _NO_ERASING, scan) + D[:, None] * states.float()
+    mixed = _delta_rule([C, B, states, steps * A, steps * _NO_ERASING], 1 / _NO_ERASING, scan, context)
+    return mixed + D[:, None] * states.float()
 
 
 _STAND_INS: dict[str, Callable[..., Any] | None] = {

@@ -1,5 +1,7 @@
 """A model's transformers config: loading it, overriding it, and reading its limits."""
 
+import json
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -51,9 +53,32 @@ def resolve_max_seq_len(architecture: PretrainedConfig, setting: int | None, kin
     if limit is not None and setting > limit:
         raise ConfigError(
             f"max_seq_len: {setting} is beyond the model's limit of {limit}; lower it, "
-            f"or raise model.config_overrides.{key} if the model's positions are not learned."
+            f"or {_way_to_extend(architecture, key, limit, setting)}."
         )
     return setting
+
+
+def _way_to_extend(architecture: PretrainedConfig, key: str, limit: int, length: int) -> str:
+    text = architecture.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or getattr(text, "rope_scaling", None) or {}
+    if not rope and not hasattr(text, "rope_theta"):
+        return f"raise model.config_overrides.{key} if the model's positions are not learned"
+
+    def stretched(own: dict[str, Any]) -> dict[str, Any]:
+        if "factor" in own:
+            return {"factor": round(own["factor"] * length / limit, 3)}
+        return {"rope_type": "yarn", "factor": round(length / limit, 3), "original_max_position_embeddings": limit}
+
+    # Layers with a window see no further than before.
+    full = rope.get("full_attention")
+    scaling = (
+        {"rope_parameters": {"full_attention": full | stretched(full)}} if full else {"rope_scaling": stretched(rope)}
+    )
+    prefix = "".join(f"{name}." for name, part in vars(architecture).items() if part is text)
+    settings = (
+        f"model.config_overrides.{prefix}{name}={json.dumps(own)}" for name, own in ({key: length} | scaling).items()
+    )
+    return f"stretch its rotary positions with {' '.join(map(shlex.quote, settings))}"
 
 
 def _overridden(architecture: PretrainedConfig, config: ModelConfig) -> PretrainedConfig:

@@ -8,8 +8,12 @@ import torch
 from peft.tuners import lora
 from torch import nn
 
+from llmft.kernels.cards import is_on_hopper
 from llmft.model.lora.adapter import NAME
 from llmft.runtime import compat
+
+# Only for such an output and such a rank does one pass over the gradient beat two.
+_WIDE, _THIN = 4096, 32
 
 
 def fuse_adapters(block: nn.Module) -> None:
@@ -131,8 +135,8 @@ class _AdaptedProducts(torch.autograd.Function):
     def backward(ctx: Any, *d_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         rows, down, low, *weights = ctx.saved_tensors
         parts, frozen, ups = zip(*_by_layer(low, weights), strict=True)
-        d_low = torch.cat([d_output @ up for d_output, up in zip(d_outputs, ups, strict=True)], 1)
-        d_ups = [d_output.T @ part for d_output, part in zip(d_outputs, parts, strict=True)]
+        pairs = [_thin_gradients(*own) for own in zip(d_outputs, ups, parts, strict=True)]
+        d_low, d_ups = torch.cat([pair[0] for pair in pairs], 1), [pair[1] for pair in pairs]
         d_rows = _sum_of_products(d_low, down, list(d_outputs), list(frozen))
         return d_rows, d_low.T @ rows, *[None] * len(frozen), *d_ups
 
@@ -140,6 +144,24 @@ class _AdaptedProducts(torch.autograd.Function):
 def _by_layer(low: torch.Tensor, weights: Sequence[torch.Tensor]) -> list[tuple[torch.Tensor, ...]]:
     frozen, ups = weights[: len(weights) // 2], weights[len(weights) // 2 :]
     return list(zip(low.split([up.shape[1] for up in ups], 1), frozen, ups, strict=True))
+
+
+def _thin_gradients(gradient: torch.Tensor, up: torch.Tensor, low: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    if up.shape[0] >= _WIDE and up.shape[1] <= _THIN and up.dtype != torch.float32 and is_on_hopper(up):
+        return _in_one_pass(gradient, up, low)
+    return gradient @ up, gradient.T @ low
+
+
+@torch.library.custom_op("llmft::thin_gradients", mutates_args=())
+def _in_one_pass(gradient: torch.Tensor, up: torch.Tensor, low: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    from llmft.kernels.thin_gradients_triton import thin_gradients
+
+    return thin_gradients(gradient.contiguous(), up.contiguous(), low.contiguous())
+
+
+@_in_one_pass.register_fake
+def _thin_shapes(gradient: torch.Tensor, up: torch.Tensor, low: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return low.new_empty(low.shape), up.new_empty(up.shape)
 
 
 # An operator of its own, or the compiler would take the sum out of the products again.

@@ -8,28 +8,27 @@ from typing import TypeVar, cast
 import torch
 from composer import Algorithm, Event, Logger, State
 
+from llmft.activations.checkpointing import save_memory
 from llmft.batches.microbatch import Microbatch
 from llmft.config import Config
+from llmft.hardware.device_memory import host_memory_a_rank
 from llmft.memory.advice import single_example_problem
 from llmft.memory.budget import Budget
 from llmft.memory.fit import estimated_fit, measured_fit
 from llmft.memory.footprint import Footprint
-from llmft.memory.forecast import budget_choices
+from llmft.memory.forecast import SURE_SHARE, budget_choices
 from llmft.memory.recovery import PassFailed, Recovery
 from llmft.memory.trials import EVALUATION, READING, TRAINING, Trials
 from llmft.objectives.language_model import LanguageModel
 from llmft.parallel import ranks
 from llmft.runtime import RunError, say
 from llmft.runtime.errors import Retry
-from llmft.sharding.activation_checkpointing import recompute_first
 from llmft.sharding.apply import reshard
 from llmft.sharding.exchange import Exchange
 from llmft.sharding.journal import Journal
 
 Result = TypeVar("Result")
 
-# Of the budget's estimated memory, which its trial has confirmed.
-_SURE_SHARE = 0.97
 _STARTS = (Event.FIT_START, Event.EVAL_STANDALONE_START)
 _BEGINS_PASS = {Event.BEFORE_FORWARD: TRAINING, Event.EVAL_BEFORE_FORWARD: EVALUATION}
 _ENDS_PASS = (Event.AFTER_TRAIN_BATCH, Event.EVAL_AFTER_FORWARD)
@@ -41,8 +40,11 @@ class AutoMicrobatching(Algorithm):
     def __init__(self, config: Config, model: LanguageModel, footprint: Footprint, journal: Journal, share_tokens: int):
         self._config, self._footprint = config, footprint
         self._blocks = footprint.plan.blocks_of(model.model)
-        self._choices = budget_choices(config, footprint, share_tokens)
-        self._recovery = Recovery(torch.nn.ModuleList(filter(None, [model, model.teacher])), journal)
+        self._host_memory = min(ranks.gather(host_memory_a_rank()))
+        self._choices = budget_choices(config, footprint, share_tokens, self._host_memory)
+        self._recovery = Recovery(
+            torch.nn.ModuleList(filter(None, [model, model.teacher])), journal, model.paths.context
+        )
         self._trials = Trials(model, self._blocks, footprint, self._recovery)
         self._has_started = self._has_kept_more = False
         self._trusts_the_estimate = True
@@ -58,9 +60,7 @@ class AutoMicrobatching(Algorithm):
             self._kind = _BEGINS_PASS[event]
             within_step = Exchange.within_step(self._footprint.plan, state.batch["is_first"], state.batch["is_last"])
             self._recovery.begin(self._kind, within_step if self._kind == TRAINING else Exchange())
-            self._microbatch = state.batch["num_examples"], state.batch["input_ids"].numel()
-            if self._kind == TRAINING:
-                self._recompute_for(self._microbatch[1])
+            self._prepare_for(state.batch)
         elif event in _ENDS_PASS:
             self._recovery.end()
         else:
@@ -87,9 +87,8 @@ class AutoMicrobatching(Algorithm):
 
         def begin(batch: Microbatch) -> None:
             self._recovery.begin(READING, Exchange())
-            self._kind, self._microbatch = kind, (batch["num_examples"], batch["input_ids"].numel())
-            if kind == TRAINING:
-                self._recompute_for(self._microbatch[1])
+            self._kind = kind
+            self._prepare_for(batch)
 
         def whole() -> Result:
             result = work(self.budgets[kind].tokens, begin)
@@ -104,7 +103,7 @@ class AutoMicrobatching(Algorithm):
         """From the next step or evaluation on."""
         self.budgets[kind] = budget
         state.device_train_microbatch_size = self.budgets[TRAINING].tokens
-        recompute_first(self._blocks, self.budgets[TRAINING].recomputed)
+        save_memory(self._blocks, self.budgets[TRAINING])
         for evaluator in state.evaluators:
             evaluator.device_eval_microbatch_size = self.budgets[EVALUATION].tokens
 
@@ -113,7 +112,7 @@ class AutoMicrobatching(Algorithm):
         self._has_started = True
         # A task's evaluator has no metrics, and runs no microbatches.
         was_training, evaluates = state.model.training, any(state.eval_metrics.values())
-        recompute_first(self._blocks, self._choices.leanest.recomputed)
+        save_memory(self._blocks, self._choices.leanest)
         if self._footprint.device.type == "cuda":
             fit = measured_fit(
                 self._config, self._choices, self._footprint, self._trials, state.optimizers[0], evaluates
@@ -131,31 +130,34 @@ class AutoMicrobatching(Algorithm):
         self.use(state, fit.training)
         say(f"Microbatches: {self._described(TRAINING)}{fit.remark}")
 
-    def _recompute_for(self, tokens: int) -> None:
-        """A microbatch that is smaller than the budget may keep more of its blocks. Ranks need not agree on that."""
-        budget, own = (
-            self.budgets[TRAINING],
-            dataclasses.replace(self._footprint, longest=min(tokens, self._footprint.longest)),
-        )
-        counts = range(self._choices.roomiest.recomputed, budget.recomputed)
-        room = _SURE_SHARE * self._footprint.training(budget) if counts and self._trusts_the_estimate else 0
-        fitting = (count for count in counts if room and own.training(Budget(tokens, count)) <= room)
-        recompute_first(self._blocks, count := next(fitting, budget.recomputed))
-        self._has_kept_more = count < budget.recomputed
+    def _prepare_for(self, batch: Microbatch) -> None:
+        """One that is smaller than the budget's fullest may keep more. Only ranks that share it must agree on that."""
+        self._microbatch = batch["num_examples"], batch["input_ids"].numel()
+        budget = own = self.budgets[TRAINING]
+        if self._trusts_the_estimate and budget.recomputed:
+            own = dataclasses.replace(budget, tokens=self._microbatch[1] // self._footprint.plan.dims.context)
+            own = self._choices.lighter(own, self._footprint.exactly, SURE_SHARE * self._footprint.training(budget))
+        save_memory(self._blocks, own)
+        self._has_kept_more = own.depth < budget.depth
 
     def _lower(self, state: State, failed: list[tuple[int, int]]) -> None:
         """`failed` has the examples and the tokens of each microbatch that did not fit."""
         kind, step = self._kind, state.timestamp.batch.value + (self._kind == TRAINING)
         place = f"step {step}" if kind == TRAINING else f"the evaluation at step {step}"
         divisible = min((tokens for examples, tokens in failed if examples > 1), default=None)
-        budget = self._choices.after_failure(self.budgets[kind], divisible)
+        budget = self._choices.after_failure(
+            self.budgets[kind], divisible and divisible // self._footprint.plan.dims.context
+        )
         if budget is None or (kind == EVALUATION and divisible is None):
             longest = max(tokens for _, tokens in failed)
-            raise RunError(f"{place}: {single_example_problem(self._config, self._footprint, longest)}")
+            raise RunError(
+                f"{place}: {single_example_problem(self._config, self._footprint, longest, self._host_memory)}"
+            )
         self.use(state, budget, kind)
         say(f"Out of memory in {place}; trying it again with {self._described(kind)}")
 
     def _described(self, kind: str) -> str:
         budget = self.budgets[kind]
-        recomputed = f", {budget.recomputed} of {len(self._blocks)} blocks recomputed" if budget.recomputed else ""
-        return f"up to {budget.tokens:,} tokens{recomputed}"
+        savings = budget.described(len(self._blocks))
+        alone = f"; for an example of {self._footprint.longest:,}" if budget.tokens < self._footprint.largest else ""
+        return f"up to {budget.tokens:,} tokens{alone * bool(savings)}{', ' * bool(savings)}{savings}"

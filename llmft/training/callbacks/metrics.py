@@ -55,7 +55,8 @@ class MetricsRecorder(LoggerDestination):
 
     def batch_end(self, state: State, logger: Logger) -> None:
         # An optimizer such as SAM goes over the step again, at other weights.
-        means = means_of(self._passes[0].result(), self._names, cast(LanguageModel, state.model).objective.derived)
+        model = cast(LanguageModel, state.model)
+        means = means_of(self._passes[0].result() / model.context_size, self._names, model.objective.derived)
         self._passes.clear()
         if "objective" in means:
             # With all that a model's own `loss` has made of it.

@@ -29,7 +29,7 @@ class ReplyReader:
 
     def text(self, answer: Sequence[int]) -> str:
         """Without special tokens."""
-        if (rest := self._apart(answer)[1]) != self.decoded(answer):
+        if (rest := self._apart(answer)[1]) != self.decoded(answer) or not self._special.search(rest):
             return self._plain(rest)
         return self.decoded(answer, skip_special_tokens=True)
 

@@ -1,0 +1,1 @@
+"""What a block keeps for backward, and the ways to keep less."""

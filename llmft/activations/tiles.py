@@ -1,0 +1,34 @@
+"""Runs a block's MLP and norms on a part of the sequence at a time, and computes each part again in backward."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from llmft.runtime.stand_ins import standing_in
+
+# With more, attention would still decide the peak, and a weight's gradient would be a longer sum in 16 bits.
+TILES = 8
+
+
+@contextlib.contextmanager
+def in_tiles(parts: Iterable[nn.Module]) -> Iterator[None]:
+    """Each must turn every position's state into another, whatever the other positions hold."""
+    with contextlib.ExitStack() as stack:
+        for part in parts:
+            stack.enter_context(
+                standing_in(part, functools.partial(tiled, functools.partial(type(part).forward, part)))
+            )
+        yield
+
+
+def tiled(forward: Callable[[torch.Tensor], Any], states: torch.Tensor) -> Any:
+    """A router's scores, which some MLPs return too, are left out."""
+    outputs = [checkpoint(forward, tile, use_reentrant=False) for tile in states.chunk(TILES, -2)]
+    if torch.is_tensor(outputs[0]):
+        return torch.cat(outputs, -2)
+    return torch.cat([output[0] for output in outputs], -2), *(None for _ in outputs[0][1:])

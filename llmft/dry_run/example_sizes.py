@@ -1,0 +1,29 @@
+"""The sizes that `llmft plan` reckons with: the data's if its files are here, or else the most that may be."""
+
+import math
+import os
+
+from llmft.config import Config
+from llmft.data.sets import build_datasets
+from llmft.data.tokenize.loading import load_tokenizer
+from llmft.parallel.dims import ParallelDims
+from llmft.runtime import ConfigError, say
+from llmft.training.blueprint import Blueprint
+
+
+def example_sizes(config: Config, blueprint: Blueprint, dims: ParallelDims, reads_data: bool) -> tuple[int, int, bool]:
+    """The longest sequence, a rank's most tokens of a step, and whether those are the data's."""
+    if reads_data and all(os.path.exists(loader.dataset.path or "") for loader in config.loaders().values()):
+        try:
+            tokenizer = load_tokenizer(config, kind=blueprint.kind)
+            steps = blueprint.steps_of(
+                build_datasets(config, lambda loader, key: blueprint.read_dataset(loader, key, tokenizer))
+            )
+        except ConfigError as error:
+            say(f"The plan does without the data. {error}")
+        else:
+            share = steps["train_loader"].largest_share(dims.data_ranks)
+            return max(each.longest for each in steps.values()), math.ceil(share / dims.context), True
+    assert config.max_seq_len is not None
+    sequences = math.ceil(config.global_train_batch_size / dims.data_ranks) * max(1, len(blueprint.keys.answers))
+    return config.max_seq_len, math.ceil(sequences * config.max_seq_len / dims.context), False

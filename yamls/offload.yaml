@@ -20,6 +20,5 @@ optimizer:
 
 fsdp_config:
   offload: cpu  # weights, gradients and optimizer state stay on the host; the result is the same
-  activation_cpu_offload: false  # true frees more of the GPU, for very long examples
 
 save_folder: runs/offload

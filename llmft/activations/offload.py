@@ -20,8 +20,8 @@ class HostStore:
         return torch.autograd.graph.saved_tensors_hooks(self._park, self._fetch)
 
     def _park(self, tensor: torch.Tensor) -> Any:
-        # A mask, which all blocks share, stays.
-        if not tensor.requires_grad:
+        # A mask, which all blocks share, stays. So does the empty tensor that a checkpoint saves of its own.
+        if not tensor.requires_grad or not tensor.numel():
             return tensor
         if tensor.is_cuda and self._stream is None:
             self._stream = torch.cuda.Stream(tensor.device)
@@ -41,9 +41,9 @@ class HostStore:
         return tensor
 
     def _buffer(self, size: int) -> torch.Tensor:
-        self._free.sort(key=len)
-        if self._free and len(self._free[-1]) >= size:
-            return self._free.pop()
+        for number, buffer in enumerate(self._free):
+            if len(buffer) >= size:
+                return self._free.pop(number)
         if self._free and self._stream is not None:
             self._stream.synchronize()
         # The new one takes a small one's place.

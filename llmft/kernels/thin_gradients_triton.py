@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-# A program has ROWS x COLUMNS of the gradient, and takes STEP rows at a time.
-_LAUNCH = {"ROWS": 1024, "COLUMNS": 256, "STEP": 64, "num_warps": 4, "num_stages": 3}
+# A program has ROWS x COLUMNS of the gradient, and takes STEP rows at a time. As tuned on an H100.
+_LAUNCH = {"ROWS": 1024, "COLUMNS": 512, "STEP": 64, "num_warps": 8, "num_stages": 3}
 
 
 def thin_gradients(gradient: torch.Tensor, up: torch.Tensor, low: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

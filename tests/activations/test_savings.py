@@ -1,9 +1,12 @@
 """Whatever a block keeps, the gradients are the same, and each saving does save."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
 
+from llmft.activations import offload
 from llmft.activations.checkpointing import Savings, allow_recomputing, allow_shortcuts, save_memory
 from llmft.batches.sample import Sample, TokenSequence
 from llmft.kernels import plain_attention
@@ -71,6 +74,22 @@ def test_tiles_keep_an_mlps_activations_out_of_the_peak():
     whole, tiled = (peak_bytes(lambda own=own: step(recomputed=2, is_tiled=own)) for own in (False, True))
 
     assert tiled < whole / 3
+
+
+def test_each_input_but_the_last_has_left_by_the_end_of_forward_and_its_buffer_is_used_again(monkeypatch):
+    model, step, _ = prepared("llama", 45, num_hidden_layers=4)
+    made, inputs, alive = [], [], []
+    monkeypatch.setattr(
+        offload, "pinned_zeros", lambda *sizes: made.append(sizes) or torch.zeros(*sizes[:1], dtype=sizes[1])
+    )
+    for block in model.model.model.layers[1:]:
+        block.register_forward_pre_hook(lambda _, args: inputs.append(weakref.ref(args[0].untyped_storage())))
+    model.register_forward_hook(lambda *call: alive.append([own() is not None for own in inputs[-3:]]))
+    for _ in range(2):
+        step(recomputed=4, offloaded=4)
+
+    assert alive == [[False, False, True]] * 2
+    assert made == [([45 * 32 * 4], torch.uint8)] * 4
 
 
 def test_attention_that_is_kept_is_computed_once():

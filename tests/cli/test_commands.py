@@ -48,6 +48,7 @@ FAMILIES = (
         "offload": "opt",
         "nvme": "opt",
         "bert": "distilbert",
+        "long": "qwen3",
         "classify": "distilbert",
     }
 )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -47,6 +48,10 @@ def check_compiler(
             stack.callback(setattr, owner, "forward", owner.forward)
             owner.forward = functools.partial(_try_block, block, owner.forward, rounding, seconds, problems, idle)
         stack.callback(probe.model.eval)
+        if gc.isenabled():
+            # The compiler makes millions of objects, and collecting takes a seventh of its time.
+            stack.callback(gc.enable)
+            gc.disable()
         probe.model.train()
         # A rank whose compiler fails would leave the others of its context waiting within a block.
         probe.on(context=probe.paths.context and probe.paths.context.rehearsing()).run(batch)

@@ -194,6 +194,7 @@ def _edit_generation(folder: Path, now: GenerationConfig, config: Any, stop_toke
     known = [now.eos_token_id] if isinstance(now.eos_token_id, int) else list(now.eos_token_id or [])
     if added := sorted(set(stop_token_ids) - set(known)):
         after["eos_token_id"] = known + added
+    had_one = (folder / GENERATION).exists()
     try:
         json.loads((folder / GENERATION).read_bytes())
     except (FileNotFoundError, ValueError):
@@ -206,5 +207,5 @@ def _edit_generation(folder: Path, now: GenerationConfig, config: Any, stop_toke
         before = json.loads(first.to_json_string())
         if values:
             carry_changes(values, before, after, _BOOKKEEPING)
-        elif before != after:
+        elif before != after or had_one:
             values |= after

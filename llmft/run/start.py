@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from composer import Timestamp
@@ -62,18 +63,20 @@ class Start:
         epoch, step_in_epoch = divmod(self.step, steps.per_epoch)
         return clock.copy(epoch=epoch, batch_in_epoch=step_in_epoch)
 
-    def owes_evaluation(self, total_steps: int, lines: int) -> bool:
-        """Whether the checkpoint was saved before the evaluation of its step had written its `lines`."""
+    def owes_evaluation(self, total_steps: int, labels: Collection[str | None]) -> bool:
+        """Whether the checkpoint was saved before the evaluation of its step had written a line for each label."""
         if self.state is None or not (self.state.state["owes_evaluation"] or self.step == total_steps):
             return False
-        return sum(map(self._is_last_evaluation, self.metrics.splitlines())) < lines
+        return sum(self._is_last_evaluation(line, labels) for line in self.metrics.splitlines()) < len(labels)
 
-    def forget_last_evaluation(self) -> None:
-        """Its lines so far would stand twice."""
-        self.metrics = b"".join(line for line in self.metrics.splitlines(True) if not self._is_last_evaluation(line))
+    def forget_last_evaluation(self, labels: Collection[str | None]) -> None:
+        """Their lines so far would stand twice. Those of a set that has been removed stay."""
+        lines = self.metrics.splitlines(True)
+        self.metrics = b"".join(line for line in lines if not self._is_last_evaluation(line, labels))
 
-    def _is_last_evaluation(self, line: bytes) -> bool:
-        return any(is_evaluation(record) and record["step"] == self.step for record in read_records(line)[0])
+    def _is_last_evaluation(self, line: bytes, labels: Collection[str | None]) -> bool:
+        records = filter(is_evaluation, read_records(line)[0])
+        return any(record["step"] == self.step and record.get("eval_set") in labels for record in records)
 
 
 def find_start(folder: RunFolder, config: SavingConfig, identity: Identity, total_steps: int) -> Start:
@@ -97,7 +100,10 @@ def find_start(folder: RunFolder, config: SavingConfig, identity: Identity, tota
     if steps:
         checkpoint = _own_checkpoint(folder, steps, config, identity)
         _require_a_way_on(folder, status, identity)
-        return _resume(checkpoint, config, identity, total_steps, steps)
+        start = _resume(checkpoint, config, identity, total_steps, steps)
+        if status is not None and isinstance(config, Config):
+            start.metrics += _of_removed_sets(folder, start, status.identity, config.evaluations())
+        return start
     with ranks.together(), folder.reading():
         if ranks.rank() == 0:
             _protect_result(folder, status, identity)
@@ -109,6 +115,21 @@ def find_start(folder: RunFolder, config: SavingConfig, identity: Identity, tota
         _announce_another_base(checkpoint, identity)
         return Start(identity, weights=checkpoint)
     return _resume(checkpoint, config, identity, total_steps, own_steps=[])
+
+
+def _of_removed_sets(folder: RunFolder, start: Start, before: Identity, labels: dict[str, str | None]) -> bytes:
+    """Lines of the evaluation that came after the checkpoint. Only that of today's sets is repeated."""
+    lines = b""
+    with ranks.together(), folder.reading():
+        is_removed = sections_of(before).keys() - predecessors(before, start.identity).values()
+        if ranks.rank() == 0 and is_removed and METRICS in folder.storage.names():
+            lines = relabelled(folder.storage.fetch(METRICS).read_bytes(), before, start.identity, labels)
+    known = read_records(start.metrics)[0] if is_removed else []
+    later = (
+        own for own in read_records(ranks.from_rank_zero(lines))[0] if own["step"] == start.step and own not in known
+    )
+    removed = (own for own in later if is_evaluation(own) and own.get("eval_set") not in labels.values())
+    return "".join(f"{json.dumps(record)}\n" for record in removed).encode()
 
 
 def require_same_examples(start: Start, config: SavingConfig, steps: BaseSteps) -> None:

@@ -132,8 +132,8 @@ class Recipe:
         # A run that is under way keeps the schedule that it began with.
         if start.state is None and not start.is_finished:
             require_warmup_to_end(self.config.scheduler, self.total_steps, self.train_steps.count)
-        if start.owes_evaluation(self.total_steps, len(self.config.evaluations())):
-            start.forget_last_evaluation()
+        if start.owes_evaluation(self.total_steps, labels := self.config.evaluations().values()):
+            start.forget_last_evaluation(labels)
         return start
 
     @functools.cached_property
@@ -327,7 +327,7 @@ class Recipe:
         return model, plan, journal, setup | {"fast_paths": self.fast_paths.description}
 
     def _train(self, trainer: composer.Trainer) -> None:
-        step, evaluations = self.start.step, len(self.config.evaluations())
+        step, evaluations = self.start.step, self.config.evaluations().values()
         self._outputs.export_before_evaluating(trainer)
         owes_evaluation = self.start.owes_evaluation(self.total_steps, evaluations) if step else self.config.eval_first
         if owes_evaluation and evaluations:

@@ -109,6 +109,20 @@ def test_the_best_outlasts_new_labels_and_is_never_chosen_on_data_that_has_chang
     assert best_after(7, [first, second], "monitor=second/eval_loss") > 5
 
 
+@pytest.mark.sweep
+def test_a_finished_run_that_gets_other_sets_keeps_the_lines_of_those_that_it_had(tmp_path):
+    config = evaluated_config(tmp_path) | {"max_duration": "2ba", "eval_first": False}
+    before = train(config).records
+    sets = [
+        {"label": name, "dataset": {"path": write_rows(tmp_path / f"{name}.jsonl", ROWS[at:])}}
+        for at, name in enumerate("abc")
+    ]
+    job = train(config | {"eval_loader": sets})
+
+    assert [line["eval_set"] for line in job.records if "eval_set" in line] == ["first", "second", *"abc", "say"]
+    assert job.records[:4] == before[:4]
+
+
 def test_a_context_that_the_prompt_would_lack_is_refused_until_it_is_listed(tmp_path):
     config = evaluated_config(tmp_path) | {"max_duration": "1ba"}
     write_rows(tmp_path / "task.jsonl", [row | {"context": "a long story"} for row in QUESTIONS])

@@ -54,7 +54,7 @@ class Shortcuts:
 
 class _BlockForward:
     def __init__(self, block: nn.Module, number: int, store: HostStore):
-        self.block, self.number, self._store = block, number, store
+        self.block, self.number, self.store = block, number, store
         self.forward: Forward = block.forward
         self._uncompiled, self._trains = self.forward, any(weight.requires_grad for weight in block.parameters())
         self.savings, self.shortcuts = Savings(), Shortcuts()
@@ -64,7 +64,7 @@ class _BlockForward:
             # The model has called `forward` itself, past the hooks that gather the weights.
             return self.block(*args, **kwargs)
         savings, forward, idle = self.savings, self.forward, self.shortcuts.idle
-        if savings.is_tiled and self.shortcuts.tiled_parts:
+        if savings.is_tiled and self.shortcuts.tiled_parts and not _is_one_token(*args, *kwargs.values()):
             forward, idle = self._in_tiles, IdleProducts()
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
@@ -74,7 +74,7 @@ class _BlockForward:
         if self.number >= savings.recomputed:
             return forward(*args, **kwargs)
         keeps = self.number < savings.keeping_attention
-        with self._store.taking_inputs() if self.number < savings.offloaded else contextlib.nullcontext():
+        with self.store.taking_inputs() if self.number < savings.offloaded else contextlib.nullcontext():
             return recomputed(forward, Passes(keeps, idle) if keeps or idle.numbers else None, *args, **kwargs)
 
     def _in_tiles(self, *args: Any, **kwargs: Any) -> Any:
@@ -115,6 +115,12 @@ def save_memory(blocks: Sequence[nn.Module], savings: Savings) -> None:
         block.forward.savings = savings  # type: ignore[attr-defined]
 
 
+def reserve_host_memory(blocks: Sequence[nn.Module], count: int, size: int) -> None:
+    """For so many inputs, of so many bytes each."""
+    for block in blocks[:1]:
+        block.forward.store.reserve(count, size)  # type: ignore[attr-defined]
+
+
 def is_recomputed(block: nn.Module) -> bool:
     """By us, or by transformers' own gradient checkpointing."""
     is_ours = isinstance(block.forward, _BlockForward) and block.forward.number < block.forward.savings.recomputed
@@ -124,6 +130,11 @@ def is_recomputed(block: nn.Module) -> bool:
 def forward_owner(block: nn.Module) -> Any:
     """The object whose `forward` attribute is the block's own computation, without the checkpointing."""
     return block.forward if isinstance(block.forward, _BlockForward) else block
+
+
+def _is_one_token(states: Any, *others: Any) -> bool:
+    """As in decoding."""
+    return torch.is_tensor(states) and states.shape[-2] == 1
 
 
 def _is_constant_input(value: Any) -> bool:

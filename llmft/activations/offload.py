@@ -19,6 +19,13 @@ class HostStore:
     def taking_inputs(self) -> torch.autograd.graph.saved_tensors_hooks:
         return torch.autograd.graph.saved_tensors_hooks(self._park, self._fetch)
 
+    def reserve(self, count: int, size: int) -> None:
+        """Between passes."""
+        if self._stream is not None:
+            self._stream.synchronize()
+        self._free.clear()
+        self._free += (pinned_zeros([size], torch.uint8) for _ in range(count))
+
     def _park(self, tensor: torch.Tensor) -> Any:
         # A mask, which all blocks share, stays. So does the empty tensor that a checkpoint saves of its own.
         if not tensor.requires_grad or not tensor.numel():

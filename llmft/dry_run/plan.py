@@ -114,7 +114,7 @@ def _footprint(config: Config, blueprint: Blueprint, model: Any, gpus: int, mach
     dtype = PRECISIONS.get(config.precision, torch.bfloat16)
     plan = build_fsdp_plan(
         model, config.fsdp_config, world_size=gpus, ranks_per_node=machine.ranks_per_node, compute_dtype=dtype
-    ).with_context(config.parallelism.context)
+    )
     optimizer = check_optimizer(config.optimizer)
     if plan.offload == "nvme":
         require_row_by_row(optimizer)
@@ -124,9 +124,9 @@ def _footprint(config: Config, blueprint: Blueprint, model: Any, gpus: int, mach
     where = {"world_size": gpus, "ranks_per_node": machine.ranks_per_node}
     other = blueprint.teacher
     teacher = other.footprint(dtype, footprint.device, config.max_seq_len, **where) if other else None
-    return dataclasses.replace(
-        footprint, flops=machine.flops, teacher=teacher, answers=max(1, len(blueprint.keys.answers))
-    )
+    answers = max(1, len(blueprint.keys.answers))
+    footprint = dataclasses.replace(footprint, flops=machine.flops, teacher=teacher, answers=answers)
+    return footprint.with_context(config.parallelism.context)
 
 
 def _gpus_to_share(

@@ -72,8 +72,14 @@ class Choices:
 
     @property
     def _for_the_largest(self) -> list[Budget]:
-        """Smaller examples had better be fewer to a microbatch."""
-        return self.further(self.leanest.tokens) if self.leanest.tokens <= self.largest else []
+        """Offload and tiles are for that alone. Smaller examples had better be fewer to a microbatch."""
+        choices = self if self.leanest.tokens <= self.largest else replace(self, host_inputs=0, has_tiles=False)
+        return choices.further(self.leanest.tokens)
+
+    @property
+    def without_margin(self) -> list[Budget]:
+        """What to try when none fits with room to spare. Offload and tiles may cost time and gain next to nothing."""
+        return list(dict.fromkeys([self.leanest, self.last_resort]))
 
     def time_a_token(self, budget: Budget) -> float:
         """Relative to a microbatch without end. A fixed model: timing would make a run's rounding vary."""
@@ -114,7 +120,8 @@ class Choices:
         most = min(budget.tokens, MOST_TOKENS)
         bounds = replace(self.leanest, tokens=min(most, _TOKEN_STEP)), replace(self.roomiest, tokens=most)
         short = Choices(*bounds, self.block_count, self.is_offloaded, self.host_tokens)
-        return replace(budget, tokens=(short.fastest(size, room) or short.leanest).tokens)
+        fastest = min(filter(None, [budget, short.fastest(size, room)]), key=short.time_a_token)
+        return replace(budget, tokens=fastest.tokens)
 
     def after_failure(self, budget: Budget, failed_tokens: int | None) -> Budget | None:
         """`failed_tokens` is the size of the microbatch that did not fit, or None if it was a single example."""
@@ -134,7 +141,7 @@ def room_within(limit: float, held: float) -> float:
 def search(choices: Choices, estimate: Size, measure: Size, room: float) -> tuple[Budget, float] | None:
     """The fastest budget that `measure` finds within `room`, with its size. `measure` is infinite where it fails.
 
-    The estimate, scaled by the last measurement, says which to try. The last resort needs no more than to run at all.
+    The estimate, scaled by the last measurement, says which to try. The last ones need no more than to run at all.
     """
     measured: dict[Budget, float] = {}
     scale, ceiling = 1.0, math.inf
@@ -155,5 +162,5 @@ def search(choices: Choices, estimate: Size, measure: Size, room: float) -> tupl
         scale = (max(size, 1) if size < math.inf else 1.6 * max(room, 1)) / estimate(budget)
     if best is not None:
         return best, measured[best]
-    size = measured[last] if (last := choices.last_resort) in measured else measure(last)
-    return (last, size) if size < math.inf else None
+    sizes = ((last, measured[last] if last in measured else measure(last)) for last in choices.without_margin)
+    return next((pair for pair in sizes if pair[1] < math.inf), None)

@@ -52,6 +52,11 @@ class Footprint:
     def with_examples_of(self, longest: int) -> Self:
         return replace(self, longest=longest, teacher=self.teacher and self.teacher.with_examples_of(longest))
 
+    def with_context(self, size: int) -> Self:
+        return replace(
+            self, plan=self.plan.with_context(size), teacher=self.teacher and self.teacher.with_context(size)
+        )
+
     def exactly(self, budget: Budget) -> float:
         """`training`, for a microbatch that no example exceeds."""
         own = self.with_examples_of(min(self.longest, budget.tokens * self.plan.dims.context))
@@ -102,9 +107,11 @@ class Footprint:
         return budget if budget.tokens >= self.largest else replace(budget, tokens=self.largest)
 
     def on_host(self, budget: Budget) -> float:
-        budget = self.fullest(budget)
         offloaded = self.weights + self.gradients + self.optimizer - self.resident - self.in_files
-        return offloaded + budget.offloaded * self._block_input(budget)
+        return offloaded + budget.offloaded * self.offloaded_input(budget)
+
+    def offloaded_input(self, budget: Budget) -> int:
+        return int(self._block_input(self.fullest(budget)))
 
     def training(self, budget: Budget) -> float:
         """The peak on top of `resident`: at the loss, in the last block's backward pass, or at the pass's end."""

@@ -113,7 +113,7 @@ def budget_choices(config: Config, footprint: Footprint, share_tokens: int, host
     may_recompute = plan.activation_checkpointing or config.fsdp_config.activation_checkpointing == "auto"
     launches = HOST_SECONDS_A_BLOCK * (_HOST_FACTOR_OF_EXPERTS if shapes.has_experts else 1)
     none, one = (footprint.on_host(Budget(longest, count, count)) for count in (0, 1))
-    keeps = compat.INTERCEPTS_COMPILED_CODE and not footprint.keeps_attention_scores
+    keeps = compat.INTERCEPTS_COMPILED_CODE and footprint.is_packed and not footprint.keeps_attention_scores
     return Choices(
         leanest=Budget(least, blocks if may_recompute else 0, plan.savings.offloaded),
         roomiest=Budget(most, plan.savings.recomputed, plan.savings.offloaded),
@@ -135,7 +135,9 @@ def forecast(
         config, footprint, share_tokens, machine.host_memory / machine.ranks_per_node - PROCESS_BYTES
     )
     room = room_within(machine.gpu_memory - footprint.context, footprint.resident)
-    budget = choices.fastest(footprint.training, room) or choices.last_resort
+    limit = machine.gpu_memory - footprint.context - footprint.resident
+    barely = (last for last in choices.without_margin if footprint.training(last) <= limit)
+    budget = choices.fastest(footprint.training, room) or next(barely, choices.last_resort)
     packed = packing_budget(config, footprint, choices, budget)
     return Forecast(footprint, budget, machine, overrides, choices.time_a_token(budget), packed.tokens)
 
@@ -209,6 +211,5 @@ def _overridden(config: Config, footprint: Footprint, settings: Mapping[str, str
         plan |= {"strategy": "FULL_SHARD", "dims": ParallelDims(1, footprint.plan.dims.world_size)}
     context = int(settings.get(CONTEXT, footprint.plan.dims.context))
     state_bytes = _8BIT_STATE_BYTES if "optimizer.name" in settings else footprint.state_bytes
-    return config, dataclasses.replace(
-        footprint, plan=dataclasses.replace(footprint.plan, **plan).with_context(context), state_bytes=state_bytes
-    )
+    changed = dataclasses.replace(footprint, plan=dataclasses.replace(footprint.plan, **plan), state_bytes=state_bytes)
+    return config, changed.with_context(context)

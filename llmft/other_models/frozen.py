@@ -79,7 +79,7 @@ class FrozenModel:
             model = empty_model(self._architecture, self._kind, self.settings.trust_remote_code)
         self._freeze(model, dtype, torch.device("meta"))
         plan = build_fsdp_plan(model, self._config.fsdp_config, compute_dtype=dtype, **placement)
-        return expected_footprint(self._config, model, plan.with_context(self._context), device, 0, longest)
+        return expected_footprint(self._config, model, plan, device, 0, longest)
 
     def load(self, hardware: Hardware, journal: Journal | None = None) -> LanguageModel:
         """Every rank must call this."""

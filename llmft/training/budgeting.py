@@ -33,7 +33,7 @@ def first_footprint(
     state, longest = state_bytes(optimizer) if optimizer else 0, max(each.longest for each in steps)
     footprint = expected_footprint(config, model.model, plan, device, state, longest)
     flops, answers = min(ranks.gather(usual_flops(device))), max(1, len(model.objective.answers))
-    return dataclasses.replace(footprint, flops=flops, teacher=teacher, answers=answers)
+    return dataclasses.replace(footprint, flops=flops, teacher=teacher, answers=answers).with_context(plan.dims.context)
 
 
 def build_microbatching(

@@ -229,7 +229,10 @@ def _on_a_gpu(family, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("family", "dtype"),
-    [*((name, torch.float32) for name in ("llama", "gemma2", "gemma4_text")), ("llama", torch.bfloat16)],
+    [
+        *((name, torch.float32) for name in ("llama", "gemma2", "gemma4_text", "qwen3_5_text")),
+        ("llama", torch.bfloat16),
+    ],
 )
 def test_cuda_graphs_give_a_cpus_answers(family, dtype):
     [(description, share)] = run_ranks(1, _on_a_gpu, family, dtype, gpu=True)

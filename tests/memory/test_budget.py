@@ -110,6 +110,23 @@ def test_short_examples_in_a_run_with_long_ones_pay_for_none_of_that():
     assert LONG.lighter(dataclasses.replace(budget, tokens=2**18), long_size, room) == LONG.last_resort
 
 
+def test_where_weights_make_up_the_peak_the_microbatch_keeps_its_size_and_its_compiled_blocks():
+    def size(budget):
+        return 1e9 + long_size(budget)
+
+    choices = dataclasses.replace(CHOICES, largest=2048, host_inputs=16, has_tiles=True)
+
+    assert search(choices, size, size, 0.9e9) == (CHOICES.leanest, size(CHOICES.leanest))
+    assert choices.for_short_examples(choices.last_resort, size, 0.97 * size(choices.last_resort)).tokens == 2048
+
+
+def test_a_fixed_number_of_tokens_gives_up_attentions_output_but_gets_no_offload():
+    choices = dataclasses.replace(LONG, largest=2**14)
+
+    assert choices.fastest(long_size, 2**18 * 50) == Budget(2**18, 16, 0, False, 4)
+    assert choices.fastest(long_size, 2**18 * 45) is None
+
+
 def test_failures_of_a_single_example_lead_to_the_last_resort_and_end_there():
     tried = list(
         itertools.takewhile(

@@ -207,3 +207,15 @@ def test_generate_answers_a_file_in_order_with_earlier_turns(tmp_path):
         row | {"answer": plain_answer(job.folder / "hf", prompt, 6)} for row, prompt in zip(rows, prompts, strict=True)
     ]
     assert "exists already" in command("generate", job.folder, *options).stderr
+
+
+@pytest.mark.gpu
+def test_the_eval_command_gives_a_cpus_lines_on_a_gpu(tmp_path):
+    job = train(config := evaluated_config(tmp_path) | {"precision": "fp32"})
+    (file := tmp_path / "job.yaml").write_text(yaml.safe_dump(config))
+    arguments = "eval", file, "--json", "--model", job.folder
+    result = subprocess.run([sys.executable, "-m", "llmft", *arguments], capture_output=True, text=True)
+
+    assert "from CUDA graphs" in result.stderr, result.stderr
+    own = [line | {"step": 0} for line in job.records if "eval_set" in line and line["step"] == 4]
+    assert_same_records(json.loads(result.stdout), own, tolerance=1e-4)

@@ -8,7 +8,7 @@ from typing import TypeVar, cast
 import torch
 from composer import Algorithm, Event, Logger, State
 
-from llmft.activations.checkpointing import save_memory
+from llmft.activations.checkpointing import reserve_host_memory, save_memory
 from llmft.batches.microbatch import Microbatch
 from llmft.config import Config
 from llmft.hardware.device_memory import host_memory_a_rank
@@ -76,7 +76,8 @@ class AutoMicrobatching(Algorithm):
             return self._recovery.attempt(work, drop_results)
         except PassFailed as failure:
             failed = list(filter(None, ranks.gather(self._microbatch if failure.on_this_rank else None)))
-        if self._kind == TRAINING and ranks.largest(self._has_kept_more):
+            was_too_bold = failure.on_this_rank and self._has_kept_more
+        if self._kind == TRAINING and ranks.largest(was_too_bold):
             self._trusts_the_estimate = False
         else:
             self._lower(state, failed)
@@ -128,6 +129,8 @@ class AutoMicrobatching(Algorithm):
         state.model.zero_grad()
         self.budgets[EVALUATION] = fit.evaluation
         self.use(state, fit.training)
+        # Now, so that a background save does not count on that memory too.
+        reserve_host_memory(self._blocks, fit.training.offloaded, self._footprint.offloaded_input(fit.training))
         say(f"Microbatches: {self._described(TRAINING)}{fit.remark}")
 
     def _prepare_for(self, batch: Microbatch) -> None:

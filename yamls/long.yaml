@@ -1,4 +1,4 @@
-# Qwen3-8B with LoRA on examples of up to 131,072 tokens, on one 80 GiB GPU.
+# Qwen3-8B with LoRA on examples of up to 131,072 tokens.
 model:
   pretrained_model_name_or_path: Qwen/Qwen3-8B
   config_overrides:  # the model's own limit is lower; the export keeps these

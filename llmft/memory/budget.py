@@ -120,7 +120,7 @@ class Choices:
         most = min(budget.tokens, MOST_TOKENS)
         bounds = replace(self.leanest, tokens=min(most, _TOKEN_STEP)), replace(self.roomiest, tokens=most)
         short = Choices(*bounds, self.block_count, self.is_offloaded, self.host_tokens)
-        fastest = min(filter(None, [budget, short.fastest(size, room)]), key=short.time_a_token)
+        fastest = min(filter(None, [replace(budget, tokens=most), short.fastest(size, room)]), key=short.time_a_token)
         return replace(budget, tokens=fastest.tokens)
 
     def after_failure(self, budget: Budget, failed_tokens: int | None) -> Budget | None:

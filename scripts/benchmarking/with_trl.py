@@ -18,6 +18,7 @@ from torch.nn.utils import parametrize
 
 from benchmarking.stopwatch import Stopwatch
 from benchmarking.work import LEARNING_RATE, Work
+from llmft.kernels.attention import Tiles, tiled_attention, tiles_of
 
 _DEFAULT_MICROBATCH, _LARGEST_FLASH_HEAD = 8, 256
 
@@ -41,6 +42,11 @@ def _varlen_attention(
 
     query, key, value = (states[0].transpose(0, 1).to(torch.bfloat16) for states in (query, key, value))
     edges, longest, scale = arguments["cu_seq_lens_q"], arguments["max_length_q"], arguments["scaling"]
+    if (sinks := arguments.get("s_aux")) is not None:
+        # In place of flash-attn 3. Compiling FlexAttention's mask for a packed row takes many minutes.
+        return tiled_attention(
+            query, key, value, _tiles(edges), scale, arguments.get("sliding_window"), None, sinks
+        ).unsqueeze(0), None
     if query.shape[-1] > _LARGEST_FLASH_HEAD:
         key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
         parts = (states.transpose(0, 1)[None].split(edges.diff().tolist(), 2) for states in (query, key, value))
@@ -51,11 +57,14 @@ def _varlen_attention(
     return output.unsqueeze(0), None
 
 
+@functools.lru_cache(1)
+def _tiles(edges: torch.Tensor) -> Tiles:
+    return tiles_of(edges.diff().tolist(), edges.device)
+
+
 def _fastest_attention(work: Work, packs: bool) -> str | None:
     if not torch.cuda.is_available() or not packs:
         return None
-    if work.shape["model_type"] == "gpt_oss":
-        return "flex_attention"
     if transformers.utils.is_flash_attn_2_available() and work.packs_anywhere:
         return "flash_attention_2"
     transformers.AttentionInterface.register("varlen", _varlen_attention)

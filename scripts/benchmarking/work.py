@@ -114,7 +114,7 @@ WORKS = {
     "experts": Work(_with_experts(_llama(1024, 16, 16, 4, 2048, 32_000), 16), 64, (16_384, 24_576)),
     "1b-long": Work(_1B, 4, (16_384, 32_768), fixed_length=16_384),
     "8b-lora-64k": Work(_8B, 1, (65_536,), trains_adapter=True, fixed_length=65_536),
-    "qwen3.5-2b-full": Work(_QWEN3_5, 64, (16_384, 32_768)),
+    "qwen3.5-2b-full": Work(_QWEN3_5, 64, (8192, 12_288)),
     "gpt-oss-20b-lora": Work(_GPT_OSS, 32, (4096, 8192), trains_adapter=True),
     "gemma4-e4b-lora": Work(_GEMMA4, 32, (8192, 16_384), trains_adapter=True),
     "qwen3-30b-a3b-lora": Work(_QWEN3_MOE, 32, (4096, 8192), trains_adapter=True),

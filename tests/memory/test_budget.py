@@ -14,7 +14,7 @@ import transformers
 from llmft import cli
 from llmft.config.units import GIB
 from llmft.memory import fit
-from llmft.memory.budget import Budget, Choices, search
+from llmft.memory.budget import MOST_TOKENS, Budget, Choices, search
 from llmft.memory.trials import TRAINING
 from scripts.benchmarking.work import WORKS
 from tests.support.jobs import RecordingRecipe, assert_equals_plain_loop, batches_of, job_config, token_rows, train
@@ -108,6 +108,12 @@ def test_short_examples_in_a_run_with_long_ones_pay_for_none_of_that():
 
     assert LONG.lighter(budget, long_size, room) == Budget(budget.tokens)
     assert LONG.lighter(dataclasses.replace(budget, tokens=2**18), long_size, room) == LONG.last_resort
+
+
+def test_short_examples_are_never_packed_beyond_the_cap_even_for_a_model_that_waits_for_the_host():
+    tiny = dataclasses.replace(LONG, host_tokens=1e6)
+
+    assert tiny.for_short_examples(tiny.last_resort, long_size, long_size(tiny.last_resort)).tokens == MOST_TOKENS
 
 
 def test_where_weights_make_up_the_peak_the_microbatch_keeps_its_size_and_its_compiled_blocks():

@@ -85,7 +85,7 @@ def assert_bit_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-def assert_same_records(actual, expected, tolerance=1e-5):
+def assert_same_records(actual, expected, tolerance=1e-5, near_zero=1e-12):
     """Lines of `metrics.jsonl`, but for what the hardware decides."""
 
     def results(records):
@@ -93,4 +93,4 @@ def assert_same_records(actual, expected, tolerance=1e-5):
         return [{key: record[key] for key in record.keys() - hardware - {"eval_set"}} for record in records]
 
     assert [record.get("eval_set") for record in actual] == [record.get("eval_set") for record in expected]
-    assert results(actual) == [pytest.approx(record, rel=tolerance, abs=1e-12) for record in results(expected)]
+    assert results(actual) == [pytest.approx(record, rel=tolerance, abs=near_zero) for record in results(expected)]

@@ -9,16 +9,8 @@ from llmft.memory.budget import Budget
 from tests.support.jobs import RecordingRecipe
 
 
-class Saving(RecordingRecipe):
-    """Every microbatch has all of the savings, however small it is. `probe` has each block's idle products."""
-
-    def __init__(self, config, savings):
-        super().__init__(config)
-        self.savings = savings
-
-    def run(self):
-        super().run()
-        self.probe = [own.idle.numbers for own in self.fast_paths.shortcuts.values()]
+class Imposing:
+    """For a recipe. Every microbatch has all of its `savings`, however small it is."""
 
     def build_callbacks(self):
         recipe = self
@@ -26,9 +18,21 @@ class Saving(RecordingRecipe):
         class Impose(composer.Callback):
             def fit_start(self, state, logger):
                 recipe.microbatching._trusts_the_estimate = False
-                recipe.microbatching.use(state, Budget(2048, **recipe.savings))
+                recipe.microbatching.use(state, recipe.savings)
 
         return [*super().build_callbacks(), Impose()]
+
+
+class Saving(Imposing, RecordingRecipe):
+    """`probe` has each block's idle products."""
+
+    def __init__(self, config, savings):
+        super().__init__(config)
+        self.savings = Budget(2048, **savings)
+
+    def run(self):
+        super().run()
+        self.probe = [own.idle.numbers for own in self.fast_paths.shortcuts.values()]
 
 
 def saving(**savings):

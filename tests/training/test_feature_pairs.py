@@ -39,16 +39,16 @@ def pairs_of(case):
     return set(itertools.combinations(case, 2))
 
 
-def pairwise_cases(seed=0):
+def pairwise_cases(features, seed=0):
     """Greedily, the case that holds the most pairs that no case has yet."""
-    candidates = list(itertools.product(*FEATURES.values()))
+    candidates = list(itertools.product(*features.values()))
     random.Random(seed).shuffle(candidates)
     pairs = {case: pairs_of(case) for case in candidates}
     missing = set().union(*pairs.values())
     while missing:
         best = max(candidates, key=lambda case: len(pairs[case] & missing))
         missing -= pairs[best]
-        yield pytest.param(dict(zip(FEATURES, best, strict=True)), id="-".join(best))
+        yield pytest.param(dict(zip(features, best, strict=True)), id="-".join(best))
 
 
 def config_of(folder, model_folder, family, weights, optimizer):
@@ -91,7 +91,7 @@ def is_in_a_block(model, layer):
     return any(layer in blocks.modules() for blocks in model.modules() if isinstance(blocks, torch.nn.ModuleList))
 
 
-@pytest.mark.parametrize("case", list(pairwise_cases()))
+@pytest.mark.parametrize("case", list(pairwise_cases(FEATURES)))
 def test_the_features_together_give_the_reference_result(case, reference, saved_model, tmp_path):
     family, result = case["family"], (case["family"], case["weights"], case["optimizer"])
     config = config_of(tmp_path, saved_model(family), *result) | {"device_train_microbatch_tokens": 64}

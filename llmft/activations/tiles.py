@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -20,15 +20,13 @@ def in_tiles(parts: Iterable[nn.Module]) -> Iterator[None]:
     """Each must turn every position's state into another, whatever the other positions hold."""
     with contextlib.ExitStack() as stack:
         for part in parts:
-            stack.enter_context(
-                standing_in(part, functools.partial(tiled, functools.partial(type(part).forward, part)))
-            )
+            stack.enter_context(standing_in(part, functools.partial(tiled, part)))
         yield
 
 
-def tiled(forward: Callable[[torch.Tensor], Any], states: torch.Tensor) -> Any:
+def tiled(part: nn.Module, states: torch.Tensor) -> Any:
     """A router's scores, which some MLPs return too, are left out."""
-    outputs = [checkpoint(forward, tile, use_reentrant=False) for tile in states.chunk(TILES, -2)]
+    outputs = [checkpoint(type(part).forward, part, tile, use_reentrant=False) for tile in states.chunk(TILES, -2)]
     if torch.is_tensor(outputs[0]):
         return torch.cat(outputs, -2)
     return torch.cat([output[0] for output in outputs], -2), *(None for _ in outputs[0][1:])

@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from llmft.runtime import compat
+from llmft.sharding.apply import abandon_passes
 
 
 def bytes_to_gather(model: nn.Module, dtype: torch.dtype) -> int:
@@ -25,9 +26,8 @@ def at_hand(model: nn.Module, dtype: torch.dtype | None, whole: bool) -> Iterato
     """
     units = [module for module in model.modules() if isinstance(module, FSDPModule)]
     with contextlib.ExitStack() as stack:
-        for unit in units:
-            compat.abandon_pass(unit)
-            stack.callback(compat.abandon_pass, unit)
+        abandon_passes(model)
+        stack.callback(abandon_passes, model)
         for unit in units if whole else units[:1]:
             unit.unshard()
             if whole:

@@ -32,11 +32,6 @@ def can_take(query: torch.Tensor, value: torch.Tensor) -> bool:
     return is_known_size and torch.cuda.get_device_capability(query.device)[0] >= _AMPERE
 
 
-def beats_flash(query: torch.Tensor) -> bool:
-    """Only where the kernels were tuned and found faster."""
-    return is_on_hopper(query)
-
-
 def tiles_of(
     lengths: Sequence[int], device: torch.device, query_lengths: Sequence[int] | None = None, long: int = LONG
 ) -> Tiles:

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import FSDPModule
 from llmft.hardware.device_memory import is_out_of_memory
 from llmft.parallel import ranks
 from llmft.parallel.context import ContextGroup, PeerRanOut
-from llmft.runtime import compat
+from llmft.sharding.apply import abandon_passes
 from llmft.sharding.exchange import Exchange
 from llmft.sharding.journal import Collective, Journal
 
@@ -37,10 +37,9 @@ class Recovery:
         self._units = [module for module in model.modules() if isinstance(module, FSDPModule)]
         self._whole_passes: dict[Hashable, list[Collective]] = {}
         self._kind: Hashable = None
-        self._journal, self._context = journal, context
+        self._model, self._journal, self._context = model, journal, context
         # A field that torch has renamed shall fail now, and not in the middle of a recovery.
-        for unit in self._units:
-            compat.abandon_pass(unit)
+        abandon_passes(model)
 
     def begin(self, work: str, exchange: Exchange) -> None:
         """Every rank must call this before each microbatch. It ends the pass before."""
@@ -98,7 +97,6 @@ class Recovery:
         # Other streams may still be using the buffers.
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        for unit in self._units:
-            compat.abandon_pass(unit)
+        abandon_passes(self._model)
         gc.collect()
         torch.cuda.empty_cache()

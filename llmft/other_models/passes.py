@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.distributed.fsdp import FSDPModule
 
 from llmft.batches.microbatch import Microbatch
 from llmft.batches.sample import Sample
 from llmft.model.forward.predictions import Predictions
 from llmft.objectives.language_model import LanguageModel
-from llmft.runtime import compat
+from llmft.sharding.apply import abandon_passes
 
 Results = list[tuple[list[Sample], torch.Tensor]]
 Work = Callable[[int, Callable[[Microbatch], None]], Results]
@@ -53,8 +52,7 @@ class Pass:
     def take_microbatches(self) -> Results:
         results, self._results = self._results, []
         # FSDP is waiting for the backward passes.
-        for unit in (module for module in self.model.modules() if isinstance(module, FSDPModule)):
-            compat.abandon_pass(unit)
+        abandon_passes(self.model)
         return results
 
     def _read(self, share: Sequence[Sample], max_tokens: int, begin: Callable[[Microbatch], None]) -> Results:

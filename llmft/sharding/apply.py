@@ -63,6 +63,13 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
+def abandon_passes(model: nn.Module) -> None:
+    """Like `reshard`, which does nothing after a pass that an error has cut short, or whose backward is awaited."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            compat.abandon_pass(module)
+
+
 def _shard(
     model: nn.Module, blocks: list[nn.Module], plan: FSDPPlan, device: torch.device, journal: Journal, receive: Callable
 ) -> None:

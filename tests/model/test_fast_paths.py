@@ -20,6 +20,7 @@ from llmft.model.forward.fast_paths import FastPaths
 from llmft.model.forward.predictions import Predictions
 from llmft.runtime import compat
 from llmft.sharding.blocks import find_blocks
+from tests.support.jobs import RecordingRecipe, assert_equals_plain_loop, job_config, train
 from tests.support.models import needs_current, tiny_config, tiny_model
 from tests.support.ranks import run_ranks
 
@@ -324,3 +325,23 @@ def test_a_model_that_returns_to_fp32_or_needs_it_keeps_fp32_throughout(hook):
     lm, _ = choose(model, torch.bfloat16)
 
     assert (_stream_dtypes(lm), lm.paths.narrows_stream) == ({torch.float32}, False)
+
+
+class WithAPartOfTwoResults(RecordingRecipe):
+    """In tiles the second is gone, so that check raises in the middle of a pass, and no later check runs one."""
+
+    def build_model(self):
+        model = super().build_model()
+        block = model.model.model.layers[1]
+        own = type(block.input_layernorm)
+        block.input_layernorm.__class__ = type("Twice", (own,), {"forward": lambda *args: 2 * [own.forward(*args)]})
+        block.self_attn.register_forward_pre_hook(
+            lambda _, args, given: (args, given | {"hidden_states": sum(given["hidden_states"]) / 2}), with_kwargs=True
+        )
+        return model
+
+
+def test_a_check_that_raises_within_a_pass_leaves_all_weights_training(saved_model, tmp_path):
+    job = train(job_config(tmp_path, saved_model("llama")), ranks=2, recipe=WithAPartOfTwoResults)
+
+    assert_equals_plain_loop(job, saved_model("llama"))

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from llmft.activations.checkpointing import forward_owner, recomputed
+from llmft.activations.checkpointing import Forward, forward_owner, recomputed
 from llmft.activations.second_pass import IdleProducts, Passes
 from llmft.batches.microbatch import Microbatch
 from llmft.kernels import cross_entropy
 from llmft.model.checks.kernels import check_float8_casts
 from llmft.model.checks.probe import Probe, difference, require
-from llmft.model.forward.compiling import Forward, compiled, fast_loss_kernel, kinds_to_compile, outer_norms
+from llmft.model.forward.compiling import compiled, fast_loss_kernel, kinds_to_compile, outer_norms
 from llmft.model.lora.adapter import adapter_of
 from llmft.model.lora.fused_layer import finding_siblings, fuse_adapters, unfuse_adapters
 from llmft.runtime import compat, first_line

@@ -16,6 +16,7 @@ from llmft.model.forward.fast_paths import FastPaths
 from llmft.model.forward.network import Network
 from llmft.parallel import ranks
 from llmft.runtime import RunError, first_line
+from llmft.sharding.apply import abandon_passes
 
 # Relative RMS differences. In bf16 two right kernels differ by a few percent after many layers, so comparisons
 # can only catch gross faults there. The checks that need no tolerance catch the subtle ones.
@@ -107,7 +108,12 @@ class Probe:
         if (problem := _first_problem(None)) is not None:
             raise _FailedElsewhere(problem)
         with self.model.trying(self.paths), pinned_routes(self.model) if self.pins_routes else contextlib.nullcontext():
-            return self.model(self.on_device(batch))
+            try:
+                return self.model(self.on_device(batch))
+            except Exception:
+                # Or the optimizer would be built on the gathered weights, which do not train.
+                abandon_passes(self.model)
+                raise
 
     def on_device(self, batch: Microbatch) -> Any:
         return {name: value.to(self.device) if torch.is_tensor(value) else value for name, value in batch.items()}

@@ -1,7 +1,6 @@
 """Finds the parts of each block that can run on a tile of the sequence at a time."""
 
 import contextlib
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,8 +20,7 @@ def check_tiles(probe: Probe, blocks: Sequence[nn.Module], length: int) -> set[n
         # A part that mixes positions may raise anything.
         with contextlib.suppress(Exception):
             if not kwargs and len(args) == 1 and args[0].shape[-2] == length and _first(output).shape == args[0].shape:
-                own = tiled(functools.partial(type(part).forward, part), args[0])
-                is_right = difference(_first(own), _first(output)) <= probe.rounding / 5
+                is_right = difference(_first(tiled(part, args[0])), _first(output)) <= probe.rounding / 5
         verdicts[part] = verdicts.get(part, True) and is_right
 
     with contextlib.ExitStack() as hooks:

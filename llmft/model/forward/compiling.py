@@ -1,17 +1,15 @@
 """Compiles the blocks, the final norm and the loss."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import nn
 
-from llmft.activations.checkpointing import forward_owner
+from llmft.activations.checkpointing import Forward, forward_owner
 from llmft.kernels import cross_entropy
 from llmft.model.lora.fused_layer import fuse_adapters
 
-Forward = Callable[..., Any]
 # Each takes 10 to 30 seconds to compile.
 MOST_GRAPHS = 4
 

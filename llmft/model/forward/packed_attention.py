@@ -11,6 +11,7 @@ from transformers import AttentionInterface
 
 from llmft.hardware.precision import in_compute_dtype
 from llmft.kernels import attention
+from llmft.kernels.cards import is_on_hopper
 from llmft.kernels.plain_attention import plain_attention
 from llmft.model.forward.packing import Sharing
 from llmft.parallel.context import ContextGroup
@@ -104,9 +105,9 @@ def flash_obstacle(query: torch.Tensor, value: torch.Tensor, softcap: float | No
 
 
 def prefers_tiles(query: torch.Tensor, value: torch.Tensor, flash_obstacle: str | None) -> bool:
-    """Whether our own kernels are the best."""
+    """Whether our own kernels are the best. They beat flash attention on the card that they are tuned for."""
     is_possible = compat.HAS_VARLEN_ATTENTION and attention.can_take(query, value)
-    return is_possible and (flash_obstacle is not None or attention.beats_flash(query))
+    return is_possible and (flash_obstacle is not None or is_on_hopper(query))
 
 
 def _with_own_temperature(layer: Any, query: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:

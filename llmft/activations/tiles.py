@@ -26,7 +26,12 @@ def in_tiles(parts: Iterable[nn.Module]) -> Iterator[None]:
 
 def tiled(part: nn.Module, states: torch.Tensor) -> Any:
     """A router's scores, which some MLPs return too, are left out."""
-    outputs = [checkpoint(type(part).forward, part, tile, use_reentrant=False) for tile in states.chunk(TILES, -2)]
+    outputs = [checkpoint(_on_a_copy, part, tile, use_reentrant=False) for tile in states.chunk(TILES, -2)]
     if torch.is_tensor(outputs[0]):
         return torch.cat(outputs, -2)
     return torch.cat([output[0] for output in outputs], -2), *(None for _ in outputs[0][1:])
+
+
+def _on_a_copy(part: nn.Module, tile: torch.Tensor) -> Any:
+    """Experts flatten their input by a view, and some add noise to it in place."""
+    return type(part).forward(part, tile.clone(memory_format=torch.contiguous_format))

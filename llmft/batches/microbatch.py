@@ -52,6 +52,8 @@ class Microbatch(TypedDict, total=False):
     references: list[list[float]]
     # Of the whole, and all 0 for a filler:
     num_examples: int
+    num_parts: int
+    """Into how many microbatches it could be split."""
     num_tokens: int
     num_targets: int
     weight: float

@@ -26,6 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if os.path.isdir(arguments.config):
+        raise ConfigError(f"{arguments.config}: it is a folder; run `llmft eval CONFIG --model {arguments.config}`.")
     config, model = load_config(arguments.config, arguments.overrides), arguments.model
     if not config.evaluations():
         raise ConfigError("eval_loader: there is nothing to evaluate on; set it, or eval_tasks, or a holdout.")

@@ -1,11 +1,11 @@
-"""Train from a config, through Composer's launcher."""
+"""Train from a config, on each of this node's GPUs."""
 
 import argparse
 import json
 from typing import Any
 
 from llmft.config import load_config
-from llmft.launch.local import launch
+from llmft.launch.local import is_alone, launch, launch_alone
 from llmft.runtime import ConfigError, signals
 
 
@@ -29,13 +29,14 @@ def start_ranks(arguments: argparse.Namespace, module: str, *others: Any) -> int
         raise ConfigError(f"-n {arguments.nproc}: a job needs at least one rank; use -n 1 or more.")
     signals.stop_at_once()
     load_config(arguments.config, arguments.overrides)
-    # Imported only now, so that a wrong config fails at once.
+    # The launcher expands $NAME and ~ in a rank's arguments; as JSON with no dollar signs they arrive intact.
+    command = ["-m", module, json.dumps([*others, arguments.config, *arguments.overrides]).replace("$", "\\u0024")]
+    if is_alone(arguments.nproc):
+        return launch_alone(command)
     from llmft.parallel.ranks import require_gpus
 
     # Importing Composer has replaced the handlers.
     signals.stop_at_once()
     require_gpus(arguments.nproc or 1)
-    # The launcher expands $NAME and ~ in a rank's arguments; as JSON with no dollar signs they arrive intact.
-    encoded = json.dumps([*others, arguments.config, *arguments.overrides]).replace("$", "\\u0024")
     ranks = [] if arguments.nproc is None else ["-n", str(arguments.nproc)]
-    return launch([*ranks, "-m", module, encoded])
+    return launch([*ranks, *command])

@@ -9,6 +9,19 @@ from typing import Any
 
 from llmft.runtime import ConfigError, explained, first_line, listed, nearest
 
+# By what transformers and TRL call them.
+_OUR_NAMES = {
+    "learning_rate": "lr",
+    "loss_type": "loss",
+    "ref_model": "reference",
+    "simpo_gamma": "margin",
+    "center_rewards_coefficient": "center",
+    "lmbda": "on_policy",
+    "reward_funcs": "rewards",
+    "num_generations": "samples",
+    "max_completion_length": "max_new_tokens",
+}
+
 
 def resolve(name: str, key: str, built_ins: Mapping[str, Any] | None = None, base: type | None = None) -> Any:
     """A short name picks one of `built_ins`; an import path picks the user's own, a subclass of `base` if given."""
@@ -52,7 +65,7 @@ def check_arguments(factory: Callable[..., Any], key: str, arguments: Mapping[st
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
     for name, value in arguments.items():
         if name not in defaults and not takes_any:
-            if close := nearest(str(name).replace("learning_rate", "lr"), defaults):
+            if close := nearest(_OUR_NAMES.get(name, str(name)), defaults):
                 raise ConfigError(f"{key}.{name}: unknown key; did you mean {key}.{close}?")
             known = listed(defaults, "and") or "none"
             raise ConfigError(f"{key}.{name}: unknown key; remove it or set it to null. The keys here are {known}.")

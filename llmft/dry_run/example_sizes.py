@@ -5,6 +5,7 @@ import os
 
 from llmft.config import Config
 from llmft.data.sets import build_datasets
+from llmft.data.steps.dealing import longest_sequence
 from llmft.data.tokenize.loading import load_tokenizer
 from llmft.parallel.dims import ParallelDims
 from llmft.runtime import ConfigError, say
@@ -23,7 +24,7 @@ def example_sizes(config: Config, blueprint: Blueprint, dims: ParallelDims, read
             say(f"The plan does without the data. {error}")
         else:
             share = steps["train_loader"].largest_share(dims.data_ranks)
-            return max(each.longest for each in steps.values()), math.ceil(share / dims.context), True
+            return longest_sequence(steps.values()), math.ceil(share / dims.context), True
     assert config.max_seq_len is not None
     sequences = math.ceil(config.global_train_batch_size / dims.data_ranks) * max(1, len(blueprint.keys.answers))
     return config.max_seq_len, math.ceil(sequences * config.max_seq_len / dims.context), False

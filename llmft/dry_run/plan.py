@@ -17,6 +17,7 @@ from llmft.dry_run.step_time import Speeds, step_time
 from llmft.hardware.precision import PRECISIONS
 from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import Forecast, Machine, expected_footprint, forecast, longest_example, remedies
+from llmft.model.loading.architecture import length_limit
 from llmft.optim.groups import describe_groups
 from llmft.optim.optimizers import check_optimizer, state_bytes
 from llmft.optim.streamed import require_row_by_row
@@ -61,6 +62,7 @@ def plan_memory(
         "max_seq_len": config.max_seq_len,
         "longest_in_the_data": longest if has_read else None,
         "longest_that_fits": (most := longest_example(config, footprint, machine)),
+        "length_limit": length_limit(blueprint.architecture, blueprint.kind)[0],
         "gpus_to_share_it": _gpus_to_share(config, blueprint, model, gpus, machine, longest)
         if 0 < most < longest
         else None,
@@ -71,7 +73,7 @@ def plan_memory(
 
 def as_text(report: Report) -> str:
     heading = f"{report['model']} on {report['gpus']} x {shown(report['gpu_memory'])}"
-    rows = {f"A GPU's {part}": size for part, size in report["gpu"].items()} | {
+    rows = {f"A GPU's {part.replace('context', 'CUDA context')}": size for part, size in report["gpu"].items()} | {
         "A node's host memory": report["host"],
         "A node's offload files": report["offload_files"],
         "A checkpoint": report["checkpoint"],
@@ -83,8 +85,10 @@ def as_text(report: Report) -> str:
     groups = f": {report['parameter_groups']}" if report["parameter_groups"] else ""
     lines.append(f"  {report['trained_parameters']:,} parameters train{start}{groups}")
     lines += [f"  {name:<26}{shown(size):>12}" for name, size in rows.items() if size]
-    if report["longest_that_fits"]:
-        lines.append(f"The longest example that fits has {report['longest_that_fits']:,} tokens.")
+    if most := report["longest_that_fits"]:
+        limit = report["length_limit"] or most
+        beyond = f", but the model's own limit is {limit:,}" if limit < most else ""
+        lines.append(f"The longest example that fits in memory has {most:,} tokens{beyond}.")
     if count := report["gpus_to_share_it"]:
         lines.append(f"For longer ones, {count} GPUs are enough if they share each: --gpus {count} {CONTEXT}={count}")
     if report["fits"]:
@@ -167,7 +171,7 @@ def _summary(outlook: Forecast) -> Report:
         "gradients": footprint.gradients * stays,
         "optimizer": footprint.optimizer * stays,
         "activations": footprint.training(outlook.budget),
-        "context": footprint.context,
+        "context": footprint.outside_the_allocator,
     }
     return {
         "fits": outlook.fits,

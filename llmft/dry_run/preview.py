@@ -57,7 +57,8 @@ def show(dataset: Dataset, examples: list[Sample], kind: Kind, tokenizer: PreTra
         f"{name} {np.percentile(lengths, share, method='higher'):,}" for name, share in _PERCENTILES.items()
     )
     trained = f"{dataset.entries['targets'].sum():,} {'may be hidden' if kind.hides_tokens else 'are trained'}"
-    console.print(f"Tokens: {lengths.sum():,}, of which {trained}")
+    are_prompts = not dataset.entries["targets"].any()
+    console.print(f"Tokens: {lengths.sum():,}, {'in prompts to answer' if are_prompts else f'of which {trained}'}")
     console.print(f"Tokens an example: {spread}")
     for number, example in enumerate(examples, start=1):
         console.print(f"\nExample {number}, with the trained tokens in ⟦ ⟧:", style="bold")

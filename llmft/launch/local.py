@@ -1,10 +1,12 @@
-"""Runs Composer's launcher, passes signals on to its ranks, and reports the rank that failed first."""
+"""Starts a node's ranks, passes signals on to them, and reports the rank that failed first."""
 
 import contextlib
 import io
 import logging
+import os
 import re
 import signal
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -13,13 +15,32 @@ from types import FrameType
 import psutil
 
 from llmft.runtime import signals
-from llmft.runtime.lifetime import FAILED, WRONG_INPUT
+from llmft.runtime.lifetime import FAILED, LONE_RANK, WRONG_INPUT
 
 _FIRST_FAILURE = re.compile(r"Rank (\d+) crashed with exit code (-?\d+)")
 
 
+def is_alone(nproc: int | None) -> bool:
+    """Whether Composer's launcher would start a job of one rank."""
+    if "WORLD_SIZE" in os.environ or "LOCAL_WORLD_SIZE" in os.environ:
+        return False
+    if nproc is None:
+        import torch
+
+        nproc = torch.cuda.device_count()
+    return nproc <= 1
+
+
+def launch_alone(arguments: list[str]) -> int:
+    """Without Composer's launcher, which takes as long to import as the rank does."""
+    with subprocess.Popen([sys.executable, *arguments], env=os.environ | LONE_RANK) as rank:
+        for number in signals.STOP_SIGNALS:
+            signal.signal(number, _pass_on)
+    return rank.returncode and (_stopped(rank.returncode) or _failed(0, rank.returncode))
+
+
 def launch(arguments: list[str]) -> int:
-    """The job's exit status."""
+    """Through Composer's launcher. Returns the job's exit status."""
     from composer.cli import launcher
 
     # Left to itself, the launcher would kill the ranks 30 s after a signal. This way they take what their save takes.
@@ -36,13 +57,24 @@ def launch(arguments: list[str]) -> int:
         if (failure := _FIRST_FAILURE.search(report.getvalue())) is None:
             return lowest_ranks_status and FAILED
         rank, status = map(int, failure.groups())
-        if status == signals.STOPPED or -status in signals.STOP_SIGNALS:
-            return signals.STOPPED
-        if signal.SIGINT in signals.stop_requests.times and status in (128 + signal.SIGINT, -signal.SIGKILL):
-            return 128 + signal.SIGINT
+        if stopped := _stopped(status):
+            return stopped
         # With the same status, the terminal has the same error already.
         if status != lowest_ranks_status and (log := Path(logs, str(rank))).exists():
             _show_log(rank, log.read_text(errors="replace"))
+    return _failed(rank, status)
+
+
+def _stopped(status: int) -> int | None:
+    """The job's status, if a rank with this one was asked to end."""
+    if status == signals.STOPPED or -status in signals.STOP_SIGNALS:
+        return signals.STOPPED
+    if signal.SIGINT in signals.stop_requests.times and status in (128 + signal.SIGINT, -signal.SIGKILL):
+        return 128 + signal.SIGINT
+    return None
+
+
+def _failed(rank: int, status: int) -> int:
     if status < 0:
         hint = "; the host may have run out of memory" if status == -signal.SIGKILL else ""
         print(f"error: rank {rank} was killed by {signal.Signals(-status).name}{hint}.", file=sys.stderr)

@@ -18,21 +18,21 @@ from llmft.runtime import ConfigError, listed
 _ENOUGH_TO_TUNE_KERNELS = 16384
 
 
-def require_room(config: Config, footprint: Footprint, host: float) -> None:
-    """Only what is certain counts: weights, gradients and optimizer state. `host` is a rank's, before loading."""
+def require_room(config: Config, footprint: Footprint) -> None:
+    """Only what is certain counts: weights, gradients and optimizer state."""
     if footprint.device.type != "cuda":
         return
     leanest = budget_choices(config, footprint, 0).leanest
     sides = {
         "the GPU": (footprint.resident, tensor_limit(footprint.device)),
-        "the host": (footprint.on_host(leanest), host),
+        "the host": (footprint.on_host(leanest), footprint.host_memory),
     }
     with ranks.together():
         for side, (needed, there) in sides.items():
             if needed > there:
                 raise ConfigError(
                     f"model: its weights, gradients and optimizer state take {shown(needed)} a rank, but {side} has "
-                    f"{shown(there)} for them; {_ways_to_fit(config, footprint, host * dist.get_local_world_size())}."
+                    f"{shown(there)} for them; {_ways_to_fit(config, footprint)}."
                 )
 
 
@@ -51,16 +51,16 @@ def tokens_for_checks(config: Config, footprint: Footprint) -> int:
     return budget.tokens * footprint.plan.dims.context
 
 
-def single_example_problem(config: Config, footprint: Footprint, tokens: int, host: float) -> str:
-    ways = _ways_to_fit(config, footprint, host * dist.get_local_world_size())
-    return f"a single example of {tokens:,} tokens does not fit; {ways}."
+def single_example_problem(config: Config, footprint: Footprint, tokens: int) -> str:
+    return f"a single example of {tokens:,} tokens does not fit; {_ways_to_fit(config, footprint)}."
 
 
-def _ways_to_fit(config: Config, footprint: Footprint, host_memory: float) -> str:
+def _ways_to_fit(config: Config, footprint: Footprint) -> str:
     """First the overrides that the estimate finds to be enough, then what else lowers memory."""
     ways, plan = [], footprint.plan
     if footprint.device.type == "cuda":
-        machine = Machine(tensor_limit(footprint.device) + footprint.context, host_memory, dist.get_local_world_size())
+        gpu, ranks_here = tensor_limit(footprint.device) + footprint.outside_the_allocator, dist.get_local_world_size()
+        machine = Machine(gpu, ranks_here * footprint.host_memory, ranks_here)
         ways += [f"add {' '.join(way.overrides)}" for way in remedies(config, footprint, machine, 0)[:2]]
     if not ways:
         possible = {

@@ -60,7 +60,7 @@ def measured_fit(
         choices = dataclasses.replace(choices, leanest=dataclasses.replace(choices.leanest, tokens=footprint.largest))
         found = search(choices, footprint.training, functools.partial(peak, TRAINING), room)
     if found is None:
-        raise ConfigError(f"max_seq_len: {single_example_problem(config, footprint, longest, host_memory_a_rank())}")
+        raise ConfigError(f"max_seq_len: {single_example_problem(config, footprint, longest)}")
     training, size = packing_budget(config, footprint, choices, found[0]), found[1]
     evaluation = Budget(training.tokens)
     if evaluates:

@@ -38,6 +38,8 @@ class Footprint:
     is_fp8: bool = False
     flops: float = H100_FLOPS
     """The slowest rank's."""
+    host_memory: float = math.inf
+    """What each rank may take of the host, before the model is loaded."""
     teacher: "Footprint | None" = None
     answers: int = 1
     """An example has a sequence for each."""
@@ -75,7 +77,7 @@ class Footprint:
         return self.state_bytes * self.shapes.total.trained / self.plan.dims.shards
 
     @property
-    def context(self) -> float:
+    def outside_the_allocator(self) -> float:
         return outside_the_allocator(self.plan.dims.world_size)
 
     @property

@@ -58,7 +58,7 @@ class Forecast:
 
     @property
     def gpu(self) -> float:
-        return self.footprint.context + self.footprint.resident + self.footprint.training(self.budget)
+        return self.footprint.outside_the_allocator + self.footprint.resident + self.footprint.training(self.budget)
 
     @property
     def host(self) -> float:
@@ -77,7 +77,7 @@ def expected_footprint(
     """Before the start-up checks, whose verdicts it guesses."""
     has_experts = has_stacked_experts(model) or getattr(model.config.get_text_config(), "num_experts_per_tok", None)
     is_packed = config.packing is not False and model.is_backend_compatible() and not model.config.is_encoder_decoder
-    is_tiled = (
+    has_own_attention = (
         is_packed and device.type == "cuda" and plan.compute_dtype != torch.float32 and compat.HAS_VARLEN_ATTENTION
     )
     return Footprint(
@@ -88,31 +88,34 @@ def expected_footprint(
         longest,
         is_compiled=device.type == "cuda" if config.compile == "auto" else config.compile,
         has_fused_loss=config.fused_loss is not False,
-        keeps_attention_scores=keeps_attention_scores(model, is_tiled),
+        keeps_attention_scores=keeps_attention_scores(model, has_own_attention),
         narrows_stream=plan.compute_dtype == torch.bfloat16 and not has_experts,
         is_packed=is_packed,
         is_fp8=config.precision == "amp_fp8",
     )
 
 
-def keeps_attention_scores(model: PreTrainedModel, is_tiled: bool) -> bool:
-    return not is_tiled and (not compat.has_sdpa(model) or caps_attention_scores(model.config))
+def keeps_attention_scores(model: PreTrainedModel, has_own_attention: bool) -> bool:
+    return not has_own_attention and (not compat.has_sdpa(model) or caps_attention_scores(model.config))
 
 
-def budget_choices(config: Config, footprint: Footprint, share_tokens: int, host_memory: float = math.inf) -> Choices:
-    """`share_tokens` is the most that a rank gets of a step, and `host_memory` what a rank may still take."""
+def budget_choices(config: Config, footprint: Footprint, share_tokens: int) -> Choices:
+    """`share_tokens` is the most that a rank gets of a step."""
     plan, longest, shapes = footprint.plan, footprint.largest, footprint.shapes
     blocks, is_gpu = shapes.block_count, footprint.device.type == "cuda"
+    host_room = max(0, _SHARE_OF_THE_HOST * footprint.host_memory - footprint.on_host(Budget(longest)))
+    an_input = max(1, footprint.offloaded_input(Budget(longest)))
     if (examples := config.device_train_microbatch_size) != "auto":
         share_tokens = min(share_tokens, examples * longest)
     if (tokens := config.device_train_microbatch_tokens) != "auto":
         least = most = min(tokens, max(longest, share_tokens))
     else:
         enough = MOST_TOKENS if is_gpu else _MOST_TOKENS_ON_A_CPU
+        if is_gpu and plan.savings.offloaded:
+            enough = int(min(enough, longest * host_room / (plan.savings.offloaded * an_input)))
         least, most = longest, max(longest, min(enough, share_tokens))
     may_recompute = plan.activation_checkpointing or config.fsdp_config.activation_checkpointing == "auto"
     launches = HOST_SECONDS_A_BLOCK * (_HOST_FACTOR_OF_EXPERTS if shapes.has_experts else 1)
-    none, one = (footprint.on_host(Budget(longest, count, count)) for count in (0, 1))
     keeps = compat.INTERCEPTS_COMPILED_CODE and footprint.is_packed and not footprint.keeps_attention_scores
     return Choices(
         leanest=Budget(least, blocks if may_recompute else 0, plan.savings.offloaded),
@@ -122,7 +125,7 @@ def budget_choices(config: Config, footprint: Footprint, share_tokens: int, host
         host_tokens=launches * footprint.flops / (6 * max(shapes.block_products, 1)),
         largest=longest,
         attention_share=keeps * footprint.mixing_flops / footprint.flops_a_token,
-        host_inputs=is_gpu * int(min(blocks, max(0, _SHARE_OF_THE_HOST * host_memory - none) / max(one - none, 1))),
+        host_inputs=is_gpu * int(min(blocks, host_room / an_input)),
         has_tiles=footprint.has_tiles,
     )
 
@@ -131,11 +134,10 @@ def forecast(
     config: Config, footprint: Footprint, machine: Machine, share_tokens: int, overrides: tuple[str, ...] = ()
 ) -> Forecast:
     """With the fastest budget that fits, or else the last resort."""
-    choices = budget_choices(
-        config, footprint, share_tokens, machine.host_memory / machine.ranks_per_node - PROCESS_BYTES
-    )
-    room = room_within(machine.gpu_memory - footprint.context, footprint.resident)
-    limit = machine.gpu_memory - footprint.context - footprint.resident
+    footprint = dataclasses.replace(footprint, host_memory=machine.host_memory / machine.ranks_per_node - PROCESS_BYTES)
+    choices = budget_choices(config, footprint, share_tokens)
+    room = room_within(machine.gpu_memory - footprint.outside_the_allocator, footprint.resident)
+    limit = machine.gpu_memory - footprint.outside_the_allocator - footprint.resident
     barely = (last for last in choices.without_margin if footprint.training(last) <= limit)
     budget = choices.fastest(footprint.training, room) or next(barely, choices.last_resort)
     packed = packing_budget(config, footprint, choices, budget)

@@ -112,6 +112,9 @@ class GRPO(OnPolicy):
         figures = {name: means[f"_{name}"] / count for name, count in counts.items() if count}
         if "reward" not in figures:
             warnings.warn("objective.rewards: all have given None for a whole step; check them.", stacklevel=1)
+        elif not means["_squared_reward"]:
+            problem = "objective.rewards: all answers of a step have scored 0, which teaches nothing"
+            warnings.warn(f"{problem}; if that goes on, start with supervised training or easier rows.", stacklevel=1)
         figures["target_tokens"] = round(means["_completion_length"] * means["_weight"])
         if (count := round(counts["reward"] * means["_weight"])) > 1:
             variance = means["_squared_reward"] / counts["reward"] - figures["reward"] ** 2

@@ -94,6 +94,7 @@ class LanguageModel(Network):
             self.paths.shares_prefixes,
         )
         batch["weight"] = sum(map(self.objective.weight, samples))
+        batch["num_parts"] = sum(len(each.sequences) if self.objective.adds_up_over_tokens else 1 for each in samples)
         inputs: Any = {OWN_INPUT + name: each for name, each in self.objective.inputs(samples or [filler]).items()}
         batch |= inputs
         return batch if samples else batch | {"num_examples": 0, "num_tokens": 0, "num_targets": 0}

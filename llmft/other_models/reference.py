@@ -72,7 +72,7 @@ class Reference:
                 for _ in self._compute_steps(key, dims, pass_for(key)):
                     bar.update()
         self._missing.clear()
-        say(f"Reference: {count:,} step(s) computed in {time.monotonic() - started:.0f} s, and kept with the run")
+        say(f"Reference: {count:,} batch(es) computed in {time.monotonic() - started:.0f} s")
 
     def _compute_steps(self, key: str, dims: ParallelDims, forward: Pass) -> Iterator[None]:
         steps, saved_at, under_way = self._steps[key], time.monotonic(), set[tuple[int, ...]]()

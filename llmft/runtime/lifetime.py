@@ -22,6 +22,9 @@ from llmft.runtime.signals import STOPPED, stop_requests
 FAILED, WRONG_INPUT, LOST_CONTACT = 1, 2, 75
 # Composer's launcher sets these for each rank.
 _LAUNCHER_VARIABLES = {"LOCAL_WORLD_SIZE", "NODE_RANK", "PYTHONUNBUFFERED", "TORCH_NCCL_ASYNC_ERROR_HANDLING"}
+LONE_RANK = dict.fromkeys([*_LAUNCHER_VARIABLES, "WORLD_SIZE"], "1") | dict.fromkeys(
+    ["RANK", "LOCAL_RANK", "NODE_RANK"], "0"
+)
 _LOST_CONNECTION = re.compile(
     r"(gloo|nccl|c10d).*(connection (reset|closed)|broken pipe|remote process exited|ncclRemoteError)",
     re.IGNORECASE | re.DOTALL,

@@ -5,8 +5,10 @@ import copy
 import inspect
 import math
 import numbers
+import traceback
 import warnings
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 from llmft.config.components import resolve
@@ -66,12 +68,15 @@ class Scorers:
             place = rows[0].place + (f" to {rows[-1].place}" if rows[-1] is not rows[0] else "")
             return ScorerError(f"{self._key}: {name} {problem} for {place}; {fix}, and run the same command again.")
 
+        function = self._functions[name]
         try:
-            scores = _call(self._functions[name], given)
+            scores = _call(function, given)
         except (Exception, SystemExit) as error:
-            alone = (at for at in range(len(questions)) if _raises_alone(self._functions[name], given, at))
+            alone = (at for at in range(len(questions)) if _raises_alone(function, given, at))
             rows = questions if (at := next(alone, None)) is None else [questions[at]]
-            raise failure(rows, f"raised {type(error).__name__} ({first_line(error)})") from error
+            raise failure(
+                rows, f"raised {type(error).__name__} ({first_line(error)}){_line_of(error, function)}"
+            ) from error
         scores = scores.tolist() if hasattr(scores, "tolist") else scores
         if not isinstance(scores, list | tuple) or len(scores) != len(questions):
             what = f"{len(scores)} value(s)" if isinstance(scores, list | tuple) else type(scores).__name__
@@ -92,6 +97,18 @@ def _call(function: Any, given: dict[str, list[Any]]) -> Any:
     # Copies, so that no scorer changes what the next one or a later step gets.
     scores = function(**copy.deepcopy({name: given[name] for name in given if takes_all or name in takes}))
     return asyncio.run(scores) if inspect.iscoroutine(scores) else scores
+
+
+def _line_of(error: BaseException, function: Any) -> str:
+    """The innermost one in the scorer's own module."""
+    module = getattr(function, "__module__", None)
+    frames = traceback.walk_tb(error.__traceback__)
+    own = [
+        f" at {Path(frame.f_code.co_filename).name}:{line}"
+        for frame, line in frames
+        if frame.f_globals.get("__name__") == module
+    ]
+    return own[-1] if own else ""
 
 
 def _raises_alone(function: Any, given: dict[str, list[Any]], at: int) -> bool:

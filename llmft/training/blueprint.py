@@ -74,7 +74,9 @@ class Blueprint:
         for each in steps.values() if type(self.objective).companions is not Objective.companions else ():
             if each.batch_size == 1:
                 raise ConfigError("global_train_batch_size: the objective compares a step's rows; use 2 or more.")
-            each.companions = functools.partial(self.objective.companions, longest=self.longest)
+            # One may join a long prompt to another row's long answer.
+            each.longest_companion = min(2 * each.longest, self.longest)
+            each.companions = functools.partial(self.objective.companions, longest=each.longest_companion)
         if isinstance(objective := self.objective, GRPO):
             for key, data in datasets.items():
                 for part in known_parts(data):
@@ -139,9 +141,10 @@ def model_class(config: ModelConfig, architecture: Any, scores: bool = False) ->
         raise ConfigError(f"model.name: the objective needs {needed}, which {name} does not give; set it to auto.")
     if not chosen.kind.can_build(architecture):
         possible = [kind.name for kind in OWN_CLASSES if kind.can_build(architecture) and kind.scores == scores]
+        lack = "for which transformers has no class that gives scores" if scores and not possible else None
         raise ConfigError(
             f"{SOURCE_KEY if config.name == 'auto' else 'model.name'}: {config.pretrained_model_name_or_path} is of "
-            f"type {architecture.model_type}, no {chosen.kind.words} language model; "
-            f"{f'set model.name to {listed(possible)}' if possible else 'name one that is'}."
+            f"type {architecture.model_type}, {lack or f'no {chosen.kind.words} language model'}; "
+            f"{f'set model.name to {listed(possible)}' if possible else 'name another model'}."
         )
     return chosen

@@ -8,10 +8,11 @@ import torch
 
 from llmft.batches.microbatch import Layout
 from llmft.config import Config
-from llmft.data.steps.dealing import BaseSteps
+from llmft.data.steps.dealing import BaseSteps, longest_sequence
 from llmft.hardware.gpu_speeds import usual_flops
 from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import expected_footprint, keeps_attention_scores
+from llmft.model.checks.last_mlp import largest_part
 from llmft.objectives.language_model import LanguageModel
 from llmft.optim.optimizers import state_bytes
 from llmft.parallel import ranks
@@ -30,7 +31,7 @@ def first_footprint(
     teacher: Footprint | None,
 ) -> Footprint:
     """Every rank must call this. `optimizer` is one like the job's, if that is known yet."""
-    state, longest = state_bytes(optimizer) if optimizer else 0, max(each.longest for each in steps)
+    state, longest = state_bytes(optimizer) if optimizer else 0, longest_sequence(steps)
     footprint = expected_footprint(config, model.model, plan, device, state, longest)
     flops, answers = min(ranks.gather(usual_flops(device))), max(1, len(model.objective.answers))
     return dataclasses.replace(footprint, flops=flops, teacher=teacher, answers=answers).with_context(plan.dims.context)
@@ -51,7 +52,8 @@ def build_microbatching(
         has_fused_loss=model.paths.fused_loss,
         keeps_attention_scores=keeps_attention_scores(model.model, model.paths.tiled_attention),
         narrows_stream=model.paths.narrows_stream,
-        has_tiles=any(own.tiled_parts for own in model.paths.shortcuts.values()),
+        # Norms alone would save next to nothing.
+        has_tiles=any(largest_part(block) in own.tiled_parts for block, own in model.paths.shortcuts.items()),
         is_packed=model.paths.layout is Layout.PACKED,
     )
     dims = footprint.plan.dims

@@ -13,7 +13,7 @@ from llmft.batches.microbatch import Layout
 from llmft.batches.sample import Sample, TokenSequence
 from llmft.checkpoint.training_state import load_weights
 from llmft.config import Config
-from llmft.data.steps.dealing import BaseSteps
+from llmft.data.steps.dealing import BaseSteps, longest_sequence
 from llmft.hardware.precision import Hardware
 from llmft.memory.footprint import Footprint
 from llmft.memory.trials import EVALUATION, TRAINING
@@ -49,7 +49,7 @@ class OtherModels:
         total_steps: int,
     ):
         self._config, self._hardware, self._start = blueprint.config, hardware, start
-        self._teacher, self._longest = blueprint.teacher, max(each.longest for each in steps.values())
+        self._teacher, self._longest = blueprint.teacher, longest_sequence(steps.values())
         self.reference, self.packing = None, blueprint.config.packing
         with ranks.together():
             blueprint.require_one_vocabulary(tokenizer)

@@ -7,6 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from rich.console import Console
+
 from llmft.config import Config
 from llmft.config.adapter import is_adapter_folder
 from llmft.config.optimizer import FROZEN
@@ -14,6 +16,8 @@ from llmft.config.types import Component
 from llmft.objectives.choosing import build_objective
 from llmft.objectives.language_model import LanguageModel
 from llmft.runtime import ConfigError, say
+from llmft.training.callbacks.progress import Progress
+from llmft.training.freezing import freeze
 from llmft.training.recipe import Recipe
 
 
@@ -41,8 +45,13 @@ class Evaluation(Recipe):
         trained = [(name, weight) for name, weight in model.model.named_parameters() if weight.requires_grad]
         last = next((name for name, weight in reversed(trained) if weight.ndim == 1), None)
         if last is not None and self.config.model.peft_config is None:
-            self.config.optimizer.arguments[FROZEN] = [f"^(?!.*{re.escape(last)}$)"]
+            others = Component("sgd", {FROZEN: [f"^(?!.*{re.escape(last)}$)"]})
+            freeze(model.model, others, self.hardware.compute_dtype, self._others.start_for_the_model.weights)
         return model
+
+    def _progress(self) -> Progress:
+        """The command prints the lines itself."""
+        return Progress(self.total_steps, Console(quiet=True))
 
     @property
     def _widens(self) -> bool:
@@ -57,7 +66,7 @@ def _replace_model(config: Config, model: str) -> None:
         if config.load_path or own.pretrained_lora_id_or_path or is_adapter_folder(source) or not own.pretrained:
             raise ConfigError(
                 "--model: the reference is the model as the run started, which here is not its base; "
-                "name an export of that in objective.reference."
+                "name an export of that in objective.reference, such as the earlier run's hf folder."
             )
         changes["reference"] = source
     if objective.needs_first_logprobs:

@@ -1,5 +1,6 @@
 """`llmft.main`: runs a recipe as a program, with the documented exit statuses."""
 
+import gc
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -34,12 +35,16 @@ def main(recipe_class: "Callable[[Config], Recipe] | None" = None, argv: Sequenc
 
 def _run(recipe_class: "Callable[[Config], Recipe] | None", config: Config) -> None:
     # Imported only now, so that a wrong config fails before the seconds that these take.
+    # What they make lives to the end, so no collection need ever look at it.
+    gc.disable()
     import torch
 
     from llmft.hardware.device_memory import is_out_of_driver_memory
     from llmft.parallel.nodes import roll_call
     from llmft.training.recipe import Recipe
 
+    gc.freeze()
+    gc.enable()
     # Importing Composer has replaced the handlers.
     signals.stop_at_once()
     quieten_libraries()

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import math
 
@@ -185,7 +186,7 @@ class Recipe:
                 CompanionPass(plan.dims, functools.partial(self._others.budgeted_pass, self.microbatching))
             )
         scaling = LossScaling() if plan.compute_dtype == torch.float16 else None
-        progress = Progress(self.total_steps)
+        progress = self._progress()
         listeners = [self.folder.add_record, progress.show, self._relay.add_record, self._outputs.hear]
         recorder = MetricsRecorder(
             listeners, {_evaluator_label(key): own for key, own in self.config.evaluations().items()}
@@ -288,7 +289,7 @@ class Recipe:
         """Loaded, sharded and on its fast paths, with the words for that."""
         start, others, first_weights = self.start, self._others, self._others.start_for_the_model.weights
         others.before_the_model()
-        host_memory = host_memory_a_rank()
+        host_memory = min(ranks.gather(host_memory_a_rank()))
         model = self._build_model(maps_matrices=True) if self._maps_matrices else self.build_model()
         if self.config.objective.name != SUPERVISED:
             model.train_for(self.blueprint.objective)
@@ -306,8 +307,8 @@ class Recipe:
             from llmft.model.float8 import train_in_float8
 
             train_in_float8(plan.blocks_of(model.model), self.hardware.device)
-        self._footprint = self._expected_footprint(model, plan)
-        require_room(self.config, self._footprint, host_memory)
+        self._footprint = dataclasses.replace(self._expected_footprint(model, plan), host_memory=host_memory)
+        require_room(self.config, self._footprint)
         is_overwritten = first_weights is not None and self.config.model.peft_config is None
         apply_fsdp_plan(model, plan, self.hardware.device, journal := Journal(), self._widens, is_overwritten)
         if first_weights is not None:
@@ -325,6 +326,9 @@ class Recipe:
         if samples:
             samples.generator = self.generator
         return model, plan, journal, setup | {"fast_paths": self.fast_paths.description}
+
+    def _progress(self) -> Progress:
+        return Progress(self.total_steps)
 
     def _train(self, trainer: composer.Trainer) -> None:
         step, evaluations = self.start.step, self.config.evaluations().values()
@@ -393,7 +397,7 @@ class Recipe:
         dims, objective, trains, answered = self._footprint.plan.dims, model.objective, key == "train_loader", None
         if isinstance(objective, OnPolicy) and objective.writes and (trains or objective.writes_in_evaluation):
             inputs = self.generator, dims, self.config.seed, self.blueprint.longest, self._others.with_first_logprobs
-            answered = functools.partial(Rollouts(objective, *inputs).of, trains, self.steps[key].per_epoch)
+            answered = functools.partial(Rollouts(objective, *inputs).of, trains)
         loader = StepLoader(self.steps[key], dims, next_step, masking, self._others.with_reference, answered)
         return build_data_spec(loader, model, None if size == "auto" else size)
 

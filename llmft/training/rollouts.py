@@ -27,9 +27,9 @@ class Rollouts:
     room: int
     with_first_logprobs: Callable[[list[Sample], bool], list[Sample]]
 
-    def of(self, trains: bool, per_epoch: int, share: list[Sample], step: int) -> list[Sample]:
-        """Every rank must call this. All evaluations have the same randomness."""
-        objective, seed = self.objective, seed_of(self.seed, trains, step if trains else step % per_epoch)
+    def of(self, trains: bool, share: list[Sample], step: int) -> list[Sample]:
+        """Every rank must call this. In every evaluation a row has the same randomness, whichever batch it is in."""
+        objective, seed = self.objective, seed_of(self.seed, trains, step if trains else 0)
         # The ranks of a context have the same share.
         share = share[ranks.rank() % self.dims.context :: self.dims.context]
         asked = [objective.requests(sample, seed, self.room) for sample in share]

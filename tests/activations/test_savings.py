@@ -56,6 +56,25 @@ def test_all_savings_together_leave_the_plain_gradients(family):
     assert relative_distance(step(**ALL), gradients_of(plain)) < 1e-5
 
 
+@pytest.mark.parametrize("noise", [0.0, 1e-9])
+def test_experts_take_tiles_of_several_rows_and_may_add_noise_in_place(noise):
+    model, _, row = prepared("mixtral", 45, router_jitter_noise=noise)
+    ids, plain = torch.tensor([row["input_ids"]] * 2), tiny_model("mixtral")
+    save_memory(model.model.model.layers, Savings(**ALL))
+    model.model(ids, labels=ids, use_cache=False).loss.backward()
+    plain_loss(plain, [row])[0].backward()
+
+    assert relative_distance(gradients_of(model.model), gradients_of(plain)) < 1e-5
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("family", "has_tiles"), [("llama", True), ("opt", False)])
+def test_a_budget_counts_on_tiles_only_where_the_mlp_takes_them(family, has_tiles, saved_model, tmp_path):
+    job = train(job_config(tmp_path, saved_model(family)), "max_device_memory=1KiB")
+
+    assert ("MLPs in tiles" in job.output) == has_tiles
+
+
 def test_dropout_draws_the_same_masks_when_a_tile_is_computed_again():
     model, step, _ = prepared("gpt2", 45, resid_pdrop=0.3)
     weight = model.model.transformer.h[0].mlp.c_fc.bias

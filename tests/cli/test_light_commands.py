@@ -1,12 +1,14 @@
 """Commands that need no model import neither torch nor transformers, which take seconds."""
 
+import json
+import re
 import subprocess
 import sys
 
 import pytest
 
 from tests.support import ROOT
-from tests.support.jobs import command
+from tests.support.jobs import command, job_config
 
 WRONG = [ROOT / "yamls/opt.yaml", "sead=1"]
 
@@ -34,6 +36,18 @@ def test_no_heavy_library_is_imported(arguments, status, tmp_path):
     assert not imported & {"torch", "transformers"}
 
 
+@pytest.mark.ci
+def test_only_a_lone_rank_itself_imports_composer(saved_model, tmp_path):
+    (tmp_path / "train.yaml").write_text(json.dumps(job_config(tmp_path, saved_model("llama"))))
+    # The rank does not inherit -X.
+    words = [sys.executable, "-X", "importtime", "-m", "llmft", "train", "-n", "1", "train.yaml"]
+    result = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "run/hf/config.json").exists()
+    assert not re.search(r"\| +(composer|torch)$", result.stderr, re.MULTILINE)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -42,6 +56,7 @@ def test_no_heavy_library_is_imported(arguments, status, tmp_path):
             "--optimizer.lr: unknown option; write a setting as key=value",
         ),
         (["train", "a.yaml", "--token=hidden"], "--token: unknown option"),
+        (["eval", "."], "run `llmft eval CONFIG --model .`"),
         (["report", "run", "--open"], "--open: unknown option; see `llmft report --help`"),
         (["generate", "run", "Who", "is", "hidden"], "llmft generate: 2 argument(s) too many; put quotes around"),
     ],

@@ -202,6 +202,21 @@ def _count(architecture):
         return transformers.AutoModelForCausalLM.from_config(architecture).num_parameters()
 
 
+@pytest.mark.sweep
+def test_inputs_that_are_always_offloaded_stay_within_the_host(plan):
+    settings = (
+        "--json",
+        "--gpu-memory",
+        "141GiB",
+        "global_train_batch_size=256",
+        "fsdp_config.activation_cpu_offload=true",
+    )
+    ample, tight = (plan(*settings, "--gpus", "8", "--host-memory", size) for size in ("1024GiB", "64GiB"))
+
+    assert tight["fits"]
+    assert tight["host"] < 64 * GIB < ample["host"]
+
+
 @needs_current
 @pytest.mark.sweep
 def test_plan_counts_no_tower_and_no_attention_in_recurrent_layers(tmp_path):

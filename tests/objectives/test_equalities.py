@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+import llmft
 from tests.model.lora.test_first_adapter import our_name
 from tests.model.lora.test_lora import LORA, with_lora
 from tests.support.jobs import BATCH_SIZE, batches_of, job_config, write_rows
@@ -206,3 +207,21 @@ def test_the_compiled_path_equals_the_definition(name, source, tmp_path):
 
     assert job.fast_paths.compiled
     assert_equals_the_definition(job, config, load_plain(source), load_plain(settings["teacher"]) if settings else None)
+
+
+@needs_current
+@pytest.mark.sweep
+def test_the_start_up_checks_reach_as_far_as_ktos_mismatched_rows(tmp_path):
+    """Only a long prompt with another row's long answer gets the second rotary scale."""
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    tokenizer, source, reach = tiny_tokenizer(chat_template=CHATML), tmp_path / "model", 96
+    sizes = {"vocab_size": len(tokenizer), "original_max_position_embeddings": reach}
+    tiny_model("phi3", **sizes, rope_parameters=rope | {"original_max_position_embeddings": reach}).save_pretrained(
+        source
+    )
+    tokenizer.save_pretrained(source)
+    rows = labelled(7)
+    rows[0]["response"] = rows[1]["prompt"] = "xyzq" * 10
+
+    with pytest.raises(llmft.ConfigError, match="one example at a time"):
+        train_until(None, config_for(tmp_path, source, {"name": "kto"}, rows, rows))

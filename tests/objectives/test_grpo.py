@@ -15,7 +15,7 @@ from llmft.runtime import RunError
 from tests.model.lora.test_first_adapter import our_name
 from tests.model.lora.test_lora import LORA, with_lora
 from tests.objectives.test_equalities import LR, save_another
-from tests.support import scorers
+from tests.support import faults, scorers
 from tests.support.jobs import job_config, train, write_rows
 from tests.support.models import CHATML, save_with_tokenizer
 from tests.support.reference import load_plain, relative_distance
@@ -218,6 +218,7 @@ def test_a_broken_scorer_stops_the_run_by_name_and_row_and_loses_no_step(how, wo
         ("objective.rewards=[final_number]", r"final_number needs response.*columns: \{response: KEY\}"),
         ("objective.reward_weights=[1,2]", "give one weight for each"),
         ("objective.samples=1", "a whole number above 1"),
+        ("objective.num_generations=4", "did you mean objective.samples"),
         ("max_duration=1000tok", "use ba or ep"),
         ("max_seq_len=5", "no prompt to answer.*15 with no room"),
         ("train_loader.dataset.whole_chats=true", "not for prompts"),
@@ -255,6 +256,30 @@ def plain_distillation(model, teacher, tokenizer, groups, settings):
     answers = [(ids[:-1] if tokenizer.decode(ids[-2:]) == "<|im_end|>\n" else ids, count) for ids, count in answers]
     ours, theirs = (torch.cat([logits_of(own, *each) for each in answers]).log_softmax(1) for own in (model, teacher))
     return {"loss": (ours.exp() * (ours - theirs.detach())).sum(1).mean()}
+
+
+@pytest.mark.sweep
+def test_an_evaluations_answers_do_not_depend_on_the_batch_size(tmp_path):
+    config = grpo_config(tmp_path, rewards=["tests.support.scorers:even_share"])
+    config |= {"eval_loader": config["train_loader"], "eval_first": True, "max_duration": "1ba"}
+    small, large = (
+        train(config, f"global_train_batch_size={size}", f"save_folder={tmp_path}/{size}") for size in (2, 8)
+    )
+
+    assert small.evaluations[0]["eval_reward"] == pytest.approx(large.evaluations[0]["eval_reward"], abs=1e-6)
+
+
+def above_36_tokens(unused, step, batch):
+    return batch["input_ids"].numel() > 36
+
+
+@pytest.mark.ci
+def test_a_group_that_runs_out_of_memory_is_taken_apart(tmp_path):
+    config = grpo_config(tmp_path, samples=8, rewards=["tests.support.scorers:even_share"]) | {"max_duration": "1ba"}
+    job = train(config, recipe=faults.failing(["loss"], above_36_tokens))
+
+    assert job.probe["failures"]
+    assert relative_distance(job.gradients[0], train(config, f"save_folder={tmp_path}/b").gradients[0]) < 1e-5
 
 
 @pytest.mark.sweep(ci="lora")

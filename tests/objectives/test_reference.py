@@ -51,8 +51,8 @@ def test_rows_that_a_resume_is_the_first_to_reach_are_compared_with_the_runs_fir
     job = train(second_stage | {"load_path": None, "load_weights_only": False}, ranks=3)
 
     assert short.steps[0]["loss"] == pytest.approx(math.log(2), abs=1e-7)
-    assert "Reference: 1 step(s)" in short.output
-    assert "Reference: 5 step(s)" in job.output
+    assert "Reference: 1 batch(es)" in short.output
+    assert "Reference: 5 batch(es)" in job.output
     assert_same_losses(job, unbroken)
 
 
@@ -86,7 +86,7 @@ def test_the_pass_resumes_and_a_damaged_part_is_computed_again(config, tmp_path)
     part.write_bytes(part.read_bytes()[:-9])
     job = train(config)
 
-    assert "Reference: 4 step(s)" in first.output
+    assert "Reference: 4 batch(es)" in first.output
     assert "Reference:" in job.output
     assert_same_losses(job, unbroken)
 

@@ -200,6 +200,15 @@ class WithAShiftedMlp(RecordingRecipe):
         return model
 
 
+class WithItsOwnLoss(RecordingRecipe):
+    def build_model(self):
+        class Doubled(llmft.CausalLM):
+            def loss(self, outputs, batch):
+                return 2 * outputs["loss"]
+
+        return Doubled(super().build_model().model)
+
+
 @pytest.mark.sweep(quick="3 does")
 @pytest.mark.parametrize(
     ("family", "context", "recipe", "message"),
@@ -207,6 +216,7 @@ class WithAShiftedMlp(RecordingRecipe):
         ("llama", 3, RecordingRecipe, "3 does not divide the job's 2 rank.*set it to 1 or 2"),
         ("bloom", 2, RecordingRecipe, "BloomForCausalLM, since it runs padded .*attention interface"),
         ("llama", 2, WithAShiftedMlp, "its LlamaMLP needs a whole example on one rank"),
+        ("llama", 2, WithItsOwnLoss, "a forward or a loss of its own"),
     ],
 )
 def test_what_cannot_be_shared_is_refused_at_the_start(family, context, recipe, message, saved_model, tmp_path):

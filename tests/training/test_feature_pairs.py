@@ -1,8 +1,6 @@
 """Every pair of features meets in some job, which is stopped and resumed, and must still give the reference result."""
 
 import functools
-import itertools
-import random
 
 import pyarrow
 import pyarrow.parquet
@@ -15,6 +13,7 @@ from tests.model.lora.test_lora import with_lora
 from tests.support.census import rows_for
 from tests.support.jobs import batches_of, job_config, train
 from tests.support.models import auto_class
+from tests.support.pairwise import pairwise_cases
 from tests.support.reference import load_plain, nf4_rounded, plain_loss, plain_steps, relative_distance, unshifted_loss
 from tests.support.resuming import ProbedRecordingRecipe, assert_bit_equal, assert_same_records, train_until
 from tests.support.shards import write_mds
@@ -33,22 +32,6 @@ FEATURES = {
 }
 # With so large an epsilon, Adam does not blow rounding up, and does show a gradient of the wrong scale.
 ADAM = {"lr": 0.01, "eps": 0.01, "weight_decay": 0.1}
-
-
-def pairs_of(case):
-    return set(itertools.combinations(case, 2))
-
-
-def pairwise_cases(features, seed=0):
-    """Greedily, the case that holds the most pairs that no case has yet."""
-    candidates = list(itertools.product(*features.values()))
-    random.Random(seed).shuffle(candidates)
-    pairs = {case: pairs_of(case) for case in candidates}
-    missing = set().union(*pairs.values())
-    while missing:
-        best = max(candidates, key=lambda case: len(pairs[case] & missing))
-        missing -= pairs[best]
-        yield pytest.param(dict(zip(features, best, strict=True)), id="-".join(best))
 
 
 def config_of(folder, model_folder, family, weights, optimizer):

@@ -136,7 +136,8 @@ def test_a_broken_scorer_names_its_row_and_the_evaluation_is_made_up_for(tmp_pat
     config = evaluated_config(tmp_path, ["tests.support.scorers:breaks"]) | {"eval_first": False}
     write_rows(tmp_path / "task.jsonl", [{"question": f"say number {at}", "answer": "a"} for at in range(7, 11)])
     with pytest.raises(
-        RunError, match=r"eval_tasks\[say\].scorers: breaks raised ZeroDivisionError.*task.jsonl line 3; "
+        RunError,
+        match=r"\[say\].scorers: breaks raised ZeroDivisionError.* at scorers.py:\d+ for .*task.jsonl line 3; ",
     ):
         train(config, variables={"BREAKS": "raise"})
     job = train(config)

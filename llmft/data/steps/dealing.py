@@ -3,7 +3,7 @@
 import abc
 import hashlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,6 +29,7 @@ class BaseSteps(abc.ABC):
     """The model's `attention_parity`, which decides only which rank gets an example."""
     companions: Callable[[list[Sample]], list[Sample]] | None = None
     """One for each of a step's examples."""
+    longest_companion: int = 0
 
     @property
     def per_epoch(self) -> int:
@@ -97,6 +98,11 @@ class BaseSteps(abc.ABC):
 
     def report(self) -> None:  # noqa: B027
         """Say what became of rows that were not read before the run started."""
+
+
+def longest_sequence(steps: Iterable[BaseSteps]) -> int:
+    """That goes through the model."""
+    return max(max(each.longest, each.longest_companion) for each in steps)
 
 
 class Steps(BaseSteps):

@@ -15,6 +15,7 @@ from llmft.parallel.context import ContextGroup
 
 
 def check_context(probe: Probe, blocks: Sequence[nn.Module], context: ContextGroup, length: int) -> None:
+    require(not probe.model.reads_every_position, "its class has a forward or a loss of its own")
     examples = [probe.example(length), probe.example(length // 2 + -(length + length // 2) % context.size)]
     parts = [part for block in blocks for part in block.children()]
 

@@ -22,6 +22,7 @@ from llmft.model.forward.per_layer_inputs import deal_per_layer_inputs_once
 from llmft.model.forward.predictions import Part, Predictions
 from llmft.model.forward.recurrent import keep_examples_apart
 from llmft.model.lora.adapter import adapter_of
+from llmft.model.lora.nf4 import NF4Linear, NF4Stack
 from llmft.parallel.context import ContextGroup
 from llmft.runtime import ConfigError, compat, muted
 
@@ -85,6 +86,7 @@ class Network(ComposerModel):
         if (adapter := adapter_of(self)) is None:
             return f"{type(self.model).__name__}, {sum(weight.numel() for weight in self.parameters()):,} parameters"
         base = f"{adapter.merged_structure.num_parameters():,} parameters"
+        base += " in NF4" * any(isinstance(layer, NF4Linear | NF4Stack) for layer in self.modules())
         return f"{type(self.model).__name__}, {base}, {trained:,} trained with LoRA"
 
     def forward(self, batch: Microbatch) -> dict[str, Any]:

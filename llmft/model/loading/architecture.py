@@ -8,6 +8,7 @@ from typing import Any
 from transformers import AutoConfig, PretrainedConfig
 
 from llmft.config import ModelConfig
+from llmft.config.run_files import EXPORT
 from llmft.kinds import CAUSAL, Kind
 from llmft.model.loading.quantized import require_decodable
 from llmft.runtime import ConfigError, compat, explained, muted, nearest
@@ -22,7 +23,9 @@ _LENGTH_LIMIT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_posi
 def load_architecture(config: ModelConfig) -> PretrainedConfig:
     name = config.pretrained_model_name_or_path
     if Path(name).is_dir() and not Path(name, "config.json").exists():
-        raise ConfigError(f"{SOURCE_KEY}: {name} holds no config.json; name the folder that `save_pretrained` wrote.")
+        export = Path(name, EXPORT)
+        fix = f"its export, {export}" if export.is_dir() else "the folder that `save_pretrained` wrote"
+        raise ConfigError(f"{SOURCE_KEY}: {name} holds no config.json; name {fix}.")
     with loading_errors(SOURCE_KEY, name), muted("transformers"):
         architecture = AutoConfig.from_pretrained(
             name, revision=config.revision, trust_remote_code=config.trust_remote_code

@@ -11,7 +11,6 @@ from composer import Algorithm, Event, Logger, State
 from llmft.activations.checkpointing import reserve_host_memory, save_memory
 from llmft.batches.microbatch import Microbatch
 from llmft.config import Config
-from llmft.hardware.device_memory import host_memory_a_rank
 from llmft.memory.advice import single_example_problem
 from llmft.memory.budget import Budget
 from llmft.memory.fit import estimated_fit, measured_fit
@@ -40,8 +39,7 @@ class AutoMicrobatching(Algorithm):
     def __init__(self, config: Config, model: LanguageModel, footprint: Footprint, journal: Journal, share_tokens: int):
         self._config, self._footprint = config, footprint
         self._blocks = footprint.plan.blocks_of(model.model)
-        self._host_memory = min(ranks.gather(host_memory_a_rank()))
-        self._choices = budget_choices(config, footprint, share_tokens, self._host_memory)
+        self._choices = budget_choices(config, footprint, share_tokens)
         self._recovery = Recovery(
             torch.nn.ModuleList(filter(None, [model, model.teacher])), journal, model.paths.context
         )
@@ -135,7 +133,7 @@ class AutoMicrobatching(Algorithm):
 
     def _prepare_for(self, batch: Microbatch) -> None:
         """One that is smaller than the budget's fullest may keep more. Only ranks that share it must agree on that."""
-        self._microbatch = batch["num_examples"], batch["input_ids"].numel()
+        self._microbatch = batch["num_parts"], batch["input_ids"].numel()
         budget = own = self.budgets[TRAINING]
         if self._trusts_the_estimate and budget.recomputed:
             own = dataclasses.replace(budget, tokens=self._microbatch[1] // self._footprint.plan.dims.context)
@@ -144,18 +142,16 @@ class AutoMicrobatching(Algorithm):
         self._has_kept_more = own.depth < budget.depth
 
     def _lower(self, state: State, failed: list[tuple[int, int]]) -> None:
-        """`failed` has the examples and the tokens of each microbatch that did not fit."""
+        """`failed` has the parts and the tokens of each microbatch that did not fit."""
         kind, step = self._kind, state.timestamp.batch.value + (self._kind == TRAINING)
         place = f"step {step}" if kind == TRAINING else f"the evaluation at step {step}"
-        divisible = min((tokens for examples, tokens in failed if examples > 1), default=None)
+        divisible = min((tokens for parts, tokens in failed if parts > 1), default=None)
         budget = self._choices.after_failure(
             self.budgets[kind], divisible and divisible // self._footprint.plan.dims.context
         )
         if budget is None or (kind == EVALUATION and divisible is None):
             longest = max(tokens for _, tokens in failed)
-            raise RunError(
-                f"{place}: {single_example_problem(self._config, self._footprint, longest, self._host_memory)}"
-            )
+            raise RunError(f"{place}: {single_example_problem(self._config, self._footprint, longest)}")
         self.use(state, budget, kind)
         say(f"Out of memory in {place}; trying it again with {self._described(kind)}")
 

@@ -2,36 +2,21 @@
 
 import functools
 import importlib
-import math
 from pathlib import Path
 from typing import Any
 
-import datasets
 import peft
-import pyarrow
-import tokenizers
 import torch
 import transformers
-import trl
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils import parametrize
 
 from benchmarking.stopwatch import Stopwatch
-from benchmarking.work import LEARNING_RATE, Work
+from benchmarking.timed_sft import packed_steps, timed_trainer
+from benchmarking.work import Rows, Work, numbered_tokenizer
 from llmft.kernels.attention import Tiles, tiled_attention, tiles_of
 
 _DEFAULT_MICROBATCH, _LARGEST_FLASH_HEAD = 8, 256
-
-
-class _TimedTrainer(trl.SFTTrainer):
-    """Counts real tokens in a tensor, so that timing adds no wait for the GPU."""
-
-    tokens = 0
-
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        batches, items = super().get_batch_samples(*args, **kwargs)
-        self.tokens = sum((batch["input_ids"] != 0).sum() for batch in batches)
-        return batches, items
 
 
 def _varlen_attention(
@@ -100,10 +85,6 @@ def train(
     packs: bool = True,
     recomputes: bool = False,
 ) -> None:
-    on_gpu = torch.cuda.is_available()
-    if on_gpu and "linear_num_value_heads" in work.shape:
-        # The same variants of flash-linear-attention's kernels, without minutes of tuning.
-        importlib.import_module("llmft.kernels.delta_rule_fla")
     # Twice the rows: packed steps hold more of them, and the last must not run short.
     rows = work.rows(2 * steps)
     microbatch = min(_DEFAULT_MICROBATCH, work.examples_per_step)
@@ -112,48 +93,39 @@ def train(
         "gradient_accumulation_steps": work.examples_per_step // microbatch,
     }
     if tuned:
-        tokens_per_step = sum(len(row["input_ids"]) for row in rows) / (2 * steps)
-        settings = {
-            "packing": True,
-            "padding_free": True,
-            "use_liger_kernel": on_gpu and _has_liger_kernels(work),
-            "liger_kernel_config": None if liger_experts else {"swiglu": False},
-            "gradient_checkpointing": recomputes,
-            "per_device_train_batch_size": work.microbatch_tokens // work.max_seq_len,
-            # Rounded up, in TRL's favour: it spreads the optimizer's time over more tokens.
-            "gradient_accumulation_steps": math.ceil(tokens_per_step / work.microbatch_tokens),
+        settings = _tuned(work, rows, recomputes) | {
+            "liger_kernel_config": None if liger_experts else {"swiglu": False}
         }
     if not packs:
         settings |= {"packing": False, "padding_free": False, "train_sampling_strategy": "group_by_length"}
         settings["gradient_accumulation_steps"] = -(-work.examples_per_step // settings["per_device_train_batch_size"])
-
-    class TimeSteps(transformers.TrainerCallback):
-        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            stopwatch.step_ended(trainer.tokens)
-
-    vocabulary = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "<s>": 1, "</s>": 2}))
     model = work.model(attn_implementation=_fastest_attention(work, tuned and packs))
     if tuned and not work.trains_adapter:
         _multiply_experts_in_bf16(model)
-    trainer = _TimedTrainer(
-        model=model,
-        processing_class=transformers.PreTrainedTokenizerFast(
-            tokenizer_object=vocabulary, pad_token="<pad>", eos_token="</s>"
-        ),
-        # Without a fingerprint, datasets pickles the table to make one, which fails on some pyarrow releases.
-        train_dataset=datasets.Dataset(pyarrow.Table.from_pylist(rows), fingerprint="benchmark"),
-        callbacks=[TimeSteps()],
-        peft_config=peft.LoraConfig(task_type="CAUSAL_LM", **work.lora) if work.trains_adapter else None,
-        args=trl.SFTConfig(
-            output_dir=str(folder),
-            max_steps=steps,
-            max_length=work.max_seq_len,
-            learning_rate=LEARNING_RATE,
-            bf16=on_gpu,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-            **settings,
-        ),
+    _trainer(work, model, rows, folder, stopwatch, settings | {"max_steps": steps}).train()
+
+
+def whole_job(work: Work, rows: Rows, source: Path, folder: Path, stopwatch: Stopwatch) -> None:
+    """Tuned, from the model's files to an export in bf16."""
+    device, dtype = work.placement()
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        source, dtype=dtype, device_map=device, attn_implementation=_fastest_attention(work, packs=True)
     )
+    trainer = _trainer(work, model, rows, folder, stopwatch, _tuned(work, rows, False) | {"num_train_epochs": 1})
     trainer.train()
+    model = trainer.model.merge_and_unload() if work.trains_adapter else trainer.model
+    model.bfloat16().save_pretrained(folder / "hf")
+
+
+def _tuned(work: Work, rows: Rows, recomputes: bool) -> dict[str, Any]:
+    has_liger = torch.cuda.is_available() and _has_liger_kernels(work)
+    return packed_steps(work, rows) | {"use_liger_kernel": has_liger, "gradient_checkpointing": recomputes}
+
+
+def _trainer(work: Work, model: Any, rows: Rows, folder: Path, stopwatch: Stopwatch, settings: dict[str, Any]) -> Any:
+    if torch.cuda.is_available() and "linear_num_value_heads" in work.shape:
+        # The same variants of flash-linear-attention's kernels, without minutes of tuning.
+        importlib.import_module("llmft.kernels.delta_rule_fla")
+    adapter = peft.LoraConfig(task_type="CAUSAL_LM", **work.lora) if work.trains_adapter else None
+    parts = {"model": model, "processing_class": numbered_tokenizer(3), "peft_config": adapter}
+    return timed_trainer(work, rows, folder, stopwatch, settings, **parts)

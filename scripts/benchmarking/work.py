@@ -4,12 +4,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import tokenizers
 import torch
 import transformers
 
 MAX_SEQ_LEN = 2048
 LEARNING_RATE = 1e-5
 LORA: dict[str, Any] = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
+
+Rows = list[dict[str, list[int]]]
 
 
 @dataclass(frozen=True)
@@ -47,21 +50,25 @@ class Work:
     def architecture(self) -> transformers.PretrainedConfig:
         return transformers.AutoConfig.for_model(**self.shape, max_position_embeddings=self.max_seq_len)
 
+    def placement(self) -> tuple[str, torch.dtype]:
+        """Of a peer's weights: fp32 masters, or on a GPU a bf16 base."""
+        on_gpu = torch.cuda.is_available()
+        return "cuda" if on_gpu else "cpu", torch.bfloat16 if self.trains_adapter and on_gpu else torch.float32
+
     def model(
         self, auto_class: Any = transformers.AutoModelForCausalLM, **arguments: Any
     ) -> transformers.PreTrainedModel:
-        """Random weights, for a peer: fp32 masters, or on a GPU a bf16 base."""
-        on_gpu = torch.cuda.is_available()
-        dtype = torch.bfloat16 if self.trains_adapter and on_gpu else torch.float32
+        """Random weights, for a peer."""
+        device, dtype = self.placement()
         (architecture := self.architecture()).num_labels = 1
-        with torch.device("cuda" if on_gpu else "cpu"):
+        with torch.device(device):
             return auto_class.from_config(architecture, dtype=dtype, **arguments)
 
-    def rows(self, steps: int) -> list[dict[str, list[int]]]:
+    def rows(self, steps: int) -> Rows:
         return random_rows(steps * self.examples_per_step, self.shape["vocab_size"], self.fixed_length)
 
 
-def random_rows(count: int, vocabulary: int, fixed_length: int | None = None) -> list[dict[str, list[int]]]:
+def random_rows(count: int, vocabulary: int, fixed_length: int | None = None) -> Rows:
     """Lengths are log-normal unless fixed, and the first 20-60% of a row is prompt."""
     random = np.random.RandomState(0)
     rows = []
@@ -71,6 +78,16 @@ def random_rows(count: int, vocabulary: int, fixed_length: int | None = None) ->
         prompt = int(length * random.uniform(0.2, 0.6))
         rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
     return rows
+
+
+def numbered_tokenizer(size: int) -> Any:
+    """The rows are tokens already, but the peers want one."""
+    words = {"<pad>": 0, "<s>": 1, "</s>": 2} | {f"word{number}": number for number in range(3, size)}
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="<s>")),
+        pad_token="<pad>",
+        eos_token="</s>",
+    )
 
 
 def _llama(
@@ -115,6 +132,7 @@ WORKS = {
     "1b-long": Work(_1B, 4, (16_384, 32_768), fixed_length=16_384),
     "8b-lora-64k": Work(_8B, 1, (65_536,), trains_adapter=True, fixed_length=65_536),
     "qwen3.5-2b-full": Work(_QWEN3_5, 64, (8192, 12_288)),
+    "qwen3.5-2b-lora": Work(_QWEN3_5, 64, (16_384,), trains_adapter=True),
     "gpt-oss-20b-lora": Work(_GPT_OSS, 32, (4096, 8192), trains_adapter=True),
     "gemma4-e4b-lora": Work(_GEMMA4, 32, (8192, 16_384), trains_adapter=True),
     "qwen3-30b-a3b-lora": Work(_QWEN3_MOE, 32, (4096, 8192), trains_adapter=True),

@@ -94,6 +94,22 @@ def test_calls_are_read_back_as_their_template_writes_them(syntax):
     assert "tool_calls" not in read_back(SYNTAXES[syntax], {"role": "assistant", "content": "I call: {nobody}"})
 
 
+@pytest.mark.parametrize(
+    ("syntax", "usual", "other"),
+    [
+        ("llmft's own", '"name": "f", "arguments": {"a b": null}', '"arguments": {"a b": null}, "name": "f"'),
+        ("own quotes", "a b:null", "a b:None"),
+    ],
+)
+def test_a_call_is_read_in_its_other_spellings_too(syntax, usual, other):
+    message, text = calling({"name": "f", "arguments": {"a b": None}}), TextTokenizer(tokenizer_for(SYNTAXES[syntax]))
+    written = Replies(text, {}, has_tools=True).attempt([{"role": "user", "content": "hello"}, message], TOOLS).text
+
+    assert usual in written
+    found = ReplyReader(text, (), has_tools=True).message(text.ids(written.replace(usual, other)), TOOLS)
+    assert found["tool_calls"] == message["tool_calls"]
+
+
 def test_reasoning_that_only_special_tokens_mark_is_kept_apart():
     message = {"role": "assistant", "reasoning_content": "Is it 4?", "content": "5"}
 

@@ -12,7 +12,8 @@ from llmft.data.shape.messages import END_THINK, Message
 
 _NAME, _OTHER_NAME, _KEY, _TEXT, _SECOND_KEY, _NUMBER = "zqname", "zqother", "zqa", "zqtext", "zqb", 73591
 _ARGUMENTS = {_KEY: _TEXT, _SECOND_KEY: _NUMBER}
-_BARE_KEY = re.compile(r"([{,]\s*)([^\s{}\[\],:\"]+)(?=\s*:)")
+_BARE_KEY = re.compile(r"([{,]\s*)([^\s{}\[\],:\"][^{}\[\],:\"]*?)(?=\s*:)")
+_ARGUMENTS_FIRST = re.compile(r'\{\s*"(?:arguments|parameters)"\s*:')
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -27,6 +28,7 @@ class CallSyntax:
 
     def read(self, text: str, tools: Sequence[Any]) -> tuple[str, list[dict[str, Any]]]:
         """The text before the first call, and the calls. One that cannot be read is none."""
+        text = _with_names_first(text) if self.quote == '"' else text
         calls, content, at = list[dict[str, Any]](), text, text.rfind(END_THINK) + 1
         while found := self.name.search(text, at):
             at = found.end()
@@ -42,7 +44,7 @@ class CallSyntax:
         if self.quote == '"':
             return json.JSONDecoder().raw_decode(text, at)
         parts = enumerate(text[at:].split(self.quote))
-        as_json = "".join(json.dumps(part) if number % 2 else _BARE_KEY.sub(r'\1"\2"', part) for number, part in parts)
+        as_json = "".join(json.dumps(part) if number % 2 else _as_json(part) for number, part in parts)
         return json.JSONDecoder().raw_decode(as_json)[0], at
 
     def _marked_up(self, text: str, at: int, name: str, tools: Sequence[Any]) -> tuple[Any, int]:
@@ -82,6 +84,20 @@ def find_call_syntax(written: Callable[[Message], str]) -> CallSyntax | None:
         if each_opening.strip()
         else None
     )
+
+
+def _with_names_first(text: str) -> str:
+    """A server takes the keys of a call's JSON in any order."""
+    for found in reversed(list(_ARGUMENTS_FIRST.finditer(text))):
+        with contextlib.suppress(ValueError, RecursionError, KeyError):
+            call, end = json.JSONDecoder().raw_decode(text, found.start())
+            text = text[: found.start()] + json.dumps({"name": call["name"]} | call, ensure_ascii=False) + text[end:]
+    return text
+
+
+def _as_json(between_strings: str) -> str:
+    """Keys are bare there, and a template writes a missing value as Python does."""
+    return _BARE_KEY.sub(r'\1"\2"', re.sub(r"(?<=[:,\[])\s*None(?=\s*[,\]}])", "null", between_strings))
 
 
 def _calling(*names: str) -> Message:

@@ -170,7 +170,7 @@ def _summary(outlook: Forecast) -> Report:
         "weights": footprint.weights * stays,
         "gradients": footprint.gradients * stays,
         "optimizer": footprint.optimizer * stays,
-        "activations": footprint.training(outlook.budget),
+        "activations": footprint.training(outlook.budget) - outlook.spared,
         "context": footprint.outside_the_allocator,
     }
     return {
@@ -179,7 +179,7 @@ def _summary(outlook: Forecast) -> Report:
         "microbatch_tokens": outlook.packed_tokens,
         "recomputed_blocks": outlook.budget.recomputed,
         "savings": outlook.budget.described(footprint.shapes.block_count),
-        "gpu": {part: int(size) for part, size in (gpu | {"total": outlook.gpu}).items()},
+        "gpu": {part: int(size) for part, size in (gpu | {"total": outlook.gpu - outlook.spared}).items()},
         "host": int(outlook.host),
         "offload_files": int(outlook.machine.ranks_per_node * footprint.in_files),
         "checkpoint": int(footprint.shapes.total.trained * (4 + footprint.state_bytes)),

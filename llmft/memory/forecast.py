@@ -55,6 +55,17 @@ class Forecast:
     time_a_token: float
     packed_tokens: int
     """Of a microbatch of short examples."""
+    share_tokens: int
+
+    @property
+    def spared(self) -> float:
+        """Of `gpu`, where a step is one microbatch: its activations peak before it has any gradients."""
+        footprint = self.footprint
+        is_one = footprint.is_packed and 0 < self.share_tokens <= self.packed_tokens
+        if not is_one or not self.fits or footprint.plan.offload != "none":
+            return 0
+        at_the_end = footprint.with_examples_of(1).training(Budget(1))
+        return min(footprint.gradients, max(0, footprint.training(self.budget) - at_the_end))
 
     @property
     def gpu(self) -> float:
@@ -141,7 +152,7 @@ def forecast(
     barely = (last for last in choices.without_margin if footprint.training(last) <= limit)
     budget = choices.fastest(footprint.training, room) or next(barely, choices.last_resort)
     packed = packing_budget(config, footprint, choices, budget)
-    return Forecast(footprint, budget, machine, overrides, choices.time_a_token(budget), packed.tokens)
+    return Forecast(footprint, budget, machine, overrides, choices.time_a_token(budget), packed.tokens, share_tokens)
 
 
 def packing_budget(config: Config, footprint: Footprint, choices: Choices, budget: Budget) -> Budget:

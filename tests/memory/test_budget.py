@@ -203,6 +203,14 @@ def _count(architecture):
 
 
 @pytest.mark.sweep
+def test_a_step_of_one_microbatch_holds_no_gradients_at_its_peak(plan):
+    settings = "--json", "--gpu-memory", "400GiB", "device_train_microbatch_tokens=32768"
+    one, two = (plan(*settings, f"global_train_batch_size={size}")["gpu"] for size in (16, 32))
+
+    assert two["total"] - one["total"] == pytest.approx(one["gradients"])
+
+
+@pytest.mark.sweep
 def test_inputs_that_are_always_offloaded_stay_within_the_host(plan):
     settings = (
         "--json",

@@ -18,6 +18,11 @@ class Request:
         return trained_on(np.array([*self.prompt, *answer], np.int32), [slice(len(self.prompt), None)])
 
 
+def room_for_an_answer(prompt_length: int, max_seq_len: int, has_encoder: bool) -> int:
+    """A decoder of its own starts with one token."""
+    return (max_seq_len - 1) * (prompt_length <= max_seq_len) if has_encoder else max_seq_len - prompt_length
+
+
 def seed_of(*numbers: int) -> int:
     """Below 2**63."""
     return int(np.random.SeedSequence(numbers).generate_state(1, np.uint64)[0]) >> 1

@@ -13,7 +13,9 @@ def hold_out(dataset: Dataset, amount: float, seed: int) -> tuple[Dataset, Datas
     """The training and the evaluation set. `amount` is a fraction or a count of examples. Copies stay together."""
     entries = dataset.entries
     count = int(amount) if amount >= 1 else max(1, round(amount * len(entries)))
-    _, firsts, groups, sizes = np.unique(entries["digest"], return_index=True, return_inverse=True, return_counts=True)
+    _, firsts, groups, sizes = np.unique(
+        _group_keys(entries), return_index=True, return_inverse=True, return_counts=True
+    )
     if count >= len(entries) or len(sizes) == 1:
         problem = f"{count:,} of {len(entries):,} examples leave none to train on; lower it"
         problem = problem if count >= len(entries) else "all examples are copies of one; add others"
@@ -29,6 +31,18 @@ def hold_out(dataset: Dataset, amount: float, seed: int) -> tuple[Dataset, Datas
         dataset.summary, held_out=held_rows, pieces_held_out=int((is_held & in_training).sum())
     )
     return dataset.part(~is_held, summary), dataset.part(is_held, Summary(read=int(is_held.sum())))
+
+
+def _group_keys(entries: np.ndarray) -> np.ndarray:
+    """The same for copies, and for the two examples of a pair. Unlike a document's pieces, those differ in number."""
+    keys = entries["digest"]
+    seconds = np.flatnonzero(entries["continues"] & (entries["number"] != np.roll(entries["number"], 1)))
+    while (keys[seconds] != keys[seconds - 1]).any():
+        distinct, groups = np.unique(keys, return_inverse=True)
+        for side in (seconds - 1, seconds):
+            np.minimum.at(distinct, groups[side], np.minimum(keys[seconds], keys[seconds - 1]))
+        keys = distinct[groups]
+    return keys
 
 
 def _filling(order: np.ndarray, sizes: np.ndarray, count: int) -> list[int]:

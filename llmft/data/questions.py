@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from llmft.batches.request import Request
+from llmft.batches.request import Request, room_for_an_answer
 from llmft.batches.sample import Sample, trained_on
 from llmft.data.pipeline import Records
 from llmft.data.read.values import RowError
@@ -93,9 +93,7 @@ def _questions(maker: SampleMaker, records: Records, summary: Summary, drops: bo
         except RowError as error:
             return maker.bad_row(place, error)
         chat, prompt = (row, row.messages[:-1]) if isinstance(row, ChatRow) else (row.as_chat(), row.prompt)
-        room = (
-            (maker.max_seq_len - 1) * (len(ids) <= maker.max_seq_len) if has_encoder else maker.max_seq_len - len(ids)
-        )
+        room = room_for_an_answer(len(ids), maker.max_seq_len, has_encoder)
         columns, own = dict(asked.columns), json.dumps(chat.arguments)
         return Question(place, number, tuple(ids), prompt, columns, room, reader(own, bool(chat.tools)), chat.tools)
 

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 import torch
@@ -40,12 +41,12 @@ class Distill(OnPolicy):
         self.teacher, self.teacher_quantization = teacher, teacher_quantization
         self.beta, self.temperature, self.sft_weight = beta, temperature, sft_weight
 
-    def requests(self, sample: Sample, seed: int, room: int) -> list[Request]:
+    def requests(self, sample: Sample, seed: int, room: Callable[[int], int]) -> list[Request]:
         row = zlib.crc32(sample.input_ids.astype("<i4").tobytes())
         if seed_of(seed, row, 0) >= self.on_policy * 2**63:
             return []
         prompt = before_the_last_answer(sample.sequences[-1])
-        return [Request(tuple(prompt), min(self.max_new_tokens, room - len(prompt)), seed_of(seed, row, 1))]
+        return [Request(tuple(prompt), min(self.max_new_tokens, room(len(prompt))), seed_of(seed, row, 1))]
 
     def answered(self, sample: Sample, requests: list[Request], answers: list[list[int]], stops: list[int]) -> Sample:
         return Sample((requests[0].with_answer(answers[0]),)) if requests else sample

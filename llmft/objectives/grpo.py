@@ -4,7 +4,7 @@ import math
 import statistics
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
@@ -57,7 +57,7 @@ class GRPO(OnPolicy):
     def keys(self) -> Prompts:
         return self._keys
 
-    def requests(self, sample: Sample, seed: int, room: int) -> list[Request]:
+    def requests(self, sample: Sample, seed: int, room: Callable[[int], int]) -> list[Request]:
         question = self._keys.questions[sample.number]
         return [question.request(self.max_new_tokens, seed_of(seed, question.row, at)) for at in range(self.samples)]
 

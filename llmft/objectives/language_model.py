@@ -1,5 +1,6 @@
 """A model together with its objective, as Composer trains it: a class for each kind."""
 
+import copy
 import functools
 from collections.abc import Sequence
 from typing import Any, Self
@@ -54,6 +55,10 @@ class LanguageModel(Network):
         if self.overrides("token_losses"):
             raise ConfigError(f"objective.name: {type(self).__name__}.token_losses would go unused; remove either.")
         self.objective = objective
+        if getattr((body := self.model.base_model).config, "rescale_every", 0):
+            # Or eval mode, which turns dropout off, would divide the weights that train. The export keeps the setting.
+            body.config = copy.copy(body.config)
+            body.config.rescale_every = 0
         self.train(self.training)
 
     def learn_from(self, teacher: "LanguageModel") -> None:

@@ -29,6 +29,9 @@ class FirstWeights:
             yield
         finally:
             reshard(self._model)
+            if torch.cuda.is_initialized() and any(part.is_cpu for part in parts):
+                # Offloaded weights may still be on their way to the GPU.
+                torch.cuda.synchronize()
             _copy(parts, trained)
 
 

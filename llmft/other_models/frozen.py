@@ -35,14 +35,17 @@ from llmft.sharding.plan import FSDPPlan, build_fsdp_plan
 
 
 class FrozenModel:
-    """That which the config's `key` names. Making one reads no weights."""
+    """That which the config's `key` names, with any `settings` of a `ModelConfig`. Making one reads no weights."""
 
-    def __init__(self, config: Config, key: str, name: str, kind: Kind, quantization: str | None = None):
+    def __init__(
+        self, config: Config, key: str, name: str, kind: Kind, quantization: str | None = None, **settings: Any
+    ):
         self._key, self._kind, self._quantization, self._context = key, kind, quantization, config.parallelism.context
+        settings.setdefault("revision", config.commits.get(name))
         self.settings = ModelConfig(
             pretrained_model_name_or_path=os.path.expanduser(name),
-            revision=config.commits.get(name),
             trust_remote_code=config.model.trust_remote_code,
+            **settings,
         )
         # Without a backward pass, nothing else would free a block's gathered weights.
         strategy: Any = {"SHARD_GRAD_OP": "FULL_SHARD"}.get(given := config.fsdp_config.sharding_strategy, given)

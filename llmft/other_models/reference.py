@@ -13,7 +13,6 @@ from llmft.checkpoint.load import Checkpoint, find_checkpoint
 from llmft.config import Config
 from llmft.data.pipeline import progress_bar
 from llmft.data.steps.dealing import BaseSteps
-from llmft.model.loading.fingerprint import model_fingerprint
 from llmft.other_models.frozen import FrozenModel
 from llmft.other_models.passes import Pass
 from llmft.parallel import ranks
@@ -41,10 +40,8 @@ class Reference:
         other: FrozenModel | None,
     ):
         self._start, self._steps, self.other = start, steps, other
-        with ranks.together():
-            of_another = other and ranks.rank() == 0 and model_fingerprint(other.settings)
         own = [_settings(start, _OF_THE_MODEL), start.first_weights and start.first_weights["digest"]]
-        self.values = ReferenceValues(folder, _checksum(ranks.from_rank_zero(of_another) if other else own))
+        self.values = ReferenceValues(folder, _checksum(start.identity["objective.reference"] if other else own))
         self._ranges = {
             key: range(start.step, total_steps) if key == "train_loader" else range(each.per_epoch)
             for key, each in steps.items()

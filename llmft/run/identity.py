@@ -18,7 +18,8 @@ TEMPLATE_DATE, COMMITS = "tokenizer.template_date", "commits"
 FIRST_ADAPTER = "model.pretrained_lora_id_or_path"
 # Compared by their content, so that files may move.
 _DATASETS = ("train_loader.dataset", "eval_loader.dataset", "eval_tasks.dataset")
-_FINGERPRINTED = ("model", FIRST_ADAPTER, "tokenizer", *_DATASETS, "max_seq_len")
+_FINGERPRINTED = ("model", FIRST_ADAPTER, "tokenizer", *_DATASETS)
+_OTHER_MODELS = ("objective.reference", "objective.teacher")
 # With any of these changed, the saved state or the data's position would mean something else.
 _FIXED = (
     "model",
@@ -90,7 +91,7 @@ class Change:
     now: Any
 
     def __str__(self) -> str:
-        if _without_label(self.key) in _FINGERPRINTED:
+        if _without_label(self.key) in _FINGERPRINTED + _OTHER_MODELS:
             return f"{self.key} (other content)"
         shown = redacted([self.before, self.now])
         before, now = ("unset" if value is None else json.dumps(value).strip('"') for value in shown)
@@ -113,7 +114,7 @@ def run_identity(config: Config, fingerprints: Mapping[str, Any]) -> Identity:
     settings = {
         key: value
         for key, value in flattened(by_label(dump_config(config, keeps_settings=True)))
-        if _is_fixed(key) or not _is_under(key, _FINGERPRINTED + _NEUTRAL)
+        if _is_fixed(key) or not _is_under(key, (*_FINGERPRINTED, "max_seq_len", *_NEUTRAL))
     }
     # Another kind has other examples.
     if config.model.name in KINDS:

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PretrainedConfig
 
-from llmft.config import Config
+from llmft.config import Config, ModelConfig
 from llmft.data.tokenize.loading import tokenizer_fingerprint
 from llmft.model.loading.fingerprint import model_fingerprint
 from llmft.parallel import ranks
@@ -22,8 +22,10 @@ def identify_run(
     architecture: PretrainedConfig,
     day: datetime.date | None,
     commits: Mapping[str, str],
+    other_models: Mapping[str, ModelConfig],
+    writes: bool,
 ) -> Identity:
-    """Every rank must call this. `datasets` are by their keys, with the tasks among them."""
+    """Every rank must call this. `datasets`, with the tasks among them, and `other_models` are by their keys."""
     with ranks.together():
         fingerprints: dict[str, Any] = {f"{key}.dataset": data.fingerprint() for key, data in datasets.items()}
         fingerprints["tokenizer"] = tokenizer_fingerprint(tokenizer)
@@ -33,4 +35,8 @@ def identify_run(
         if config.first_adapter is not None:
             fingerprints[FIRST_ADAPTER] = first_adapter_fingerprint(config.first_adapter)
     require_the_same_inputs(fingerprints, architecture)
+    with ranks.together():
+        fingerprints |= {key: model_fingerprint(own) for key, own in other_models.items() if ranks.rank() == 0}
+    # It cuts the answers, which no dataset holds.
+    fingerprints |= {"max_seq_len": config.max_seq_len} if writes else {}
     return ranks.from_rank_zero(run_identity(config, fingerprints))

@@ -2,12 +2,14 @@
 
 import asyncio
 import copy
+import functools
 import inspect
 import math
 import numbers
 import traceback
 import warnings
 from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -96,7 +98,18 @@ def _call(function: Any, given: dict[str, list[Any]]) -> Any:
     takes_all = any(each.kind is each.VAR_KEYWORD for each in takes.values())
     # Copies, so that no scorer changes what the next one or a later step gets.
     scores = function(**copy.deepcopy({name: given[name] for name in given if takes_all or name in takes}))
-    return asyncio.run(scores) if inspect.iscoroutine(scores) else scores
+    return _awaited(scores) if inspect.iscoroutine(scores) else scores
+
+
+def _awaited(coroutine: Any) -> Any:
+    thread, runner = _event_loop()
+    return thread.submit(runner.run, coroutine).result()
+
+
+@functools.cache
+def _event_loop() -> tuple[ThreadPoolExecutor, asyncio.Runner]:
+    """One for all calls, since a scorer's client is bound to its first. In a thread, since a notebook has its own."""
+    return ThreadPoolExecutor(1), asyncio.Runner()
 
 
 def _line_of(error: BaseException, function: Any) -> str:

@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 from transformers import PreTrainedModel
 
+from llmft.batches.request import room_for_an_answer
 from llmft.config import Config, LoaderConfig, ModelConfig
 from llmft.config.components import resolve
 from llmft.data.classes import settle_classes
@@ -88,6 +89,14 @@ class Blueprint:
     @property
     def longest(self) -> int:
         return (self.config.max_seq_len or 0) * (2 if self.kind.has_encoder else 1)
+
+    def room_after(self, prompt_length: int) -> int:
+        return room_for_an_answer(prompt_length, self.config.max_seq_len or 0, self.kind.has_encoder)
+
+    @property
+    def other_models(self) -> dict[str, ModelConfig]:
+        others = {"objective.reference": self.reference, "objective.teacher": self.teacher}
+        return {key: other.settings for key, other in others.items() if other is not None}
 
     def read_tasks(self, tokenizer: Any) -> dict[str, Task]:
         """Only the model's own limit holds for them, since nothing trains on their answers."""

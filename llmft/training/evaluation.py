@@ -15,6 +15,7 @@ from llmft.config.optimizer import FROZEN
 from llmft.config.types import Component
 from llmft.objectives.choosing import build_objective
 from llmft.objectives.language_model import LanguageModel
+from llmft.other_models.frozen import FrozenModel
 from llmft.runtime import ConfigError, say
 from llmft.training.callbacks.progress import Progress
 from llmft.training.freezing import freeze
@@ -29,9 +30,20 @@ class Evaluation(Recipe):
         vars(config).update(keep_best=None, early_stopping=None, monitor=None, samples=None, load_weights_only=True)
         vars(config).update(optimizer=Component("sgd", {"lr": 1e-6}), scheduler=Component("constant"))
         vars(config).update(algorithms={}, callbacks={}, loggers={})
+        base, names_a_reference = config.model, config.objective.arguments.get("reference") is not None
         if model is not None:
             _replace_model(config, model)
         super().__init__(config)
+        if self.blueprint.reference is not None and not names_a_reference:
+            self.blueprint.reference = FrozenModel(
+                self.config,
+                "--model: the reference",
+                base.pretrained_model_name_or_path,
+                self.kind,
+                base.quantization,
+                revision=base.revision,
+                config_overrides=base.config_overrides,
+            )
 
     def run(self) -> None:
         with contextlib.closing(self.folder), self._until_the_end:

@@ -128,7 +128,8 @@ class Recipe:
         day = pin_template_date(tokenizer, self._earlier)
         with ranks.together():
             datasets = {key: steps.dataset for key, steps in self.steps.items()} | self.tasks
-        identity = identify_run(self.config, tokenizer, datasets, self.architecture, day, self._commits)
+        others, writes = self.blueprint.other_models, self.blueprint.objective.writes
+        identity = identify_run(self.config, tokenizer, datasets, self.architecture, day, self._commits, others, writes)
         start = find_start(self.folder, self.config, identity, self.total_steps)
         # A run that is under way keeps the schedule that it began with.
         if start.state is None and not start.is_finished:
@@ -396,7 +397,7 @@ class Recipe:
         size = self.config.device_train_microbatch_size
         dims, objective, trains, answered = self._footprint.plan.dims, model.objective, key == "train_loader", None
         if isinstance(objective, OnPolicy) and objective.writes and (trains or objective.writes_in_evaluation):
-            inputs = self.generator, dims, self.config.seed, self.blueprint.longest, self._others.with_first_logprobs
+            inputs = self.generator, dims, self.config.seed, self.blueprint.room_after, self._others.with_first_logprobs
             answered = functools.partial(Rollouts(objective, *inputs).of, trains)
         loader = StepLoader(self.steps[key], dims, next_step, masking, self._others.with_reference, answered)
         return build_data_spec(loader, model, None if size == "auto" else size)

@@ -24,7 +24,7 @@ class Rollouts:
     generator: Generator
     dims: ParallelDims
     seed: int
-    room: int
+    room: Callable[[int], int]
     with_first_logprobs: Callable[[list[Sample], bool], list[Sample]]
 
     def of(self, trains: bool, share: list[Sample], step: int) -> list[Sample]:

@@ -154,7 +154,7 @@ def test_a_model_out_of_reach_is_one_line_and_status_2_on_two_ranks(project):
 
 def test_more_ranks_than_gpus_are_refused_before_any_starts(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
-    arguments = argparse.Namespace(nproc=2, config=ROOT / "yamls/opt.yaml", overrides=[])
+    arguments = argparse.Namespace(nproc=2, config=str(ROOT / "yamls/opt.yaml"), overrides=[])
 
     with pytest.raises(ConfigError, match=r"this node has 1 GPU\(s\) and each rank needs its own"):
         cli.train.run(arguments)

@@ -1,0 +1,88 @@
+"""What an objective reads beside the model and its rows: other models, the limit of its answers, and a holdout."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import llmft
+from llmft.training.evaluation import Evaluation
+from tests.model.lora.test_lora import with_lora
+from tests.objectives.test_equalities import config_for, save_another
+from tests.objectives.test_grpo import grpo_config
+from tests.support.jobs import train
+from tests.support.models import CHATML, save_with_tokenizer
+from tests.support.objectives import pairs
+from tests.support.ranks import run_ranks
+from tests.support.reference import load_plain
+from tests.support.resuming import train_until
+
+pytestmark = pytest.mark.sweep
+
+
+@pytest.mark.parametrize(("name", "key"), [("distill", "teacher"), ("dpo", "reference")])
+def test_another_model_may_move_and_other_weights_in_its_place_are_announced(name, key, source, tmp_path):
+    config = config_for(tmp_path, source, {"name": name, key: save_another(tmp_path / "other")})
+    train_until(1, config)
+    config["objective"][key] = shutil.move(config["objective"][key], str(tmp_path / "moved"))
+    moved = train_until(2, config)
+    save_another(tmp_path / "moved", "llama")
+
+    assert "Changed since then" not in moved.output
+    assert f"from here on: objective.{key} (other content)" in train_until(None, config).output
+
+
+def test_another_limit_for_the_answers_is_announced(tmp_path):
+    train_until(1, config := grpo_config(tmp_path), "max_seq_len=128")
+
+    assert "from here on: max_seq_len (was 128, is 30)" in train_until(None, config, "max_seq_len=30").output
+
+
+def test_an_encoder_decoders_own_answers_end_at_max_seq_len(tmp_path):
+    source = save_with_tokenizer("bart", tmp_path / "model")
+    config = config_for(tmp_path, source, {"name": "distill", "teacher": str(source), "on_policy": 1})
+    [step] = train(config, "max_duration=1ba", "max_seq_len=40").steps
+
+    assert 0.5 * 39 < step["target_tokens"] / step["examples"] <= 39
+
+
+def _evaluate(config, folder, model):
+    Evaluation(llmft.load_config(config), str(folder), str(model)).run()
+    return json.loads((folder / "metrics.jsonl").read_text())
+
+
+@pytest.mark.parametrize("changes", ["quantization", "config_overrides"])
+def test_an_export_is_compared_with_the_base_as_its_run_had_it(changes, source, tmp_path):
+    config = config_for(tmp_path, source, {"name": "dpo"})
+    config = with_lora(config, "nf4") if changes == "quantization" else config
+    config["model"] |= {"config_overrides": {"rms_norm_eps": 0.01}} if changes == "config_overrides" else {}
+    job = train(config, "max_duration=1ba")
+    [line] = run_ranks(1, _evaluate, config, tmp_path / "evaluation", job.folder / "hf")
+
+    assert line["eval_reward_margin"] == pytest.approx(job.evaluations[-1]["eval_reward_margin"], abs=1e-5)
+
+
+def test_weights_that_eval_mode_rescales_train_as_they_are(tmp_path):
+    source = save_with_tokenizer("rwkv", tmp_path / "model", CHATML)
+    job = train(config_for(tmp_path, source, {"name": "dpo"}), "optimizer.lr=1e-9", "max_duration=1ba")
+    exported = load_plain(job.folder / "hf")
+
+    assert exported.config.rescale_every == 1
+    torch.testing.assert_close(exported.state_dict(), load_plain(source).state_dict())
+
+
+class WithItsPrompts(llmft.Recipe):
+    def run(self):
+        sets = ([sample.sequences[0] for sample in steps.dataset] for steps in self.steps.values())
+        self.probe = [[tuple(each.input_ids[: -each.num_targets]) for each in own] for own in sets]
+
+
+def test_a_holdout_keeps_pairs_together_and_those_that_share_an_answer(source, tmp_path):
+    rows = [row | {"prompt": f"say {number}"} for number, row in enumerate(pairs(20))]
+    rows += [row | {"chosen": "ab?"} for row in rows]
+    config = config_for(tmp_path, source, {"name": "kto"}, rows) | {"eval_loader": None}
+    training, evaluation = train(config, "train_loader.dataset.holdout=0.2", recipe=WithItsPrompts).probe
+
+    assert len(evaluation) == 16
+    assert set(training).isdisjoint(evaluation)

@@ -1,0 +1,27 @@
+"""How a user's scorer is called."""
+
+import asyncio
+import types
+
+from llmft.scoring.scorers import Scorers
+
+TWO_AT_ONCE = asyncio.Semaphore(2)
+QUESTIONS = [types.SimpleNamespace(columns={}, prompt="say", completion=str, place="line 1")] * 5
+
+
+async def judge(completion_ids):
+    async def one(ids):
+        async with TWO_AT_ONCE:
+            await asyncio.sleep(0)
+            return len(ids)
+
+    return await asyncio.gather(*map(one, completion_ids))
+
+
+def test_an_async_scorer_keeps_its_loop_also_within_a_notebooks():
+    scorers = Scorers(["tests.scoring.test_scorers:judge"], "scorers")
+
+    async def in_a_loop():
+        return scorers.score(QUESTIONS, [[1, 2]] * 5)
+
+    assert scorers.score(QUESTIONS, [[1, 2]] * 5) == asyncio.run(in_a_loop()) == {"judge": [2] * 5}

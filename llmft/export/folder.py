@@ -4,12 +4,16 @@ import contextlib
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
 
 from llmft.checkpoint.manifest import Entry, entry_of
-from llmft.runtime import say
+from llmft.runtime import explained, say
 from llmft.storage.folders import Storage, files_in
 
 MODEL_MARK, ADAPTER_MARK = "config.json", "adapter_config.json"
+OVERRIDES = "config_overrides.json"
+"""Beside an adapter, whose own format has no place for changes to the base's config."""
 WEIGHTS, ADAPTER_WEIGHTS = "model.safetensors", "adapter_model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
 RECORD, CARD = ".export.json", "README.md"
@@ -20,6 +24,13 @@ _THREADS = 8
 
 def is_model_file(name: str) -> bool:
     return name in (MODEL_MARK, ADAPTER_MARK, INDEX) or bool(_WEIGHT_FILE.fullmatch(name))
+
+
+def overrides_in(adapter: Path) -> dict[str, Any]:
+    if not (path := adapter / OVERRIDES).exists():
+        return {}
+    with explained(f"cannot read {path}", "export the adapter again", (OSError, ValueError, TypeError)):
+        return dict(json.loads(path.read_bytes()))
 
 
 class ExportFolder:

@@ -14,7 +14,7 @@ from transformers import GenerationConfig, PretrainedConfig
 from transformers.dynamic_module_utils import custom_object_save, get_relative_import_files
 
 from llmft.config import ModelConfig
-from llmft.export.folder import ADAPTER_MARK, MODEL_MARK
+from llmft.export.folder import ADAPTER_MARK, MODEL_MARK, OVERRIDES
 from llmft.export.settings_files import Values, carry_changes, editing
 from llmft.export.source_weights import SourceWeights
 from llmft.export.tokenizer_files import write_tokenizer
@@ -73,6 +73,8 @@ class ModelFiles:
                 _edit_generation(files.folder, generation, plain.config, stop_token_ids)
         if adapter is not None:
             dataclasses.replace(adapter.config, inference_mode=True).save_pretrained(str(files.folder))
+        if source is not None and source.config_overrides:
+            (files.folder / OVERRIDES).write_text(json.dumps(source.config_overrides, indent=2) + "\n")
         return files
 
     @classmethod
@@ -91,7 +93,7 @@ class ModelFiles:
 
     def copy_to(self, folder: Path, is_adapter: bool) -> None:
         # With the base's config, transformers would look for the base's weights beside an adapter too.
-        left_out = (f"{_NOTES}/", MODEL_MARK if is_adapter else ADAPTER_MARK)
+        left_out = (f"{_NOTES}/", *([MODEL_MARK] if is_adapter else [ADAPTER_MARK, OVERRIDES]))
         copy_files(
             {name: path for name, path in files_in(self.folder).items() if not name.startswith(left_out)}, folder
         )

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from llmft.batches.request import Request
-from llmft.config import DatasetConfig
+from llmft.config import DatasetConfig, ModelConfig
 from llmft.data.read.values import RowError
 from llmft.data.shape.prompts import Prompts
 from llmft.data.tokenize.chat.reading_back import ReplyReader
@@ -19,13 +19,14 @@ from llmft.data.tokenize.other_kinds import MAKERS
 from llmft.data.tokenize.prompts import prompt_ids
 from llmft.data.tokenize.samples import SampleMaker
 from llmft.data.tokenize.text.positions import TextTokenizer
-from llmft.export.folder import ADAPTER_MARK, ADAPTER_WEIGHTS, MODEL_MARK
+from llmft.export.folder import ADAPTER_MARK, ADAPTER_WEIGHTS, MODEL_MARK, overrides_in
 from llmft.inference.generator import Generator
 from llmft.kinds import KINDS, Kind, usual_kind
 from llmft.model.forward.fast_paths import FastPaths
-from llmft.model.loading.architecture import caps_attention_scores, length_limit
+from llmft.model.loading.architecture import caps_attention_scores, length_limit, overridden
 from llmft.model.loading.quantized import DECODED_DTYPE, load_decoded, quantization_of, require_decodable
 from llmft.objectives.language_model import OWN_CLASSES
+from llmft.run.first_adapter import rows_in
 from llmft.runtime import ConfigError, first_line, muted
 
 _SCORES = "the model gives scores and writes no answers; load it with transformers' text-classification pipeline."
@@ -112,17 +113,24 @@ class ExportedModel:
         if kind.scores:
             raise ConfigError(_SCORES)
         revision = None if base else settings.get("revision")
-        model = self._load_weights(base or settings["base_model_name_or_path"], kind, revision)
+        model = self._load_weights(base or settings["base_model_name_or_path"], kind, revision, overrides_in(folder))
+        embedding = model.get_input_embeddings()
         # The adapter brings the rows of any new tokens.
         has_rows = settings.get("modules_to_save") or settings.get("trainable_token_indices")
-        if has_rows and len(self._tokenizer) > model.get_input_embeddings().weight.shape[0]:
+        names = [name for name, layer in model.named_modules() if layer is embedding]
+        if len(self._tokenizer) > len(embedding.weight) and (
+            has_rows or rows_in(folder, names) > len(embedding.weight)
+        ):
             model.resize_token_embeddings(len(self._tokenizer), mean_resizing=False)
         if (folder / "generation_config.json").exists():
             model.generation_config = GenerationConfig.from_pretrained(folder)
         return kind, peft.PeftModel.from_pretrained(model, folder).get_base_model()
 
-    def _load_weights(self, source: str, kind: Kind, revision: str | None = None) -> Any:
+    def _load_weights(self, source: str, kind: Kind, revision: str | None = None, overrides: Any = None) -> Any:
         architecture = AutoConfig.from_pretrained(source, revision=revision, **self._options)
+        if overrides:
+            named = {"pretrained_model_name_or_path": source, "revision": revision, "config_overrides": overrides}
+            architecture = overridden(architecture, ModelConfig(**named))
         require_decodable(architecture, source)
         stored = DECODED_DTYPE if quantization_of(architecture) else "auto"
         dtype = torch.float32 if self._device.type == "cpu" else stored

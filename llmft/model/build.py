@@ -10,7 +10,7 @@ from llmft.config.adapter import lora_settings
 from llmft.kinds import Kind, usual_kind
 from llmft.model.experts.layers import use_grouped_products
 from llmft.model.loading.new_tokens import NewTokens
-from llmft.model.loading.towers import drop_towers
+from llmft.model.loading.towers import drop_towers, tower_names
 from llmft.model.loading.weights import load_model
 from llmft.model.lora.adapter import add_adapter
 from llmft.model.lora.targets import require_named_modules
@@ -55,6 +55,8 @@ def prepare_model(
     require_named_modules(model, lora_settings(config.peft_config or {}))
     if config.pretrained and kind is usual_kind(model.config):
         drop_towers(model, stored)
+    for name in tower_names(model) if config.pretrained and kind.scores else ():
+        model.get_submodule(name).requires_grad_(False)
     use_grouped_products(model)
     if config.peft_config is not None:
         add_adapter(model, config, kind, frozen_dtype, device, new_tokens or {}, stored)

@@ -12,7 +12,7 @@ from composer.utils import dist
 from llmft.config import Config, ModelConfig
 from llmft.config.adapter import is_adapter_folder
 from llmft.config.schema import TokenizerConfig
-from llmft.data.tokenize.loading import load_tokenizer
+from llmft.data.tokenize.loading import load_tokenizer, new_tokens
 from llmft.hardware.precision import Hardware
 from llmft.kinds import Kind, usual_kind
 from llmft.memory.footprint import Footprint
@@ -23,6 +23,7 @@ from llmft.model.checks.probe import Probe
 from llmft.model.experts.layers import grouped_layers
 from llmft.model.forward.fast_paths import FastPaths
 from llmft.model.loading.architecture import SOURCE_KEY, length_limit, load_architecture
+from llmft.model.loading.new_tokens import NewTokens
 from llmft.model.loading.weights import empty_model, load_model
 from llmft.model.lora.nf4 import quantize_blocks
 from llmft.objectives.language_model import OWN_CLASSES, LanguageModel
@@ -35,25 +36,34 @@ from llmft.sharding.plan import FSDPPlan, build_fsdp_plan
 
 
 class FrozenModel:
-    """That which the config's `key` names, with any `settings` of a `ModelConfig`. Making one reads no weights."""
+    """That which the config's `key` names. Making one reads no weights.
+
+    If it `is_the_base`, it has the config's revision, overrides and new tokens too.
+    """
 
     def __init__(
-        self, config: Config, key: str, name: str, kind: Kind, quantization: str | None = None, **settings: Any
+        self,
+        config: Config,
+        key: str,
+        name: str,
+        kind: Kind,
+        quantization: str | None = None,
+        is_the_base: bool = False,
     ):
         self._key, self._kind, self._quantization, self._context = key, kind, quantization, config.parallelism.context
-        settings.setdefault("revision", config.commits.get(name))
         self.settings = ModelConfig(
             pretrained_model_name_or_path=os.path.expanduser(name),
             trust_remote_code=config.model.trust_remote_code,
-            **settings,
+            revision=config.model.revision if is_the_base else config.commits.get(name),
+            config_overrides=config.model.config_overrides if is_the_base else {},
         )
         # Without a backward pass, nothing else would free a block's gathered weights.
         strategy: Any = {"SHARD_GRAD_OP": "FULL_SHARD"}.get(given := config.fsdp_config.sharding_strategy, given)
         unused: Any = {"activation_checkpointing": False, "activation_cpu_offload": False, "wrap": "auto"}
         sharding = dataclasses.replace(config.fsdp_config, sharding_strategy=strategy, **unused)
-        self._config = dataclasses.replace(
-            config, model=self.settings, tokenizer=TokenizerConfig(), fsdp_config=sharding
-        )
+        tokenizer = config.tokenizer if is_the_base else TokenizerConfig()
+        self._config = dataclasses.replace(config, model=self.settings, tokenizer=tokenizer, fsdp_config=sharding)
+        self._new_tokens: NewTokens = {}
         if is_adapter_folder(name):
             raise ConfigError(f"{key}: {name} is an adapter; name the model from `llmft export RUN --merge-adapter`.")
         with self._under_its_own_key():
@@ -67,6 +77,7 @@ class FrozenModel:
         """That of the model which trains. Its head may have more or fewer spare `rows`."""
         with self._under_its_own_key():
             own, own_rows = load_tokenizer(self._config), self._architecture.get_text_config().vocab_size
+        self._new_tokens = new_tokens(own)
         if own is None or tokenizer is None:
             is_same = own_rows == rows or (tokenizer is not None and own_rows >= len(tokenizer))
         else:
@@ -87,7 +98,9 @@ class FrozenModel:
     def load(self, hardware: Hardware, journal: Journal | None = None) -> LanguageModel:
         """Every rank must call this."""
         with self._under_its_own_key():
-            inner = load_model(self.settings, self._architecture, self._kind, 0, None, hardware.compute_dtype)
+            inner = load_model(
+                self.settings, self._architecture, self._kind, 0, self._new_tokens, hardware.compute_dtype
+            )
             with ranks.together():
                 self._freeze(inner, hardware.compute_dtype, hardware.device)
             model, self._hardware = OWN_CLASSES[self._kind](inner).eval(), hardware

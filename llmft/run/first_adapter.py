@@ -16,7 +16,7 @@ from llmft.checkpoint.tree import Tensors
 from llmft.config import Config
 from llmft.config.adapter import KEY, TYPES, check_adapter, lora_settings
 from llmft.config.run_files import CHECKPOINTS, EXPORT
-from llmft.export.folder import ADAPTER_MARK, ADAPTER_WEIGHTS, MODEL_MARK
+from llmft.export.folder import ADAPTER_MARK, ADAPTER_WEIGHTS, MODEL_MARK, OVERRIDES, overrides_in
 from llmft.export.from_checkpoint import export_checkpoint
 from llmft.model.loading.architecture import SOURCE_KEY
 from llmft.model.loading.source_files import mapped_tensors
@@ -40,6 +40,8 @@ _WITHOUT_EFFECT = (
     "revision",
     "eva_config",
 )
+# The new run's objective decides these.
+_OF_THE_HEAD = ("id2label", "label2id", "problem_type")
 _KEEPING_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
@@ -58,7 +60,7 @@ def take_adapter_as_model(config: Config) -> None:
 
 
 def find_first_adapter(config: Config) -> None:
-    """Every rank must call this. It sets `first_adapter`, and completes `model.peft_config`."""
+    """Every rank must call this. It sets `first_adapter`, and completes `model.peft_config` and the overrides."""
     if (name := config.model.pretrained_lora_id_or_path) is None:
         return check_adapter(config)
     # The cache keeps each commit in a folder of that name.
@@ -72,7 +74,9 @@ def find_first_adapter(config: Config) -> None:
                 raise ConfigError(
                     f"{KEY}.{key}: {name} was trained with {json.dumps(value)}; set that, or remove the key."
                 )
-        config.model = dataclasses.replace(config.model, peft_config=own | given)
+        overrides = {key: value for key, value in overrides_in(folder).items() if key not in _OF_THE_HEAD}
+        overrides |= config.model.config_overrides
+        config.model = dataclasses.replace(config.model, peft_config=own | given, config_overrides=overrides)
         check_adapter(config)
 
 
@@ -104,7 +108,7 @@ def short_name(name: str) -> str:
 def _local_folder(name: str, commit: str | None, trust_remote_code: bool) -> Path:
     if not name.startswith("s3://") and not Path(name).exists():
         with ranks.together(), loading_errors(FIRST_ADAPTER, name):
-            for file in (*_WEIGHT_FILES, "tokenizer_config.json", "tokenizer.json", "chat_template.jinja"):
+            for file in (*_WEIGHT_FILES, OVERRIDES, "tokenizer_config.json", "tokenizer.json", "chat_template.jinja"):
                 _file(name, file, commit)
             return Path(str(cached_file(name, ADAPTER_MARK, revision=commit))).parent
     storage = open_storage(name)

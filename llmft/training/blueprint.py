@@ -19,6 +19,7 @@ from llmft.data.shape.prompts import Prompts
 from llmft.data.steps.dealing import BaseSteps
 from llmft.data.tokenize.loading import new_tokens
 from llmft.data.tokenize.other_kinds import MAKERS
+from llmft.export.folder import overrides_in
 from llmft.kinds import KINDS, scoring_kind, usual_kind
 from llmft.model.build import prepare_model
 from llmft.model.loading.architecture import SOURCE_KEY, length_limit, load_architecture, resolve_max_seq_len
@@ -132,12 +133,17 @@ class Blueprint:
         return model
 
     def _settle_the_head(self, reads_data: bool) -> None:
-        config, objective, own = self.config, self.objective, names_in(self.architecture.id2label or {})
+        config, objective = self.config, self.objective
+        of_the_adapter = config.first_adapter and overrides_in(config.first_adapter).get("id2label")
+        own = names_in(of_the_adapter or self.architecture.id2label or {})
+        source = (
+            config.model.pretrained_lora_id_or_path if of_the_adapter else config.model.pretrained_model_name_or_path
+        )
         if isinstance(objective, Classify) and reads_data:
             classes = settle_classes(objective.keys(), config.train_loader.dataset)
             keeps_order = not objective.keys().labels and set(own) == set(classes.labels)
             objective.use(dataclasses.replace(classes, labels=own) if keeps_order else classes)
-        require_same_places(own, objective.score_names, config.model.pretrained_model_name_or_path)
+        require_same_places(own, objective.score_names, source)
         config.model = with_its_head(config.model, objective)
         self.architecture = load_architecture(config.model)
 

@@ -30,20 +30,13 @@ class Evaluation(Recipe):
         vars(config).update(keep_best=None, early_stopping=None, monitor=None, samples=None, load_weights_only=True)
         vars(config).update(optimizer=Component("sgd", {"lr": 1e-6}), scheduler=Component("constant"))
         vars(config).update(algorithms={}, callbacks={}, loggers={})
-        base, names_a_reference = config.model, config.objective.arguments.get("reference") is not None
+        before = copy.copy(config)
         if model is not None:
             _replace_model(config, model)
         super().__init__(config)
-        if self.blueprint.reference is not None and not names_a_reference:
-            self.blueprint.reference = FrozenModel(
-                self.config,
-                "--model: the reference",
-                base.pretrained_model_name_or_path,
-                self.kind,
-                base.quantization,
-                revision=base.revision,
-                config_overrides=base.config_overrides,
-            )
+        if self.blueprint.reference is not None and before.objective.arguments.get("reference") is None:
+            base = before.model.pretrained_model_name_or_path, self.kind, before.model.quantization
+            self.blueprint.reference = FrozenModel(before, "--model: the reference", *base, is_the_base=True)
 
     def run(self) -> None:
         with contextlib.closing(self.folder), self._until_the_end:
@@ -85,7 +78,9 @@ def _replace_model(config: Config, model: str) -> None:
         say("With --model, the loss leaves out the divergence from the run's start.")
         changes["beta"] = 0
     config.objective = Component(config.objective.name, config.objective.arguments | changes)
-    unset: Any = dict.fromkeys(["revision", "pretrained_lora_id_or_path", "peft_config", "quantization"])
+    unset: Any = dict.fromkeys(["revision", "pretrained_lora_id_or_path", "peft_config"])
+    # A merged export has the decoded base within it.
+    unset["quantization"] = own.quantization if is_adapter_folder(model) else None
     config.model = dataclasses.replace(own, pretrained_model_name_or_path=model, pretrained=True, **unset)
     config.load_path = None
     if any(Path(model).glob("tokenizer*.json")):

@@ -37,6 +37,9 @@ def load_first_weights(model: Any, folder: Path, allow_unused: bool) -> None:
                 f"{FIRST_ADAPTER}: its {name} has the shape {list(tensor.shape)}, and the model's "
                 f"{list(weight.shape)}; name the model and the tokenizer that it was trained with."
             )
+    if model.get_output_embeddings() is None:
+        # A scoring model has no use for the rows of a head that writes.
+        given = {name: tensor for name, tensor in given.items() if "trainable_tokens_delta" not in name}
     if given:
         problem = f"{FIRST_ADAPTER}: the model has no place for its {listed(given, 'and', limit=4)}"
         if not allow_unused:

@@ -8,7 +8,7 @@ from llmft.data.sets import Data, used_tokens
 from llmft.export.base_model import stored_row_tokens
 from llmft.kinds import CAUSAL, Kind
 from llmft.model.lora.adapter import adapter_of, train_token_rows
-from llmft.model.lora.token_rows import ROWS, frozen_token_layers, untrained_tokens
+from llmft.model.lora.token_rows import ROWS, frozen_tables, frozen_token_layers, untrained_tokens
 from llmft.parallel import ranks
 from llmft.run.start import Start
 from llmft.runtime import listed, say
@@ -23,7 +23,7 @@ def train_unlearned_tokens(model: Any, kind: Kind, data: Data, tokenizer: Any, s
         found = untrained_tokens(layers, used_tokens(data), tokenizer.added_tokens_decoder if tokenizer else ())
     stored = stored_row_tokens(start.state or start.weights)
     named = {token for ids in dict(adapter.config.trainable_token_indices or {}).values() for token in ids}  # type: ignore[arg-type]
-    found = sorted({*ranks.from_rank_zero(found), *adapter.new_tokens}) if layers else []
+    found = sorted({*ranks.from_rank_zero(found), *adapter.new_tokens}) if layers or frozen_tables(model) else []
     new = [token for token in found if token not in stored and (token not in named or token in adapter.new_tokens)]
     names = listed(
         tokenizer.convert_ids_to_tokens(new) if tokenizer and new and new[-1] < len(tokenizer) else new, "and", 4

@@ -52,10 +52,12 @@ def _evaluate(config, folder, model):
     return json.loads((folder / "metrics.jsonl").read_text())
 
 
-@pytest.mark.parametrize("changes", ["quantization", "config_overrides"])
+@pytest.mark.parametrize("changes", ["quantization", "adapter", "config_overrides", "add_tokens"])
 def test_an_export_is_compared_with_the_base_as_its_run_had_it(changes, source, tmp_path):
     config = config_for(tmp_path, source, {"name": "dpo"})
-    config = with_lora(config, "nf4") if changes == "quantization" else config
+    config = with_lora(config, "nf4") if changes in ("quantization", "adapter") else config
+    config |= {"export": {"merge_adapter": False}} if changes == "adapter" else {}
+    config |= {"tokenizer": {"add_tokens": ["<ticket>"]}} if changes == "add_tokens" else {}
     config["model"] |= {"config_overrides": {"rms_norm_eps": 0.01}} if changes == "config_overrides" else {}
     job = train(config, "max_duration=1ba")
     [line] = run_ranks(1, _evaluate, config, tmp_path / "evaluation", job.folder / "hf")

@@ -31,7 +31,7 @@ def load_architecture(config: ModelConfig) -> PretrainedConfig:
             name, revision=config.revision, trust_remote_code=config.trust_remote_code
         )
         if config.config_overrides:
-            architecture = _overridden(architecture, config)
+            architecture = overridden(architecture, config)
     require_decodable(architecture, f"{SOURCE_KEY}: {name}")
     compat.note_commit(architecture, config.revision)
     return architecture
@@ -84,7 +84,7 @@ def _way_to_extend(architecture: PretrainedConfig, key: str, limit: int, length:
     return f"stretch its rotary positions with {' '.join(map(shlex.quote, settings))}"
 
 
-def _overridden(architecture: PretrainedConfig, config: ModelConfig) -> PretrainedConfig:
+def overridden(architecture: PretrainedConfig, config: ModelConfig) -> PretrainedConfig:
     # Built anew from the file's values: setting attributes would leave derived ones, such as head_dim, stale.
     stored, _ = type(architecture).get_config_dict(config.pretrained_model_name_or_path, revision=config.revision)
     merged = with_overrides(stored, config.config_overrides, architecture)

@@ -1,7 +1,8 @@
 """The parts of a multimodal model that text does not pass through, and the text part's place among them."""
 
+import contextlib
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -38,6 +39,17 @@ def drop_towers(model: Any, stored: Collection[str]) -> None:
         if not any(weight.startswith(f"{name}.") for weight in stored):
             parent, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(parent), attribute, None)
+
+
+@contextlib.contextmanager
+def towers_aside(model: Any) -> Iterator[None]:
+    """They come back frozen."""
+    towers = {name: model.get_submodule(name) for name in tower_names(model)}
+    drop_towers(model, ())
+    yield
+    for name, tower in towers.items():
+        parent, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(parent), attribute, tower.requires_grad_(False))
 
 
 def names_in_the_whole_model(text_model: Any, architecture: PretrainedConfig) -> dict[str, str]:

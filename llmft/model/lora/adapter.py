@@ -1,5 +1,6 @@
 """Adds peft's LoRA layers to a model in place, and freezes, and perhaps quantizes, the rest."""
 
+import contextlib
 import copy
 import os
 import re
@@ -22,7 +23,7 @@ from llmft.model.experts.layers import grouped_layers, has_stacked_experts
 from llmft.model.loading.deferred import values_of, without_weights
 from llmft.model.loading.new_tokens import NewTokens
 from llmft.model.loading.ties import note_untied_head, tie, tied_names
-from llmft.model.loading.towers import tower_names
+from llmft.model.loading.towers import tower_names, towers_aside
 from llmft.model.lora.dora import DoraLinear, start_at_the_bases_sizes
 from llmft.model.lora.experts import ExpertsAdapter, full_targets
 from llmft.model.lora.nf4 import quantize_blocks
@@ -32,7 +33,13 @@ from llmft.model.lora.targets import (
     linear_names,
     require_effect,
 )
-from llmft.model.lora.token_rows import frozen_token_layers, is_plain_embedding, rows_by_layer, train_rows
+from llmft.model.lora.token_rows import (
+    frozen_tables,
+    frozen_token_layers,
+    is_plain_embedding,
+    rows_by_layer,
+    train_rows,
+)
 from llmft.runtime import ConfigError, first_line, listed, say
 from llmft.sharding.blocks import find_blocks
 
@@ -82,13 +89,18 @@ def add_adapter(
         )
     structure = without_weights(model)
     named_rows = settings.pop("trainable_token_indices", None)
+    if kind.scores and isinstance(named_rows, dict) and config.pretrained_lora_id_or_path:
+        # That adapter may be of a model that writes, whose head this one lacks.
+        paths = [f".{name}" for name, _ in model.named_modules()]
+        named_rows = {end: ids for end, ids in named_rows.items() if any(path.endswith(f".{end}") for path in paths)}
     if new_parts := kind.new_parts(model):
         settings["modules_to_save"] = list(dict.fromkeys([*settings.get("modules_to_save", ()), *new_parts]))
     if new_tokens and not (kind.packs and _can_train_rows(model, settings, stored)):
         settings |= _training_embeddings(model, settings, stored)
     source = config.pretrained_model_name_or_path
     was_tied = has_tied_head(model)
-    lora_config = _inject(model, settings, stored)
+    with towers_aside(model) if kind.scores and config.pretrained else contextlib.nullcontext():
+        lora_config = _inject(model, settings, stored)
     # T5 scales its logits only if its config says that they are tied.
     if kind.has_encoder and was_tied and not has_tied_head(model):
         raise ConfigError(f"{KEY}: an encoder-decoder's head must stay tied to its embedding; train neither of them.")
@@ -117,12 +129,14 @@ def train_token_rows(model: PreTrainedModel, token_ids: list[int]) -> None:
     """These, after those that the config names."""
     adapter = adapter_of(model)
     assert adapter is not None
-    layers = frozen_token_layers(model, adapter.was_tied)
+    layers = dict.fromkeys(frozen_token_layers(model, adapter.was_tied), token_ids)
+    for table in frozen_tables(model):
+        layers[table] = [token for token in token_ids if token in adapter.new_tokens and token < len(table.weight)]
     named = cast(Any, adapter.config.trainable_token_indices) or {}
     rows = {
         name: ids
         for name, layer in model.named_modules()
-        if layer in layers and (ids := list(dict.fromkeys([*named.get(name, ()), *token_ids])))
+        if layer in layers and (ids := list(dict.fromkeys([*named.get(name, ()), *layers[layer]])))
     }
     train_rows({model.get_submodule(name): ids for name, ids in rows.items()})
     adapter.row_token_ids, adapter.config.trainable_token_indices = token_ids * bool(layers), rows or None

@@ -32,6 +32,12 @@ def frozen_token_layers(model: Any, was_tied: bool) -> list[Any]:
     return [embedding, *layers] if is_frozen and (layers or not was_tied) else layers
 
 
+def frozen_tables(model: Any) -> list[Any]:
+    """The further embedding that some models have for their layers. It grows with new tokens too."""
+    tables = filter(None, (getattr(module, "embed_tokens_per_layer", None) for module in model.modules()))
+    return [table for table in tables if is_plain_embedding(table) and not table.weight.requires_grad]
+
+
 def is_plain_embedding(layer: Any) -> bool:
     return type(layer) is nn.Embedding or (isinstance(layer, nn.Embedding) and hasattr(layer, "embed_scale"))
 
@@ -40,7 +46,8 @@ def rows_by_layer(model: Any, setting: list[int] | dict[str, list[int]] | None, 
     """`trainable_token_indices`, by whole names. As in peft, a list is for the embedding and a tied head."""
     key, embedding = f"{KEY}.trainable_token_indices", model.get_input_embeddings()
     names = {layer: name for name, layer in model.named_modules()}
-    layers, rows = {names[layer]: layer for layer in frozen_token_layers(model, was_tied)}, {}
+    at_the_ends = {names[layer]: layer for layer in frozen_token_layers(model, was_tied)}
+    layers, rows = at_the_ends | {names[table]: table for table in frozen_tables(model)}, {}
     for end, ids in ({names[embedding]: setting} if isinstance(setting, list) else setting or {}).items():
         if (name := next((name for name in layers if f".{name}".endswith(f".{end}")), None)) is None:
             fix = f"choose among {listed(layers, 'and')}" if layers else "remove the key"
@@ -48,10 +55,10 @@ def rows_by_layer(model: Any, setting: list[int] | dict[str, list[int]] | None, 
         if max(ids, default=0) >= (count := len(layers[name].weight)):
             raise ConfigError(f"{key}: {name} has no row {max(ids)}, only {count:,}; see tokenizer.add_tokens.")
         rows[name] = ids
-    if was_tied and rows:
-        if any(ids != rows.get(names[embedding]) for ids in rows.values()):
+    if was_tied and (tied := [rows[name] for name in at_the_ends if name in rows]):
+        if any(ids != rows.get(names[embedding]) for ids in tied):
             raise ConfigError(f"{key}: the head is tied to the embedding and has the same rows; give one list.")
-        return dict.fromkeys(layers, rows[names[embedding]])
+        return rows | dict.fromkeys(at_the_ends, rows[names[embedding]])
     return rows
 
 

@@ -27,10 +27,15 @@ def is_model_file(name: str) -> bool:
 
 
 def overrides_in(adapter: Path) -> dict[str, Any]:
+    """Without the choice of kernels, which could name code on the hub."""
+
+    def harmless(values: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if "_implementation" not in key}
+
     if not (path := adapter / OVERRIDES).exists():
         return {}
     with explained(f"cannot read {path}", "export the adapter again", (OSError, ValueError, TypeError)):
-        return dict(json.loads(path.read_bytes()))
+        return dict(json.loads(path.read_bytes(), object_hook=harmless))
 
 
 class ExportFolder:

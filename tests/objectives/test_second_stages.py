@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from llmft import ConfigError
+from llmft.export.folder import OVERRIDES, overrides_in
 from llmft.inference.exported import ExportedModel
 from tests.model.lora.test_lora import with_lora
 from tests.objectives.test_equalities import config_for
@@ -56,6 +57,16 @@ def test_an_adapter_answers_and_goes_on_as_its_merged_model(case, source, tmp_pa
     assert going_on(config, job).evaluations[0]["eval_loss"] == pytest.approx(
         job.evaluations[-1]["eval_loss"], abs=1e-5
     )
+
+
+def test_an_adapter_cannot_name_kernels(tmp_path):
+    overrides = {
+        "_attn_implementation": "some/code",
+        "text_config": {"attn_implementation": "some/code", "head_dim": 8},
+    }
+    (tmp_path / OVERRIDES).write_text(json.dumps(overrides))
+
+    assert overrides_in(tmp_path) == {"text_config": {"head_dim": 8}}
 
 
 def test_a_classifiers_adapter_keeps_its_classes_in_their_places(source, tmp_path):

@@ -10,13 +10,20 @@ import torch
 import yaml
 
 import llmft
+from llmft.optim.adamw_8bit import AdamW8bit
 from llmft.runtime import ConfigError
 from tests.export.test_export import stored_tensors
 from tests.model.lora.test_lora import Observed, assert_gives_the_live_logits, with_lora
 from tests.support.jobs import LR, batches_of, command, export, job_config, token_rows, train
 from tests.support.models import tiny_model
 from tests.support.reference import load_plain, plain_steps, relative_distance
-from tests.support.resuming import assert_bit_equal, assert_same_records, resumable_config, train_until
+from tests.support.resuming import (
+    ProbedRecordingRecipe,
+    assert_bit_equal,
+    assert_same_records,
+    resumable_config,
+    train_until,
+)
 
 FROZEN = [r"layers\.0\.", "embed_tokens"]
 GROUPS = [{"param_str_match": "norm", "weight_decay": 0}, {"param_str_match": "mlp|norm", "lr": 0.01}]
@@ -91,16 +98,35 @@ def test_frozen_weights_export_bit_for_bit_and_have_no_needless_fp32_copy(ranks,
 def test_groups_resume_on_another_world_size(name, saved_model, tmp_path):
     config = with_groups(resumable_config(tmp_path, saved_model("llama")))
     config["optimizer"]["name"] = name
-    unbroken = train_until(None, config, f"save_folder={tmp_path / 'unbroken'}")
-    first = train_until(4, config, ranks=3)
+    first = train_until(4, config, ranks=3, recipe=ProbedRecordingRecipe)
     with pytest.raises(ConfigError, match=r"differs in optimizer\.disable_grad"):
         train_until(None, config, "optimizer.disable_grad=[embed_tokens]")
-    second = train_until(None, config, ranks=2)
+    second = train_until(None, config, ranks=2, recipe=ProbedRecordingRecipe)
 
     assert not any(map(is_frozen, first.probe.last))
     assert_bit_equal(second.probe.first, first.probe.last)
-    assert_same_records(second.records, unbroken.records)
     assert [step["lr_group2"] / 0.01 for step in second.steps] == pytest.approx([s["lr"] / 3e-3 for s in second.steps])
+    if name == "adamw_8bit":
+        # A gradient's last bit, which the ranks decide, can flip a code. So the reference takes the job's gradients.
+        expected = in_one_process(first.probe.first, first.gradients + second.gradients, second.steps)
+        assert relative_distance({key: second.probe.last[key] for key in expected}, expected) < 1e-6
+    else:
+        assert_same_records(second.records, train_until(None, config, f"save_folder={tmp_path / 'unbroken'}").records)
+
+
+def in_one_process(start, gradients, steps):
+    weights = {name: start[f"model.{name}"].clone() for name in gradients[0]}
+    rest, norms, mlps = groups = [], [], []
+    for name, weight in weights.items():
+        (norms if "norm" in name else mlps if "mlp" in name else rest).append(weight)
+    optimizer = AdamW8bit([{"params": own, "weight_decay": 0.1 * (own is not norms)} for own in groups], lr=1)
+    for own, step in zip(gradients, steps, strict=True):
+        for group, rate in zip(optimizer.param_groups, (step["lr"], step["lr"], step["lr_group2"]), strict=True):
+            group["lr"] = rate
+        for name, weight in weights.items():
+            weight.grad = own[name]
+        optimizer.step()
+    return {f"model.{name}": weight for name, weight in weights.items()}
 
 
 @pytest.mark.sweep

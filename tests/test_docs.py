@@ -75,6 +75,7 @@ STAND_INS = {
     "CONFIG": "train.yaml",
     "DIR": "model",
     "ba500": "ba4",
+    "(?<=eval train.yaml)": " eval_loader.dataset.path=my_eval.jsonl",
     "--out s3://bucket/": "--out ",
     # They have tests of their own.
     r"--out \S+\.gguf.*|--push .*": "--out my-model",

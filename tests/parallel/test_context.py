@@ -173,10 +173,11 @@ class CountsBytes(llmft.Recipe):
 
 @pytest.mark.ci
 def test_a_ranks_activations_fall_in_proportion(tmp_path):
-    ids = torch.randint(3, VOCAB_SIZE, (4096,), generator=torch.Generator().manual_seed(0)).tolist()
-    sizes = {"max_position_embeddings": 4096, "num_key_value_heads": 4, "intermediate_size": 128}
+    # Long enough for a quarter of it to dwarf what does not grow with the length.
+    ids = torch.randint(3, VOCAB_SIZE, (8192,), generator=torch.Generator().manual_seed(0)).tolist()
+    sizes = {"max_position_embeddings": 8192, "num_key_value_heads": 4, "intermediate_size": 128}
     tiny_model("llama", **sizes).save_pretrained(tmp_path / "model")
-    config = job_config(tmp_path, tmp_path / "model", [{"input_ids": ids, "labels": ids}]) | {"max_seq_len": 4096}
+    config = job_config(tmp_path, tmp_path / "model", [{"input_ids": ids, "labels": ids}]) | {"max_seq_len": 8192}
     one, two, four = (
         train(config, shared_by(count), f"save_folder={tmp_path / str(count)}", ranks=count, recipe=CountsBytes).probe
         for count in (1, 2, 4)

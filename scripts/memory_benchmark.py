@@ -29,7 +29,7 @@ from llmft.memory.trials import TRAINING
 
 
 class Rounds(composer.Callback):
-    """Each round has the same steps, and times all but its first.
+    """Each round has the same steps, and times all but its first, unless that is all it has.
 
     The first round has the run's own budget. After any fixed ones so has the last, which is as warm as they were.
     """
@@ -39,6 +39,8 @@ class Rounds(composer.Callback):
         self.results: list[dict[str, Any]] = []
 
     def batch_start(self, state: composer.State, logger: composer.Logger) -> None:
+        if state.timestamp.batch == 0:
+            self.stopwatch = Stopwatch(self.stopwatch.timed_steps)
         if state.timestamp.batch.value % self.stopwatch.timed_steps == 0:
             if self.results:
                 self.recipe.microbatching.use(state, self.waiting.pop(0))
@@ -50,7 +52,9 @@ class Rounds(composer.Callback):
         assert state.previous_timestamp is not None
         self.stopwatch.step_ended(state.timestamp.token.value - state.previous_timestamp.token.value)
         if state.timestamp.batch.value % self.stopwatch.timed_steps == 0:
-            tokens, seconds = map(sum, zip(*self.stopwatch.steps[1 - self.stopwatch.timed_steps :], strict=True))
+            tokens, seconds = map(
+                sum, zip(*self.stopwatch.steps[min(-1, 1 - self.stopwatch.timed_steps) :], strict=True)
+            )
             fitted = self.budget == self.recipe.microbatching.budgets[TRAINING]
             self.results.append(
                 vars(self.budget) | {"tokens_per_second": tokens / seconds, "fitted": fitted} | gpu_peak()
@@ -159,11 +163,11 @@ def import_models() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=[name for name in CASES if name != "tiny"])
-    parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
+    parser.add_argument("--steps", type=int, default=4, help="the first of several is not timed")
     parser.add_argument("--json", type=Path, help="also write the results here")
     arguments = parser.parse_args()
-    if arguments.steps < 2:
-        parser.error("--steps must be 2 or more")
+    if arguments.steps < 1:
+        parser.error("--steps must be 1 or more")
 
     processes = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in arguments.cases}
     # Side by side, and all over before any timing.

@@ -38,7 +38,7 @@ def whole_job(
             model,
             **work.lora | ({} if work.has_experts else {"target_modules": all_linear}),
             use_gradient_checkpointing=checkpointing,
-            checkpoint_skip_layers="auto" if recomputes else 0,
+            **({"checkpoint_skip_layers": "auto"} if recomputes else {}),
         )
     settings = {"num_train_epochs": 1, "optim": "adamw_torch_fused", "gradient_checkpointing": recomputes}
     settings |= packed_steps(work, rows)

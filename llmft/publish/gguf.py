@@ -44,8 +44,10 @@ class GgufWriter:
         self._converter, self._quantizer = _find(_CONVERTER, llama_cpp), None
         if self._type is not None and self._type not in _CONVERTERS_TYPES:
             self._quantizer = _find(_QUANTIZER, llama_cpp)
-            usage = subprocess.run([self._quantizer, "--help"], capture_output=True, text=True, errors="replace").stdout
-            known = re.findall(r"(?m)^ *\d+ +or +(\w+)", usage.lower())
+            fix = "make it executable, or get one that is built for this machine"
+            with explained(f"--quantize: cannot run {self._quantizer}", fix, OSError):
+                usage = subprocess.run([self._quantizer, "--help"], capture_output=True, text=True, errors="replace")
+            known = re.findall(r"(?m)^ *\d+ +or +(\w+)", usage.stdout.lower())
             if known and self._type not in known:
                 raise ConfigError(f"--quantize: {_QUANTIZER} has no {quantization}; use {listed(known, limit=60)}.")
 
@@ -59,7 +61,7 @@ class GgufWriter:
         with muted("transformers"):
             tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code)
         generation = _settings(model / GENERATION) or _settings(model / MODEL_MARK)
-        stops = [ids] if isinstance(ids := generation.get("eos_token_id") or [], int) else ids
+        stops = [ids] if isinstance(ids := generation.get("eos_token_id"), int) else ids or []
         with explained(f"--out: cannot write {self._out}", "name another file", OSError):
             self._out.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self._out.parent, prefix=".llmft-") as folder:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,11 +26,16 @@ def modelfile(name: str, tokenizer: Any, stops: Sequence[int], generation: dict[
             key: generation.get(key, default) for key, default in (("temperature", 1), ("top_p", 1), ("top_k", 50))
         }
     texts = (text for token in stops if (text := tokenizer.decode([token])).isprintable() and '"' not in text)
-    lines = [
-        f'FROM "./{name}"',
-        f'TEMPLATE """{_template(tokenizer)}"""',
-        *(f'PARAMETER stop "{text}"' for text in texts),
-    ]
+    lines = [f'FROM "./{name}"']
+    try:
+        lines.append(f'TEMPLATE """{_template(tokenizer)}"""')
+    except (RowError, ValueError):
+        warnings.warn(
+            "Modelfile: it has no TEMPLATE, because the chat template does not render a plain chat of several turns; "
+            "write one there before you use Ollama.",
+            stacklevel=1,
+        )
+    lines += [f'PARAMETER stop "{text}"' for text in texts]
     return "\n".join([*lines, *(f"PARAMETER {key} {value}" for key, value in settings.items())]) + "\n"
 
 

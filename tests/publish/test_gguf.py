@@ -1,6 +1,7 @@
 """GGUF files, in the real llama.cpp: `LLAMA_CPP` is the folder of its source, and its programs are on PATH."""
 
 import contextlib
+import json
 import os
 import shutil
 import subprocess
@@ -11,8 +12,10 @@ import requests
 import transformers
 
 import llmft
+from llmft.publish.gguf import GgufWriter
 from tests.support import ROOT
 from tests.support.jobs import command, train
+from tests.support.models import CHATML, save_with_tokenizer, tiny_tokenizer
 from tests.support.ports import reserved_port
 from tests.support.reference import likeliest_tokens, load_plain
 
@@ -39,6 +42,47 @@ def test_what_cannot_work_is_refused_before_any_work(options, message, tmp_path,
 
     assert (result.returncode, message in result.stderr) == (2, True), result.stderr
     assert set(tmp_path.iterdir()) == present
+
+
+@pytest.mark.parametrize(("mode", "cause"), [(0o644, "Permission denied"), (0o755, "Exec format error")])
+def test_a_quantizer_that_cannot_run_gets_one_message(mode, cause, tmp_path):
+    for name in ("convert_hf_to_gguf.py", "llama-quantize"):
+        (tmp_path / name).touch(mode)
+    result = command("export", "run", "--out", tmp_path / "m.gguf", "--llama-cpp", tmp_path, "--quantize", "q4_k_m")
+
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert f"llama-quantize ({cause})" in result.stderr
+
+
+def modelfile_of(folder, template, stop):
+    """With a converter that writes an empty file, and an editor that copies it."""
+    editor = folder / "gguf-py/gguf/scripts/gguf_new_metadata.py"
+    editor.parent.mkdir(parents=True)
+    editor.write_text("import shutil, sys; shutil.copy(*sys.argv[1:3])")
+    (folder / "convert_hf_to_gguf.py").write_text("import sys; open(sys.argv[3], 'w')")
+    model = save_with_tokenizer("llama", folder / "model", template)
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": stop}))
+    GgufWriter(folder / "m.gguf", None, folder).write(model, trust_remote_code=False)
+    return (folder / "Modelfile").read_text()
+
+
+def test_token_zero_can_be_the_stop_token(tmp_path):
+    assert f'PARAMETER stop "{tiny_tokenizer().decode([0])}"' in modelfile_of(tmp_path, CHATML, 0)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% if messages[2] %}{{ raise_exception('one turn only') }}{% endif %}" + CHATML,
+        "Q: {{ messages[0].content }} A:",
+    ],
+    ids=["refuses", "drops"],
+)
+def test_a_template_of_one_turn_is_left_out_of_the_modelfile_with_a_warning(template, tmp_path):
+    with pytest.warns(UserWarning, match="Modelfile: it has no TEMPLATE"):
+        lines = modelfile_of(tmp_path, template, 2).splitlines()
+
+    assert lines[:2] == ['FROM "./m.gguf"', 'PARAMETER stop "</s>"']
 
 
 @contextlib.contextmanager

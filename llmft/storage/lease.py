@@ -20,7 +20,7 @@ from llmft.storage.s3 import S3Storage, status_of
 # A lease that nobody has rewritten for this long is a dead job's.
 SECONDS = 30
 _RENEWALS = 10
-_CONFLICTS, _NOT_IMPLEMENTED = (404, 409, 412), 501
+_CONFLICTS, _NOT_MET, _NOT_IMPLEMENTED = (404, 409, 412), 412, 501
 
 
 class Lease:
@@ -86,6 +86,9 @@ class Lease:
 
     def _write(self) -> bool:
         """Whether the object was still the one that we know."""
+        # A server may take no notice of a write's condition.
+        if self._has_changed():
+            return False
         started, holder = time.monotonic(), f"process {os.getpid()} on {socket.gethostname()}"
         content = json.dumps({"id": self._id, "holder": holder, "renewal": uuid.uuid4().hex}).encode()
         condition = {"IfNoneMatch": "*"} if self._tag is None else {"IfMatch": self._tag}
@@ -94,7 +97,9 @@ class Lease:
                 **self._address, Body=content, **condition if self._is_conditional else {}
             )
         except ClientError as error:
-            if status_of(error) == _NOT_IMPLEMENTED and self._is_conditional:
+            # Some refuse a condition that holds.
+            is_misjudged = status_of(error) == _NOT_MET and not self._has_changed()
+            if self._is_conditional and (is_misjudged or status_of(error) == _NOT_IMPLEMENTED):
                 self._is_conditional = False
                 problem = "has no conditional writes, so two jobs that start at one moment would go unnoticed"
                 warnings.warn(f"save_folder: the server of {self._storage} {problem}.", stacklevel=1)
@@ -104,6 +109,9 @@ class Lease:
             return False
         self._tag, self._renewed_at = answer["ETag"], started
         return True
+
+    def _has_changed(self) -> bool:
+        return (self._read() or {}).get("tag") != self._tag
 
     def _read(self) -> Any:
         """None if there is no lease. Its age is by the server's clock alone."""

@@ -9,6 +9,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import botocore.exceptions
 import botocore.stub
 import composer
 import pytest
@@ -240,6 +241,29 @@ def test_of_jobs_that_start_at_one_moment_one_gets_the_lease(remote, monkeypatch
     [held] = [each.result() for each in tries if not isinstance(each.exception(), ConfigError)]
     held.close()
     assert storages[0].names() == set()
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("answer", [None, 412, 501], ids=["ignored", "never met", "not implemented"])
+def test_a_lease_holds_and_passes_on_where_conditions_do_not_work(answer, remote, monkeypatch, recwarn):
+    def faulty(params, **_):
+        if params.pop("IfMatch", None) and answer:
+            raise botocore.exceptions.ClientError({"ResponseMetadata": {"HTTPStatusCode": answer}}, "PutObject")
+
+    monkeypatch.setenv("S3_ENDPOINT_URL", f"http://127.0.0.1:{remote.port}")
+    storage = s3.S3Storage.from_url(remote.config["save_folder"])
+    storage.bucket.client.meta.events.register("before-parameter-build.s3.PutObject", faulty)
+    # So that each write renews it, and nothing else does.
+    monkeypatch.setattr(lease, "SECONDS", 0)
+    monkeypatch.setattr(lease.Lease, "_keep", lambda self: None)
+    with contextlib.closing(lease.Lease(storage)):
+        storage.put("run.json", b"ours")
+        remote.write(".lock", b'{"id": "another job"}')
+        with pytest.raises(RunError, match="another job has taken"):
+            storage.put("run.json", b"too late")
+
+    assert remote.read("run.json") == b"ours"
+    assert any("no conditional writes" in str(each.message) for each in recwarn) == bool(answer)
 
 
 @pytest.mark.sweep

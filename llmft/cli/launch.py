@@ -101,6 +101,8 @@ def _on_hosts(arguments: argparse.Namespace, config: Config) -> int:
 
 def _on_slurm(arguments: argparse.Namespace, config: Config) -> int:
     refuse_secrets(_by_key(arguments.overrides), config)
+    values = [option.partition("=")[2] for option in arguments.sbatch or []]
+    refuse_secrets({"--sbatch": values}, config, "export it in this shell, whose variables the job inherits")
     name, save_seconds = job_name(config), arguments.save_seconds or slurm.SECONDS_TO_SAVE
     options = slurm.sbatch_options(
         name, arguments.nodes or 1, arguments.gpus_per_node, save_seconds, arguments.sbatch or []

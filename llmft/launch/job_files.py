@@ -12,6 +12,9 @@ from llmft.runtime import ConfigError, explained
 from llmft.runtime.redaction import SHORTEST_SECRET, is_secret, looks_secret
 
 MARK = "# Written by `llmft launch`, which replaces this file while this line is in it."
+_USE_A_VARIABLE = "put it in an environment variable, and write ${oc.env:NAME} in its place"
+_DEFAULT = re.compile(r"""\$\{oc\.env:[^,{}]*,\s*["']?([^{}]*?)["']?\s*\}""")
+_REFERENCE = re.compile(r"\$\{[^{}]*\}")
 
 
 def job_name(config: Config) -> str:
@@ -25,19 +28,24 @@ def write_job_file(path: Path, text: str) -> None:
         path.write_text(text, encoding="utf-8", errors="surrogateescape")
 
 
-def refuse_secrets(values: Mapping[str, Any], config: Config) -> None:
+def refuse_secrets(values: Mapping[str, Any], config: Config, fix: str = _USE_A_VARIABLE) -> None:
     """`values` are about to be saved, by their keys. A secret may stand under an innocent one, as in `variables`."""
     known = [(key, str(value)) for key, value in _leaves(dataclasses.asdict(config))]
-    known += [(name, value) for name, value in os.environ.items() if len(value) >= SHORTEST_SECRET]
+    # PWD is the shell's working directory, and no password.
+    known += [(name, value) for name, value in os.environ.items() if len(value) >= SHORTEST_SECRET and name != "PWD"]
     secrets = [value for key, value in known if value and _holds_secret(key, value)]
     for key, value in _leaves(values):
         text = str(value)
-        is_written_out = "${" not in text and text not in ("", "null") and _holds_secret(key, text)
-        if is_written_out or any(re.search(rf"(?<!\w){re.escape(secret)}(?!\w)", text) for secret in secrets):
-            raise ConfigError(
-                f"{key}: this secret would be saved in the job's file; put it in an environment variable, and write "
-                "${oc.env:NAME} in its place."
-            )
+        if _is_written_out(key, text) or any(re.search(rf"(?<!\w){re.escape(each)}(?!\w)", text) for each in secrets):
+            raise ConfigError(f"{key}: this secret would be saved in the job's file; {fix}.")
+
+
+def _is_written_out(key: str, text: str) -> bool:
+    """As the whole text, as a variable's default, or beside a reference."""
+    if "${" not in text:
+        return text not in ("", "null") and _holds_secret(key, text)
+    is_a_default = any(_is_written_out(key, default) for default in _DEFAULT.findall(text))
+    return is_a_default or any(map(looks_secret, _REFERENCE.split(text)))
 
 
 def _holds_secret(key: str, text: str) -> bool:

@@ -14,10 +14,11 @@ from types import FrameType
 
 import psutil
 
-from llmft.runtime import signals
+from llmft.runtime import explained, signals
 from llmft.runtime.lifetime import FAILED, LONE_RANK, WRONG_INPUT
 
 _FIRST_FAILURE = re.compile(r"Rank (\d+) crashed with exit code (-?\d+)")
+_VARIABLES = "WORLD_SIZE, LOCAL_WORLD_SIZE, NODE_RANK, MASTER_ADDR and MASTER_PORT"
 
 
 def is_alone(nproc: int | None) -> bool:
@@ -33,6 +34,9 @@ def is_alone(nproc: int | None) -> bool:
 
 def launch_alone(arguments: list[str]) -> int:
     """Without Composer's launcher, which takes as long to import as the rank does."""
+    # It came when there was no rank to pass it on to.
+    if signals.stop_requests:
+        return signals.STOPPED
     with subprocess.Popen([sys.executable, *arguments], env=os.environ | LONE_RANK) as rank:
         for number in signals.STOP_SIGNALS:
             signal.signal(number, _pass_on)
@@ -46,13 +50,16 @@ def launch(arguments: list[str]) -> int:
     # Left to itself, the launcher would kill the ranks 30 s after a signal. This way they take what their save takes.
     for number in signals.STOP_SIGNALS:
         signal.signal(number, _pass_on)
+    if signals.stop_requests:
+        return signals.STOPPED
     report = io.StringIO()
     launcher.log.propagate = False
     launcher.log.addHandler(logging.StreamHandler(report))
     with tempfile.TemporaryDirectory() as logs:
         # A node's first rank writes straight to the terminal.
         sys.argv = ["composer", "--stderr", f"{logs}/{{rank}}", *arguments]
-        with contextlib.redirect_stdout(io.StringIO()):
+        fix = "set them all for a job on several nodes, and none for a job on one"
+        with contextlib.redirect_stdout(io.StringIO()), explained(f"{_VARIABLES} describe no job", fix, ValueError):
             lowest_ranks_status = launcher.main()
         if (failure := _FIRST_FAILURE.search(report.getvalue())) is None:
             return lowest_ranks_status and FAILED

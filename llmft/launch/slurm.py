@@ -62,7 +62,8 @@ def sbatch_options(
     options |= {"gpus-per-node": str(gpus_per_node)} if gpus_per_node else {}
     # Left alone, Slurm would give all of a node's ranks one core.
     if given.keys().isdisjoint({"cpus-per-task", "cpus-per-gpu", "oversubscribe"}):
-        options |= {"exclusive": None} | ({} if any(key.startswith("mem") for key in given) else {"mem": "0"})
+        asks_for_memory = given.keys() & {"mem", "mem-per-cpu", "mem-per-gpu"}
+        options |= {"exclusive": None} | ({} if asks_for_memory else {"mem": "0"})
     options |= {"signal": f"USR1@{save_seconds}", "requeue": None, "output": "%x-%j.log", "open-mode": "append"}
     return options | given
 

@@ -108,6 +108,13 @@ def test_a_job_that_asks_for_cores_does_not_take_whole_nodes(launch):
     assert "--exclusive" not in launch(*SLURM, "--dry-run", "--sbatch", "cpus-per-task=8")
 
 
+@pytest.mark.parametrize(
+    ("option", "takes_all"), [("mem=8G", False), ("mem-per-gpu=8G", False), ("mem-bind=local", True)]
+)
+def test_a_job_takes_all_memory_unless_it_asks_for_an_amount(launch, option, takes_all):
+    assert ("#SBATCH --mem=0" in launch(*SLURM, "--dry-run", "--sbatch", option)) == takes_all
+
+
 def test_the_plain_script_runs_a_job_as_the_written_one_does():
     assert (ROOT / "scripts" / "train.sbatch").read_text().endswith(slurm.BODY)
 
@@ -157,6 +164,8 @@ def test_only_our_own_file_is_replaced(launch):
         [f"variables.a={SECRET}", "tokenizer.kwargs.token=${variables.a}"],
         [f"tokenizer.kwargs.token={SECRET}", "tokenizer.kwargs.token=null"],
         [f"variables.url=https://me:{SECRET}@example.com"],
+        [f"variables.url=https://me:{SECRET}@example.com/${{seed}}", "seed=1"],
+        [f"tokenizer.kwargs.token=${{oc.env:PYTHONPATH,{SECRET}}}"],
     ],
 )
 def test_a_secret_is_not_written_into_a_jobs_file(launch, way, overrides):
@@ -164,6 +173,25 @@ def test_a_secret_is_not_written_into_a_jobs_file(launch, way, overrides):
 
     assert "this secret would be saved" in error
     assert SECRET not in error
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "load_path={folder}/first",
+        "variables.url=https://me:${oc.env:HF_TOKEN}@example.com",
+        "variables.authorization=Bearer ${oc.env:HF_TOKEN}",
+        "tokenizer.kwargs.token=${oc.env:HF_TOKEN, null}",
+        "tokenizer.kwargs.token=${oc.env:HF_TOKEN,''}",
+        "tokenizer.kwargs.token=${oc.env:NOT_SET,${oc.env:HF_TOKEN}}",
+    ],
+)
+def test_a_reference_or_the_working_directory_is_no_secret(launch, override, monkeypatch, tmp_path):
+    monkeypatch.setenv("PWD", str(tmp_path))
+    monkeypatch.setenv("HF_TOKEN", SECRET)
+    override = override.replace("{folder}", str(tmp_path))
+
+    assert shlex.quote(override) in launch(*SLURM, "--dry-run", "--sbatch", "export=ALL,HF_TOKEN", override)
 
 
 def test_a_secret_in_the_yaml_is_not_copied_into_a_run_file(launch):
@@ -189,6 +217,7 @@ def test_a_secret_in_the_yaml_is_not_copied_into_a_run_file(launch):
         ([*SLURM, "--sbatch", "time=0-0:6"], "no time to train"),
         ([*SLURM, "--sbatch", "ntasks=8"], "a node runs one task"),
         ([*SLURM, "--sbatch", "comment=a\nb"], "on one line"),
+        ([*SLURM, "--sbatch", f"export=ALL,HF_TOKEN={SECRET}"], "--sbatch: this secret would be saved"),
         (["--mcli"], "say where the run finds llmft"),
         (["--mcli", "--repo", "a b"], "OWNER/NAME"),
         ([*MCLI, "save_folder=runs/x"], "name s3://"),

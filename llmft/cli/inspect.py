@@ -35,5 +35,5 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(preview.as_json(dataset, examples, kind, job.keys)))
     else:
-        preview.show(dataset, examples, kind, tokenizer)
+        preview.show(dataset, examples, kind, job.keys, tokenizer)
     return 0

@@ -1,6 +1,7 @@
 """A dataset as `llmft inspect` shows it."""
 
 import itertools
+import json
 import re
 from typing import Any
 
@@ -9,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 from transformers import PreTrainedTokenizerBase
 
-from llmft.batches.sample import IGNORED, Sample, TokenSequence
+from llmft.batches.sample import IGNORED, Sample, TokenSequence, trained_on
 from llmft.data.sets import Data, one_epoch
 from llmft.data.shape.answers import ObjectiveKeys
 from llmft.data.store.dataset import Dataset
@@ -51,21 +52,33 @@ def as_json(dataset: Dataset, examples: list[Sample], kind: Kind, keys: Objectiv
     return dataset.summary.counts() | {"kept": dataset.summary.kept, "examples": list(map(shown, examples))}
 
 
-def show(dataset: Dataset, examples: list[Sample], kind: Kind, tokenizer: PreTrainedTokenizerBase | None) -> None:
+def show(
+    dataset: Dataset, examples: list[Sample], kind: Kind, keys: ObjectiveKeys, tokenizer: PreTrainedTokenizerBase | None
+) -> None:
     console, lengths = Console(highlight=False, markup=False, emoji=False, soft_wrap=True), dataset.lengths()
     spread = ", ".join(
         f"{name} {np.percentile(lengths, share, method='higher'):,}" for name, share in _PERCENTILES.items()
     )
     trained = f"{dataset.entries['targets'].sum():,} {'may be hidden' if kind.hides_tokens else 'are trained'}"
-    are_prompts = not dataset.entries["targets"].any()
-    console.print(f"Tokens: {lengths.sum():,}, {'in prompts to answer' if are_prompts else f'of which {trained}'}")
+    has_targets = not kind.scores and dataset.entries["targets"].any()
+    use = f"of which {trained}" if has_targets else "in texts to score" if kind.scores else "in prompts to answer"
+    console.print(f"Tokens: {lengths.sum():,}, {use}")
     console.print(f"Tokens an example: {spread}")
     for number, example in enumerate(examples, start=1):
-        console.print(f"\nExample {number}, with the trained tokens in ⟦ ⟧:", style="bold")
-        for part, sequence in enumerate(example.sequences, start=1):
-            if len(example.sequences) > 1:
-                console.print(f"Sequence {part} of {len(example.sequences)}:", style="bold")
-            console.print(_highlighted(sequence, tokenizer))
+        heading, values = [f"\nExample {number}"], keys.described(example.number, example.classes)
+        heading += [f"{name} {_escaped(json.dumps(value, ensure_ascii=False))}" for name, value in values.items()]
+        console.print(", ".join(heading + ["with the trained tokens in ⟦ ⟧"] * int(has_targets)) + ":", style="bold")
+        for name, answer in itertools.zip_longest(keys.answers, example.answers):
+            if name:
+                console.print(f"{name}:", style="bold")
+            for part, sequence in enumerate(answer, start=1):
+                if len(answer) > 1:
+                    console.print(f"Sequence {part} of {len(answer)}:", style="bold")
+                console.print(_highlighted(sequence if has_targets else trained_on(sequence.input_ids, []), tokenizer))
+
+
+def _escaped(text: str) -> str:
+    return _CONTROL_CHARACTER.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def _highlighted(example: TokenSequence, tokenizer: PreTrainedTokenizerBase | None) -> Text:
@@ -80,7 +93,7 @@ def _highlighted(example: TokenSequence, tokenizer: PreTrainedTokenizerBase | No
             else " ".join(map(str, ids[:end]))
         )
         so_far = so_far.rstrip("\ufffd") if end < len(ids) else so_far
-        piece = _CONTROL_CHARACTER.sub(lambda found: repr(found[0])[1:-1], so_far[len(shown) :])
+        piece = _escaped(so_far[len(shown) :])
         text.append(f"⟦{piece}⟧" if is_trained else piece, style="green" if is_trained else "dim")
         shown = so_far
     return text

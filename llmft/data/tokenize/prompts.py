@@ -22,7 +22,11 @@ def prompt_ids(tokenizer: PreTrainedTokenizerBase, kind: Kind, prompt: str, syst
         return tokenizer.encode(text, add_special_tokens=False, verbose=False)
     if kind.has_encoder:
         return tokenizer.encode("\n\n".join(filter(None, [system, prompt])), verbose=False)
-    [sequence], _ = Encoder(tokenizer, DatasetConfig()).encode(PromptRow(prompt, "A", system), set())
+    return _plain_prompt(Encoder(tokenizer, DatasetConfig()), PromptRow(prompt, "A", system))
+
+
+def _plain_prompt(encoder: Encoder, row: PromptRow) -> list[int]:
+    [sequence], _ = encoder.encode(row, set())
     return source_and_target(sequence)[0].tolist()
 
 
@@ -33,7 +37,9 @@ def ids_before_the_answer(encoder: Encoder, kind: Kind, row: PromptRow | ChatRow
     if isinstance(row, ChatRow):
         raise RowError("an encoder-decoder takes no chat; use prompt.")
     stops.update({encoder.tokenizer.eos_token_id} - {None})
-    return prompt_ids(encoder.tokenizer, kind, encoder.special.as_meant(row.prompt), row.system)
+    if kind.has_encoder:
+        return prompt_ids(encoder.tokenizer, kind, encoder.text.shortened(row.prompt, encoder.enough), row.system)
+    return _plain_prompt(encoder, row)
 
 
 def prompt_and_answer(example: TokenSequence) -> tuple[list[int], list[int]]:

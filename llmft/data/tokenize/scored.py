@@ -1,5 +1,7 @@
 """Rows for a model that scores them: tokenised whole, as plain transformers will be given them."""
 
+from typing import Any
+
 import numpy as np
 
 from llmft.batches.sample import TokenSequence
@@ -27,18 +29,21 @@ class ScoredMaker(SampleMaker):
             return [_typed(sequence.input_ids) for sequence in sequences], found
         return [_typed(self.encoder.chats.whole(row.as_chat() if isinstance(row, PromptRow) else row))], set()
 
-    def _as_the_tokenizer_has(self, *texts: str) -> Encoded:
-        enough, given = self.encoder.enough, [text for text in texts if text]
-        if not given:
+    def _as_the_tokenizer_has(self, first: str, second: str) -> Encoded:
+        enough, given = self.encoder.enough, [first, second] if second else [first]
+        if not any(given):
             return [], set()
-        # One token too many, so that the row counts as cut.
-        limit = {} if enough is None else {"truncation": True, "max_length": enough + 1}
-        tokens = self.encoder.tokenizer(
-            *(self.encoder.text.shortened(text, enough) for text in given),
-            split_special_tokens=self.config.special_tokens == "text",
-            verbose=False,
-            **limit,
-        )
+        tokenizer, texts = self.encoder.tokenizer, [self.encoder.text.shortened(text, enough) for text in given]
+        options = {"split_special_tokens": self.config.special_tokens == "text", "verbose": False}
+        tokens: Any = tokenizer(*texts, **options)
+        if enough is not None and len(tokens["input_ids"]) > enough:
+            if second and tokens.is_fast and tokenizer.truncation_side == "right":
+                texts = _with_the_shorter_cut(texts, tokens, 2 * enough)
+            cut = tokenizer(*texts, **options, truncation=True, max_length=enough)
+            # The last token once more, so that the row counts as cut, and the cut takes nothing else.
+            tokens = {name: ids + ids[-1:] for name, ids in cut.items()}
+            # A tokenizer keeps its last call's limit, and would be exported with it.
+            tokenizer("")
         return [_typed(tokens["input_ids"], tokens.get("token_type_ids"))], self.encoder.findings(given, [])
 
     def _targets(self, sequence: TokenSequence) -> int:
@@ -60,6 +65,16 @@ class EncoderScoredMaker(ScoredMaker):
         if sequence.input_ids[-1] in self._special_ids:
             kept[-1] = len(sequence) - 1
         return TokenSequence(sequence.input_ids[kept], sequence.labels[kept])
+
+
+def _with_the_shorter_cut(texts: list[str], tokens: Any, most: int) -> list[str]:
+    """Truncation joins each piece that it cuts off one text with each of the other's, which can take gigabytes."""
+    owners = tokens.sequence_ids()
+    shorter = min((0, 1), key=owners.count)
+    if owners.count(shorter) <= most:
+        return texts
+    end = tokens.token_to_chars(owners.index(shorter) + most).start
+    return [text[:end] if number == shorter else text for number, text in enumerate(texts)]
 
 
 def _typed(ids: list[int] | np.ndarray, types: list[int] | None = None) -> TokenSequence:

@@ -47,10 +47,7 @@ def progress_bar(title: str, unit: str, **options: Any) -> tqdm.tqdm:
 
 def load_dataset(maker: SampleMaker, workers: int | None = None) -> Dataset:
     """For a section that names a `path` or an `hf_name`. By default on every core."""
-    config, key = maker.config, maker.key
-    source = _source_of(maker)
-    if config.encoding and not (isinstance(source, list) and {*map(kind_of, source)} - {".parquet", ".xlsx"}):
-        raise ConfigError(f"{key}.encoding: it is for text files that llmft reads itself, and here is none; remove it.")
+    config, source = maker.config, _source_of(maker)
     records = _records_of(source, maker) if isinstance(source, list) else source
     if isinstance(source, list) and config.preprocessing_fn is None:
         dataset = _from_files(maker, source, records, workers)
@@ -66,7 +63,10 @@ def records_of(maker: SampleMaker) -> Records:
 
 def _source_of(maker: SampleMaker) -> Any:
     config, key = maker.config, maker.key
-    return find_files(config.path, f"{key}.path") if config.path else hub_source(config, key)
+    source = find_files(config.path, f"{key}.path") if config.path else hub_source(config, key)
+    if config.encoding and not (isinstance(source, list) and {*map(kind_of, source)} - {".parquet", ".xlsx"}):
+        raise ConfigError(f"{key}.encoding: it is for text files that llmft reads itself, and here is none; remove it.")
+    return source
 
 
 def _records_of(files: list[Path], maker: SampleMaker) -> Records:

@@ -20,6 +20,8 @@ _MOST_SKIPPED_SHOWN = 50
 
 def find_files(pattern: str, key: str) -> list[Path]:
     """In an order that is the same everywhere."""
+    if "://" in pattern:
+        raise ConfigError(f"{key}: {pattern} is a URL; copy its files here, or for shards in S3 use remote.")
     path = Path(pattern).expanduser()
     try:
         if path.is_dir():

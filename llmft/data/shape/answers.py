@@ -4,11 +4,12 @@ import dataclasses
 import math
 from collections.abc import Callable, Collection, Mapping
 from os.path import commonprefix
-from typing import Any
+from typing import Any, Self
 
-from llmft.data.read.values import RowError, as_structure, plain_key, shown, with_plain_keys
-from llmft.data.shape.messages import parse_messages
-from llmft.data.shape.rows import ANSWERS, MESSAGES_AS_TEXT, ChatRow, Row, TextRow, TokenRow
+from llmft.data.read.values import RowError, plain_key, shown, with_plain_keys
+from llmft.data.shape.keys import require_columns
+from llmft.data.shape.messages import out_of_cell, parse_messages
+from llmft.data.shape.rows import ANSWERS, ChatRow, PromptRow, Row, TextRow, TokenRow
 
 _PROMPTS = ("prompt", "instruction", "messages", "conversations")
 
@@ -25,6 +26,11 @@ class Answered:
     classes: tuple[int, ...] = ()
     numbers_apart: tuple[float, ...] = ()
     """With these, each answer is an example of its own."""
+
+    def beside(self, ignored: Record) -> Self:
+        """With what `ignore_columns` has kept out of it."""
+        rows = [dataclasses.replace(row, unused=(*row.unused, *map(str, ignored))) for row in self.rows]
+        return dataclasses.replace(self, rows=rows)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +68,7 @@ def taken_out(record: Record, columns: Columns, names: Collection[str]) -> tuple
     """The values of `names`, or None, and the rest of the record and of the columns."""
     theirs = {name: plain_key(columns.get(name, name)) for name in names}
     rest = with_plain_keys(record, {*theirs.values()})
+    require_columns(rest, {name: key for name, key in theirs.items() if name in columns})
     own = {name: rest.pop(key, None) for name, key in theirs.items()}
     return own, rest, {ours: key for ours, key in columns.items() if ours not in names}
 
@@ -76,13 +83,10 @@ def require(own: Record, names: Collection[str]) -> None:
 def rows_of_answers(answers: Record, rest: Record, columns: Columns, parse: Parser) -> list[Row]:
     """All messages that the answers start with alike are the prompt."""
     fields = with_plain_keys(rest, {*ANSWERS, *_PROMPTS, "text"})
-    answers = {
-        name: as_structure(value, name) if isinstance(value, str) and MESSAGES_AS_TEXT.match(value) else value
-        for name, value in answers.items()
-    }
+    answers = {name: out_of_cell(value, name) for name, value in answers.items()}
     # Many files keep the answer for supervised training beside the pair, or the chosen chat once more.
     spare = [name for name in ANSWERS if name in fields and name not in map(plain_key, columns.values())]
-    spare += [name for name in _PROMPTS if isinstance(fields.get(name), list) and _starts(fields[name], answers)]
+    spare += [name for name in _PROMPTS if _starts(fields.get(name), name, answers)]
     fields = {name: value for name, value in fields.items() if name not in spare}
     has_prompt = any(name in columns or fields.get(name) is not None for name in _PROMPTS)
     rows = []
@@ -101,6 +105,8 @@ def rows_of_answers(answers: Record, rest: Record, columns: Columns, parse: Pars
             f"of {' and '.join(answers)} one is text and one a chat; write both in one way, or add a prompt."
         )
     chats = [row.messages for row in rows if isinstance(row, ChatRow)]
+    # A plain answer beside one of several messages has its part in what they share.
+    chats += [row.as_chat().messages for row in rows if chats and isinstance(row, PromptRow)]
     shared = len(commonprefix([[str(message) for message in chat[:-1]] for chat in chats]))
     for chat in chats:
         if chat[shared:] and chat[shared]["role"] != "assistant":
@@ -119,10 +125,12 @@ def as_number(value: Any, name: str) -> float:
     try:
         if math.isfinite(number := float({"true": 1, "false": 0}.get(str(value).strip().lower(), value))):
             return number
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         pass
     raise RowError(f"{name} is {shown(value)}; write a number, true or false.")
 
 
-def _starts(messages: list[Any], answers: Record) -> bool:
-    return any(isinstance(chat, list) and chat[: len(messages)] == messages for chat in answers.values())
+def _starts(prompt: Any, name: str, answers: Record) -> bool:
+    chats = [chat for chat in answers.values() if isinstance(chat, list)]
+    messages = out_of_cell(prompt, name) if chats else None
+    return isinstance(messages, list) and any(chat[: len(messages)] == messages for chat in chats)

@@ -23,11 +23,12 @@ _KNOWN = {*KEYS, *MEDIA, *_MASKS, *_CONTEXT, *_PAIR, *_VERDICTS, "question", "an
 
 
 def parse_row(record: Mapping[str, Any], columns: Mapping[Any, str], ignored: Collection[str] = ()) -> Row:
-    """`columns` maps our key names to the record's. A shape that it names wins over any other in the record."""
-    ignored = set(map(plain_key, ignored))
-    left_out = [key for key in record if ignored and plain_key(key) in ignored]
-    fields = renamed({key: record[key] for key in record if key not in left_out}, columns)
-    left_out += [
+    """`columns` maps our key names to the record's. A shape that it names wins over any other in the record.
+
+    `ignored` are plain keys to take out of its messages.
+    """
+    fields = renamed(record, columns)
+    left_out = [
         ours for ours in columns if record.get(ours) is not None and ours not in map(plain_key, columns.values())
     ]
     rest = {name: value for name, value in fields.items() if value is not None}
@@ -48,13 +49,17 @@ def renamed(record: Mapping[str, Any], columns: Mapping[Any, str]) -> Fields:
     columns = {ours: theirs if theirs in record else plain_key(theirs) for ours, theirs in columns.items()}
     exact = set(map(plain_key, set(columns.values()) & record.keys()))
     record = with_plain_keys(record, {*_KNOWN, *columns.values()} - exact if columns else _KNOWN)
+    require_columns(record, columns)
+    fields = {name: value for name, value in record.items() if name not in columns.values()}
+    return fields | {ours: record[theirs] for ours, theirs in columns.items()}
+
+
+def require_columns(record: Mapping[str, Any], columns: Mapping[Any, str]) -> None:
     for ours, theirs in columns.items():
         if theirs not in record:
             raise RowError(
                 f'columns.{ours} names "{theirs}", but the keys are {listed(record, "and")}; mend the name or the row.'
             )
-    fields = {name: value for name, value in record.items() if name not in columns.values()}
-    return fields | {ours: record[theirs] for ours, theirs in columns.items()}
 
 
 def _shape_of(fields: Fields, columns: Mapping[Any, str], keys: Collection[str]) -> Shape:

@@ -35,7 +35,7 @@ class Verdicts(ObjectiveKeys):
         if any(own[name] not in (None, "") for name in _PAIR):
             answers.require(own, _PAIR)
             if own["label"] not in (None, ""):
-                raise RowError("the row has a label beside chosen and rejected; keep either, with preprocessing_fn.")
+                raise RowError("the row has a label beside chosen and rejected; list either in dataset.ignore_columns.")
             rows = answers.rows_of_answers({name: own[name] for name in _PAIR}, rest, columns, parse)
             return Answered(rows, numbers_apart=(1, 0))
         answers.require(own, ["label"])
@@ -65,11 +65,18 @@ class Classes(ObjectiveKeys):
         if problem == "auto" and any(isinstance(label, tuple) for label in found):
             problem = MULTIPLE
         elif problem == "auto":
-            has_fractions = are_numbers and any(float(name) % 1 for name in names)
+            has_fractions = any((_number(name) or 0) % 1 for name in names)
             problem = REGRESSION if has_fractions and not self.labels else SINGLE
+            if problem == REGRESSION and not are_numbers:
+                raise ConfigError(
+                    "train_loader.dataset: some labels have a fraction, but "
+                    f"{shown(min(name for name in names if _number(name) is None))} is no number; set "
+                    f"objective.problem_type to {REGRESSION}, which names its row, or to {SINGLE}."
+                )
         if len({frozenset(label) for label in found}) == 1 and problem == MULTIPLE:
             raise ConfigError(f"train_loader.dataset: every label has the same classes; {_ONLY_NAMES}.")
-        labels = self.labels or tuple(sorted(names, key=float if are_numbers else str))
+        # By their text first, since 1.1 and 1.10 are one number, and a set's order is each process's own.
+        labels = self.labels or tuple(sorted(sorted(names), key=float if are_numbers else str))
         if problem != REGRESSION and len(labels) < (2 if problem == SINGLE else 1):
             raise ConfigError(
                 f"train_loader.dataset: its rows have {f'only the class {labels[0]}' if labels else 'no label'}, so "

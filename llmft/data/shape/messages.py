@@ -1,6 +1,7 @@
 """Chats in OpenAI's and ShareGPT's spellings, to the one that chat templates expect."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +21,24 @@ THINK, END_THINK = "<think>", "</think>"
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _KEYS = {"role", "content", "from", "value", "weight", "tool_calls", "function_call", *REASONING_KEYS}
+# With single quotes too, as pandas writes a list: that is to be refused, and not trained on as it stands.
+_OPENS_A_MESSAGE = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value)["']""")
+_ROLE, _CONTENT = re.compile(r"""["']role["']\s*:"""), re.compile(r"""["'](content|tool_calls)["']\s*:""")
+_SPEAKER = re.compile(r"""["']from["']\s*:\s*["'](human|gpt|function_call)["']""")
+
+
+def spells_messages(value: Any) -> bool:
+    """Whether it is text that holds one or a list of them, as a table's cell does, and not just any JSON."""
+    if not isinstance(value, str) or not _OPENS_A_MESSAGE.match(value):
+        return False
+    return bool((_ROLE.search(value) and _CONTENT.search(value)) or _SPEAKER.search(value))
+
+
+def out_of_cell(value: Any, name: str) -> Any:
+    """The list of messages that it spells, or else itself."""
+    if not spells_messages(value):
+        return value
+    return parsed if isinstance(parsed := as_structure(value, name), list) else [parsed]
 
 
 def parse_messages(value: Any, name: str) -> list[Message]:

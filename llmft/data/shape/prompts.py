@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
-from llmft.data.read.values import RowError, as_structure, with_plain_keys
+from llmft.data.read.values import RowError, with_plain_keys
 from llmft.data.shape.answers import Answered, Columns, ObjectiveKeys, Parser, Record
 from llmft.data.shape.keys import MEDIA, renamed
-from llmft.data.shape.messages import parse_messages
-from llmft.data.shape.rows import ANSWERS, MESSAGES_AS_TEXT
+from llmft.data.shape.messages import out_of_cell, parse_messages
+from llmft.data.shape.rows import ANSWERS
 from llmft.runtime import listed
 
 _PROMPTS = ("messages", "conversations", "prompt", "instruction")
@@ -22,6 +22,9 @@ class Asked(Answered):
     """Its one row ends with a stand-in for the answer."""
 
     columns: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def beside(self, ignored: Record) -> Self:
+        return dataclasses.replace(self, columns=_for_scorers(ignored) | dict(self.columns))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,16 +40,24 @@ class Prompts(ObjectiveKeys):
                 f"there is no prompt among the keys ({listed(record, 'and')}); fill in prompt or messages, or name "
                 "its key, as in columns: {prompt: KEY}."
             )
-        response = next((fields[name] for name in ANSWERS if fields.get(name, "") != ""), None)
-        wanted = _AROUND_A_PROMPT | (columns.keys() - {*ANSWERS, key})
-        own, prompt = {name: fields[name] for name in fields if name in wanted}, fields[key]
-        if key in _PROMPTS[:2] or isinstance(prompt, list) or MESSAGES_AS_TEXT.match(str(prompt)):
-            key, prompt = "messages", parse_messages(as_structure(prompt, key), key)
+        answers = [name for name in ANSWERS if name in columns] or ANSWERS
+        response = next((fields[name] for name in answers if fields.get(name, "") != ""), None)
+        wanted = _AROUND_A_PROMPT | ({*(columns or present)} - {*ANSWERS, key})
+        own, prompt = {name: fields[name] for name in fields if name in wanted}, out_of_cell(fields[key], key)
+        if key in _PROMPTS[:2] or isinstance(prompt, list):
+            key, prompt = key if key in _PROMPTS[:2] else "messages", parse_messages(prompt, key)
             if prompt and prompt[-1]["role"] == "assistant":
                 last = prompt.pop()
                 response = (last if "tool_calls" in last else last["content"]) if response is None else response
             if not prompt or prompt[-1]["role"] == "assistant":
                 raise RowError("the chat has nothing to answer; end it with a user's message or a tool's result.")
-        others = {str(name): value for name, value in with_plain_keys(record, {"prompt"}).items() if name != "prompt"}
-        others |= {} if response is None else {"response": response}
+        others = _for_scorers(record)
+        for unreadable in (value for value in others.values() if isinstance(value, RowError)):
+            raise unreadable
+        if response is not None or "response" in others:
+            others["response"] = response
         return Asked([parse(own | {key: prompt, "response": "A"}, {})], columns=others)
+
+
+def _for_scorers(record: Record) -> dict[str, Any]:
+    return {str(name): value for name, value in with_plain_keys(record, {"prompt"}).items() if name != "prompt"}

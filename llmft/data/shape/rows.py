@@ -1,16 +1,14 @@
 """The shapes of a row, each from the fields that make it."""
 
 import functools
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from llmft.batches.sample import IGNORED
 from llmft.data.read.values import RowError, as_structure, as_text, shown
-from llmft.data.shape.messages import Message, parse_messages, parse_tools
+from llmft.data.shape.messages import Message, out_of_cell, parse_messages, parse_tools, spells_messages
 
-MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content)"')
 ANSWERS = ("response", "completion", "output")
 
 
@@ -87,6 +85,17 @@ def _answer(fields: Fields, name: str) -> list[Message]:
     return [{"role": "assistant", "content": _text(fields, name)}]
 
 
+def _answer_to(context: list[Message], fields: Fields, name: str) -> list[Message]:
+    """Without the context, if it is the whole chat."""
+    fields[name] = out_of_cell(fields[name], name)
+    answer = _answer(fields, name)
+    if len(answer) > len(context) and answer[: len(context)] == context:
+        return answer[len(context) :]
+    if context and context[-1]["role"] == "user" and context[-1] in answer and answer[0]["role"] != "assistant":
+        raise RowError("the answer repeats a part of the prompt; start it with the whole prompt, or with the reply.")
+    return answer
+
+
 def _history(fields: Fields) -> list[Message]:
     rounds = _structure(fields, "history") or []
     if isinstance(rounds, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in rounds):
@@ -104,7 +113,8 @@ def _prompt(fields: Fields, prompt: str, answer_key: str) -> PromptRow | ChatRow
         # Preference data often has the whole chat there.
         if not any(message["content"].strip() == prompt.strip() for message in answer):
             raise RowError(
-                f"{answer_key} is a chat that lacks the prompt; name it alone, with columns: {{messages: KEY}}."
+                "the answer is a chat that lacks the prompt; name it alone, with columns: {messages: KEY}, or for a "
+                "pair list the prompt in dataset.ignore_columns."
             )
         return _chat(fields, _history(fields) + answer)
     chat = _chat(fields, [*_history(fields), asked, *answer])
@@ -121,15 +131,13 @@ def _instruction(fields: Fields, answer_key: str) -> PromptRow | ChatRow:
 
 
 def _pair(fields: Fields, answer_key: str) -> PromptRow | ChatRow:
-    if all(MESSAGES_AS_TEXT.match(str(fields[key])) for key in ("prompt", answer_key)):
-        fields |= {key: as_structure(fields[key], key) for key in ("prompt", answer_key)}
+    if isinstance(fields[answer_key], list | dict) or spells_messages(fields[answer_key]):
+        fields["prompt"] = out_of_cell(fields["prompt"], "prompt")
     if not isinstance(fields["prompt"], list):
         return _prompt(fields, _text(fields, "prompt"), answer_key)
-    if isinstance(fields[answer_key], str) and MESSAGES_AS_TEXT.match(fields[answer_key]):
-        fields[answer_key] = as_structure(fields[answer_key], answer_key)
+    context = parse_messages(fields.pop("prompt"), "prompt")
     # Only the answer is trained.
-    context = [message | {"weight": 0} for message in parse_messages(fields.pop("prompt"), "prompt")]
-    return _chat(fields, context + _answer(fields, answer_key))
+    return _chat(fields, [message | {"weight": 0} for message in context] + _answer_to(context, fields, answer_key))
 
 
 def _conversation(fields: Fields, name: str) -> ChatRow:
@@ -139,7 +147,7 @@ def _conversation(fields: Fields, name: str) -> ChatRow:
         and messages[-1]["role"] != "assistant"
         and (keys := [key for key in ANSWERS if fields.get(key, "") != ""])
     ):
-        messages += _answer(fields, keys[0])
+        messages += _answer_to(messages, fields, keys[0])
     return _chat(fields, messages)
 
 

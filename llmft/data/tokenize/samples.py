@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from llmft.batches.sample import IGNORED, Sample, TokenSequence, trained_on
 from llmft.config import DatasetConfig
 from llmft.config.components import resolve
-from llmft.data.read.values import RowError
+from llmft.data.read.values import RowError, plain_key
 from llmft.data.shape.answers import Answered, ObjectiveKeys
 from llmft.data.shape.keys import parse_row
 from llmft.data.shape.messages import REASONING_KEYS
@@ -52,12 +52,18 @@ class SampleMaker:
         vocab_size: int,
         keys: ObjectiveKeys | None = None,
     ):
+        if self.kind.has_encoder and config.special_tokens == "text":
+            raise ConfigError(
+                f"{key}.special_tokens: an encoder-decoder always takes them as tokens; remove the key, and from the "
+                "rows those that are not meant so."
+            )
         self.config, self.key, self.tokenizer, self.max_seq_len = config, key, tokenizer, max_seq_len
         self._vocab_size, self.keys = vocab_size, keys or ObjectiveKeys()
         # The refusal of an overlong row gives its length.
         self.encoder = Encoder(tokenizer, config, None if config.overlong == "error" else max_seq_len)
         self._unknown_id = _unknown_id(tokenizer)
         self._special_ids = list(tokenizer.all_special_ids) if tokenizer else []
+        self._ignored = {*map(plain_key, config.ignore_columns)}
         name = config.preprocessing_fn
         self._preprocess = resolve(name, f"{key}.preprocessing_fn") if name else None
 
@@ -85,8 +91,7 @@ class SampleMaker:
         if isinstance(record, RowError):
             return self.bad_row(place, record)
         try:
-            processed = record if self._preprocess is None else self._preprocessed(record)
-            return self.keys.split(processed, self.config.columns, self._parsed)
+            return self._split(record if self._preprocess is None else self._preprocessed(record))
         except RowError as error:
             return self.bad_row(place, error)
 
@@ -136,8 +141,17 @@ class SampleMaker:
                 fix = "mend its rows. In {}, {}".format(*next(iter(summary.bad_rows.items()))).rstrip(".")
             raise ConfigError(f"{self.key}: {source} has no target tokens: {summary.describe()}; {fix}.")
 
+    def _split(self, record: Mapping[str, Any]) -> Answered:
+        columns = self.config.columns
+        if not self._ignored:
+            return self.keys.split(record, columns, self._parsed)
+        names = self._ignored - {*map(plain_key, columns.values())}
+        ignored = {key: value for key, value in record.items() if plain_key(key) in names}
+        rest = {key: value for key, value in record.items() if key not in ignored}
+        return self.keys.split(rest, columns, self._parsed).beside(ignored)
+
     def _parsed(self, record: Mapping[str, Any], columns: Mapping[Any, str]) -> Row:
-        row = parse_row(record, columns, self.config.ignore_columns)
+        row = parse_row(record, columns, self._ignored)
         if isinstance(row, TokenRow) and not self.kind.has_encoder and len(row.labels) != len(row.input_ids):
             counts = f"{len(row.labels)} labels for {len(row.input_ids)} input_ids"
             raise RowError(f"there are {counts}; give one label a token, unshifted.")

@@ -75,7 +75,9 @@ def test_a_key_that_changes_a_rows_meaning_is_refused_until_it_is_ignored(record
     with pytest.raises(RowError, match=rf"{message}.*dataset\.ignore_columns"):
         parse_row(record, {})
 
-    assert set(keys) <= set(map(str.lower, parse_row(record, {}, keys).unused))
+    maker = SampleMaker(DatasetConfig(ignore_columns=keys), "dataset", None, max_seq_len=9, vocab_size=9)
+    [row] = maker.row("line 1", record).rows
+    assert set(keys) <= set(map(str.lower, row.unused))
 
 
 def test_no_message_guesses_a_mapping():

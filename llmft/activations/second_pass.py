@@ -1,6 +1,7 @@
 """Spares a recomputed block the work that backward does not need done again: attention, and its last products."""
 
 import collections
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,8 @@ _PRODUCTS = (
     "aten::mm.out",
     "aten::addmm",
     "aten::addmm.out",
-    "llmft::add_products",
+    "llmft::adapted_products",
+    "llmft::nf4_product",
     "llmft::grouped_product",
 )
 
@@ -35,7 +37,7 @@ class Passes:
     def __init__(self, keeps_attention: bool, idle: IdleProducts):
         self._keeps_attention, self._idle = keeps_attention, idle
         self._attention: collections.deque[list[torch.Tensor]] = collections.deque()
-        self._outputs: list[tuple[Any, ...]] = []
+        self._blanks: list[Any] = []
         self._turn = 0
         self.products: tuple[tuple[str, int], ...] = ()
 
@@ -47,8 +49,8 @@ class Passes:
         if name in _ATTENTION and self._keeps_attention:
             self._attention.append([part.detach() for part in output])
         elif name in _PRODUCTS:
-            self.products += ((name, output.shape[-1]),)
-            self._outputs.append((output.shape, output.stride(), {"dtype": output.dtype, "device": output.device}))
+            self.products += ((name, (output[0] if isinstance(output, list) else output).shape[-1]),)
+            self._blanks.append(compat.map_leaves(torch.Tensor, _maker_of_its_like, output))
         return output
 
     def _second(self, name: str, run: Any, options: dict[str, Any]) -> Any:
@@ -57,7 +59,13 @@ class Passes:
         if name in _PRODUCTS:
             number, self._turn = self._turn, self._turn + 1
             if number in self._idle.numbers and self.products == self._idle.products:
-                *layout, kind = self._outputs[number]
                 # If anything did depend on it, the run would stop.
-                return (options["out"] if "out" in options else torch.empty_strided(*layout, **kind)).fill_(torch.nan)
+                if "out" in options:
+                    return options["out"].fill_(torch.nan)
+                return compat.map_leaves(functools.partial, lambda make: make().fill_(torch.nan), self._blanks[number])
         return run()
+
+
+def _maker_of_its_like(tensor: torch.Tensor) -> functools.partial:
+    layout = tensor.shape, tensor.stride()
+    return functools.partial(torch.empty_strided, *layout, dtype=tensor.dtype, device=tensor.device)

@@ -152,14 +152,21 @@ def test_a_job_with_all_savings_equals_the_plain_loop(ranks, saved_model, tmp_pa
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("family", "has_adapter", "skips"),
-    [("llama", False, True), ("qwen3_moe", True, True), ("opt", True, True), ("gemma2", False, False)],
+    ("family", "adapter", "skips"),
+    [
+        ("llama", None, True),
+        ("llama", {"quantization": "nf4"}, True),
+        ("llama", {"quantization": "nf4", "lora_dropout": 1e-12}, True),
+        ("qwen3_moe", {}, True),
+        ("opt", {}, True),
+        ("gemma2", None, False),
+    ],
 )
 def test_a_compiled_block_is_recomputed_without_the_products_that_no_gradient_needs(
-    family, has_adapter, skips, saved_model, tmp_path
+    family, adapter, skips, saved_model, tmp_path
 ):
     config = job_config(tmp_path, saved_model(family))
-    config = with_lora(config) if has_adapter else config
+    config = config if adapter is None else with_lora(config, **adapter)
     job = train(config, "compile=true", recipe=saving(recomputed=2))
     plain = train(config, f"save_folder={tmp_path / 'plain'}")
 

@@ -103,16 +103,17 @@ def test_our_own_attention_kernels_track_the_plain_loop(head_size, ranks, tmp_pa
 
 @needs_current
 @pytest.mark.parametrize(
-    ("family", "sizes", "is_tiled"),
+    ("family", "sizes", "quantization", "is_tiled"),
     [
-        ("llama", {"intermediate_size": 4096}, False),
-        ("llama", {}, True),
-        ("mixtral", {"num_experts_per_tok": 8}, False),
+        ("llama", {"intermediate_size": 4096}, None, False),
+        ("llama", {"intermediate_size": 4096}, "nf4", False),
+        ("llama", {}, None, True),
+        ("mixtral", {"num_experts_per_tok": 8}, None, False),
     ],
 )
-def test_an_adapters_blocks_may_keep_less_and_redo_less(family, sizes, is_tiled, tmp_path):
+def test_an_adapters_blocks_may_keep_less_and_redo_less(family, sizes, quantization, is_tiled, tmp_path):
     tiny_model(family, head_dim=64, **sizes).save_pretrained(tmp_path / "model")
-    config = with_lora(job_config(tmp_path, tmp_path / "model"), init_lora_weights=False)
+    config = with_lora(job_config(tmp_path, tmp_path / "model"), quantization, init_lora_weights=False)
     job = train(
         config, COMPILED, recipe=saving(recomputed=2, offloaded=2, is_tiled=is_tiled, keeping_attention=1), gpu=True
     )

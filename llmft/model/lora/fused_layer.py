@@ -8,12 +8,10 @@ import torch
 from peft.tuners import lora
 from torch import nn
 
-from llmft.kernels.cards import is_on_hopper
+from llmft.kernels.adapted_products import adapted_products
 from llmft.model.lora.adapter import NAME
+from llmft.model.lora.nf4 import NF4Linear
 from llmft.runtime import compat
-
-# Only for such an output and such a rank does one pass over the gradient beat two.
-_WIDE, _THIN = 4096, 32
 
 
 def fuse_adapters(block: nn.Module) -> None:
@@ -106,7 +104,8 @@ def _is_active(layer: Any) -> bool:
 
 def _joins_products(layer: Any) -> bool:
     base = layer.base_layer
-    return type(base) is nn.Linear and not base.weight.requires_grad and type(layer.lora_dropout[NAME]) is nn.Identity
+    is_frozen = type(base) is NF4Linear or (type(base) is nn.Linear and not base.weight.requires_grad)
+    return is_frozen and type(layer.lora_dropout[NAME]) is nn.Identity
 
 
 def _factors(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -114,67 +113,6 @@ def _factors(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _products(layers: Sequence[Any], x: torch.Tensor) -> Sequence[torch.Tensor]:
-    frozen = [layer.base_layer.weight for layer in layers]
-    downs, ups = zip(*map(_factors, layers), strict=True)
-    rows, down, *cast_ups = (part.to(frozen[0].dtype) for part in (x.reshape(-1, x.shape[-1]), torch.cat(downs), *ups))
-    return _AdaptedProducts.apply(rows, down, *frozen, *cast_ups)
-
-
-class _AdaptedProducts(torch.autograd.Function):
-    """After the input and the layers' joined `lora_A` come all their frozen weights, and then all their `lora_B`."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: torch.Tensor) -> Any:
-        # Not named above: without gradients, the compiler counts the parameters to guess whether one is `ctx`.
-        rows, down, *weights = inputs
-        low = rows @ down.T
-        ctx.save_for_backward(rows, down, low, *weights)
-        return tuple(_sum_of_products(part, up.T, [rows], [frozen.T]) for part, frozen, up in _by_layer(low, weights))
-
-    @staticmethod
-    def backward(ctx: Any, *d_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        rows, down, low, *weights = ctx.saved_tensors
-        parts, frozen, ups = zip(*_by_layer(low, weights), strict=True)
-        pairs = [_thin_gradients(*own) for own in zip(d_outputs, ups, parts, strict=True)]
-        d_low, d_ups = torch.cat([pair[0] for pair in pairs], 1), [pair[1] for pair in pairs]
-        d_rows = _sum_of_products(d_low, down, list(d_outputs), list(frozen))
-        return d_rows, d_low.T @ rows, *[None] * len(frozen), *d_ups
-
-
-def _by_layer(low: torch.Tensor, weights: Sequence[torch.Tensor]) -> list[tuple[torch.Tensor, ...]]:
-    frozen, ups = weights[: len(weights) // 2], weights[len(weights) // 2 :]
-    return list(zip(low.split([up.shape[1] for up in ups], 1), frozen, ups, strict=True))
-
-
-def _thin_gradients(gradient: torch.Tensor, up: torch.Tensor, low: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    if up.shape[0] >= _WIDE and up.shape[1] <= _THIN and up.dtype != torch.float32 and is_on_hopper(up):
-        return _in_one_pass(gradient, up, low)
-    return gradient @ up, gradient.T @ low
-
-
-@torch.library.custom_op("llmft::thin_gradients", mutates_args=())
-def _in_one_pass(gradient: torch.Tensor, up: torch.Tensor, low: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    from llmft.kernels.thin_gradients_triton import thin_gradients
-
-    return thin_gradients(gradient.contiguous(), up.contiguous(), low.contiguous())
-
-
-@_in_one_pass.register_fake
-def _thin_shapes(gradient: torch.Tensor, up: torch.Tensor, low: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return low.new_empty(low.shape), up.new_empty(up.shape)
-
-
-# An operator of its own, or the compiler would take the sum out of the products again.
-@torch.library.custom_op("llmft::add_products", mutates_args=())
-def _sum_of_products(
-    low: torch.Tensor, thin: torch.Tensor, lefts: list[torch.Tensor], rights: list[torch.Tensor]
-) -> torch.Tensor:
-    total = low @ thin
-    for left, right in zip(lefts, rights, strict=True):
-        total.addmm_(left, right)
-    return total
-
-
-@_sum_of_products.register_fake
-def _shape(low: torch.Tensor, thin: torch.Tensor, *unused: Any) -> torch.Tensor:
-    return low.new_empty(low.shape[0], thin.shape[1])
+    bases = [layer.base_layer for layer in layers]
+    frozen = [(base.codes, base.scales) if type(base) is NF4Linear else (base.weight, None) for base in bases]
+    return adapted_products(x.reshape(-1, x.shape[-1]), frozen, [_factors(layer) for layer in layers])

@@ -7,12 +7,14 @@ import peft
 import pytest
 import torch
 from torch import nn
+from torch._functorch._aot_autograd.autograd_cache import check_cacheable
 
 from llmft.model.lora.fused_layer import FusedLoraLinear, finding_siblings, fuse_adapters
+from llmft.model.lora.nf4 import NF4Linear
 from llmft.runtime import ConfigError
 from tests.model.lora.test_lora import Observed, assert_gives_the_live_logits, plain_peft_steps, with_lora
 from tests.support.jobs import job_config, train
-from tests.support.reference import load_plain, relative_distance
+from tests.support.reference import load_plain, nf4_rounded, relative_distance
 
 
 def _results(model, states):
@@ -48,13 +50,17 @@ class ThreeReaders(nn.Module):
         return torch.cat([self.first(states), self.second(states), self.third(self.between(states))], -1)
 
 
-def _three_readers(between):
+def _three_readers(between, in_nf4=()):
     torch.manual_seed(0)
     config = peft.LoraConfig(
         r=3, rank_pattern={"second": 2}, target_modules=["first", "second", "third"], init_lora_weights=False
     )
     plain = peft.inject_adapter_in_model(config, ThreeReaders(between))
     fused = copy.deepcopy(plain)
+    for name in in_nf4:
+        ours, theirs = getattr(fused, name), getattr(plain, name).base_layer
+        ours.base_layer, theirs.weight.data = NF4Linear(theirs, torch.device("cpu")), nf4_rounded(theirs.weight.data)
+        ours.base_layer.bias = copy.deepcopy(theirs.bias)
     with finding_siblings([fused]), torch.no_grad():
         fused(torch.randn(2, 10))
     fuse_adapters(fused)
@@ -63,8 +69,9 @@ def _three_readers(between):
 
 @pytest.mark.parametrize(("between", "joined"), [(nn.Identity(), 3), (nn.Tanh(), 2)])
 @pytest.mark.parametrize("changes_later", [False, True])
-def test_layers_that_read_one_tensor_are_joined_and_give_pefts_results(between, joined, changes_later):
-    (plain, fused), states = _three_readers(between), torch.randn(2, 5, 10, requires_grad=True)
+@pytest.mark.parametrize("in_nf4", [(), ("first", "second", "third"), ("second",)])
+def test_layers_that_read_one_tensor_are_joined_and_give_pefts_results(between, joined, changes_later, in_nf4):
+    (plain, fused), states = _three_readers(between, in_nf4), torch.randn(2, 5, 10, requires_grad=True)
     if changes_later:
         plain.between = fused.between = nn.Sigmoid()
 
@@ -76,11 +83,15 @@ def test_layers_that_read_one_tensor_are_joined_and_give_pefts_results(between, 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("trains", [True, False])
-def test_joined_and_single_layers_are_traced_as_one_graph(trains):
-    (plain, fused), states = _three_readers(nn.Tanh()), torch.randn(2, 5, 10)
+def test_joined_and_single_layers_are_traced_as_one_graph_that_the_compiler_can_cache(trains):
+    (plain, fused), states = _three_readers(nn.Tanh(), ["third"]), torch.randn(2, 5, 10)
+
+    def backend(graph, inputs):
+        check_cacheable(graph)
+        return graph
 
     with torch.set_grad_enabled(trains):
-        torch.testing.assert_close(torch.compile(fused, backend="eager", fullgraph=True)(states), plain(states))
+        torch.testing.assert_close(torch.compile(fused, backend=backend, fullgraph=True)(states), plain(states))
 
 
 def test_a_layer_whose_input_was_changed_in_place_is_not_joined():
@@ -113,14 +124,17 @@ class Traced(Observed):
         return super().build_optimizer(model)
 
 
-@pytest.mark.ci
-@pytest.mark.slow
-def test_a_compiled_sharded_run_equals_plain_peft(saved_model, tmp_path):
-    config = with_lora(job_config(tmp_path, saved_model("llama")))
+@pytest.mark.slow(ci="nf4")
+@pytest.mark.parametrize("quantization", [None, "nf4"])
+def test_a_compiled_sharded_run_equals_plain_peft(quantization, saved_model, tmp_path):
+    config, base = with_lora(job_config(tmp_path, saved_model("llama")), quantization), load_plain(saved_model("llama"))
     job = train(config, "compile=true", "packing=false", ranks=2, recipe=Traced)
+    for layer in base.base_model.modules() if quantization else ():
+        if isinstance(layer, nn.Linear):
+            layer.weight.data = nf4_rounded(layer.weight.data)
 
     assert job.fast_paths.compiled, job.fast_paths.description
-    plain_peft_steps(load_plain(saved_model("llama")), job, {})
+    plain_peft_steps(base, job, {})
     assert_gives_the_live_logits(load_plain(job.folder / "hf"), job)
 
 

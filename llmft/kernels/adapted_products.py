@@ -1,0 +1,114 @@
+"""The outputs of LoRA layers that read one input. Each thin product is added within the frozen weight's.
+
+They are operators, or the compiler would take the sums out again and keep each decoded weight for backward. Unlike an
+`autograd.Function`, an operator also lets it cache the traced block.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from llmft.kernels.cards import is_on_hopper
+from llmft.kernels.nf4 import dequantize
+
+# Only for such an output and such a rank does one pass over the gradient beat two.
+_WIDE, _THIN = 4096, 32
+
+Frozen = tuple[torch.Tensor, torch.Tensor | None]
+"""A weight and None, or its NF4 codes and scales."""
+
+
+def adapted_products(
+    rows: torch.Tensor, frozen: Sequence[Frozen], factors: Sequence[tuple[torch.Tensor, torch.Tensor]]
+) -> list[torch.Tensor]:
+    """`rows @ (weight + up @ down).T` for each layer's weight and its factors `down, up`."""
+    weights, scales = map(list, zip(*frozen, strict=True))
+    downs, ups = zip(*factors, strict=True)
+    dtype = (weights[0] if scales[0] is None else scales[0]).dtype
+    rows, down = rows.to(dtype), torch.cat(downs).to(dtype)
+    # Outside the operator, which a recomputed block may leave out.
+    low = rows.detach() @ down.detach().T
+    return _outputs(rows, down, low, [up.to(dtype) for up in ups], weights, scales)
+
+
+@torch.library.custom_op("llmft::adapted_products", mutates_args=())
+def _outputs(
+    rows: torch.Tensor,
+    down: torch.Tensor,
+    low: torch.Tensor,
+    ups: list[torch.Tensor],
+    weights: list[torch.Tensor],
+    scales: list[torch.Tensor | None],
+) -> list[torch.Tensor]:
+    layers = zip(_by_layer(low, ups), ups, weights, scales, strict=True)
+    return [(part @ up.T).addmm_(rows, _decoded(weight, own, rows.shape[1]).T) for part, up, weight, own in layers]
+
+
+@_outputs.register_fake
+def _output_shapes(rows: torch.Tensor, down: Any, low: Any, ups: Any, *unused: Any) -> list[torch.Tensor]:
+    return [rows.new_empty(rows.shape[0], up.shape[0]) for up in ups]
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    rows, down, low, ups, weights, scales = inputs
+    ctx.save_for_backward(rows, down, low, *ups, *weights, *scales)
+
+
+def _backward(ctx: Any, d_outputs: list[torch.Tensor]) -> tuple[Any, ...]:
+    (rows, down, low, *lists), count = ctx.saved_tensors, len(d_outputs)
+    ups, weights, scales = (lists[start : start + count] for start in range(0, len(lists), count))
+    d_lows, d_ups = zip(*map(_thin_gradients, d_outputs, ups, _by_layer(low, ups)), strict=True)
+    d_low = torch.cat(d_lows, 1)
+    d_rows = _input_gradient(d_low, down, d_outputs, weights, scales)
+    # torch takes a list that holds a None for one constant.
+    d_scales = None if any(own is None for own in scales) else [None] * count
+    return d_rows, d_low.T @ rows, None, list(d_ups), [None] * count, d_scales
+
+
+_outputs.register_autograd(_backward, setup_context=_remember)
+
+
+@torch.library.custom_op("llmft::adapted_products_backward", mutates_args=())
+def _input_gradient(
+    d_low: torch.Tensor,
+    down: torch.Tensor,
+    d_outputs: list[torch.Tensor],
+    weights: list[torch.Tensor],
+    scales: list[torch.Tensor | None],
+) -> torch.Tensor:
+    total = d_low @ down
+    for d_output, weight, own_scales in zip(d_outputs, weights, scales, strict=True):
+        total.addmm_(d_output, _decoded(weight, own_scales, down.shape[1]))
+    return total
+
+
+@_input_gradient.register_fake
+def _input_shape(d_low: torch.Tensor, down: torch.Tensor, *unused: Any) -> torch.Tensor:
+    return d_low.new_empty(d_low.shape[0], down.shape[1])
+
+
+def _by_layer(low: torch.Tensor, ups: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    return low.split([up.shape[1] for up in ups], 1)
+
+
+def _decoded(weight: torch.Tensor, scales: torch.Tensor | None, columns: int) -> torch.Tensor:
+    return weight if scales is None else dequantize(weight, scales, columns)
+
+
+def _thin_gradients(gradient: torch.Tensor, up: torch.Tensor, low: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    if up.shape[0] >= _WIDE and up.shape[1] <= _THIN and up.dtype != torch.float32 and is_on_hopper(up):
+        return _in_one_pass(gradient, up, low)
+    return gradient @ up, gradient.T @ low
+
+
+@torch.library.custom_op("llmft::thin_gradients", mutates_args=())
+def _in_one_pass(gradient: torch.Tensor, up: torch.Tensor, low: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    from llmft.kernels.thin_gradients_triton import thin_gradients
+
+    return thin_gradients(gradient.contiguous(), up.contiguous(), low.contiguous())
+
+
+@_in_one_pass.register_fake
+def _thin_shapes(gradient: torch.Tensor, up: torch.Tensor, low: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return low.new_empty(low.shape), up.new_empty(up.shape)

@@ -29,7 +29,7 @@ from llmft.memory.trials import TRAINING
 
 
 class Rounds(composer.Callback):
-    """Each round has the same steps, and times all but its first, unless that is all it has.
+    """Each round has the same steps, and times all but its first.
 
     The first round has the run's own budget. After any fixed ones so has the last, which is as warm as they were.
     """
@@ -39,8 +39,6 @@ class Rounds(composer.Callback):
         self.results: list[dict[str, Any]] = []
 
     def batch_start(self, state: composer.State, logger: composer.Logger) -> None:
-        if state.timestamp.batch == 0:
-            self.stopwatch = Stopwatch(self.stopwatch.timed_steps)
         if state.timestamp.batch.value % self.stopwatch.timed_steps == 0:
             if self.results:
                 self.recipe.microbatching.use(state, self.waiting.pop(0))
@@ -52,9 +50,7 @@ class Rounds(composer.Callback):
         assert state.previous_timestamp is not None
         self.stopwatch.step_ended(state.timestamp.token.value - state.previous_timestamp.token.value)
         if state.timestamp.batch.value % self.stopwatch.timed_steps == 0:
-            tokens, seconds = map(
-                sum, zip(*self.stopwatch.steps[min(-1, 1 - self.stopwatch.timed_steps) :], strict=True)
-            )
+            tokens, seconds = map(sum, zip(*self.stopwatch.steps[1 - self.stopwatch.timed_steps :], strict=True))
             fitted = self.budget == self.recipe.microbatching.budgets[TRAINING]
             self.results.append(
                 vars(self.budget) | {"tokens_per_second": tokens / seconds, "fitted": fitted} | gpu_peak()
@@ -83,6 +79,9 @@ def write_job(case: Case, steps: int, folder: Path) -> llmft.Config:
     architecture.max_position_embeddings = longest = max(case.length or 0, MAX_SEQ_LEN)
     architecture.save_pretrained(folder / "model")
     rows = random_rows(steps * case.examples_per_step, architecture.vocab_size, case.length)
+    if case.examples_per_step == 1:
+        # The first step is only to make the optimizer's state, and at full length it would take minutes.
+        rows[:1] = random_rows(1, architecture.vocab_size)
     (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     config = {
         "model": {"pretrained_model_name_or_path": str(folder / "model"), "pretrained": False},
@@ -163,11 +162,11 @@ def import_models() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=[name for name in CASES if name != "tiny"])
-    parser.add_argument("--steps", type=int, default=4, help="the first of several is not timed")
+    parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
     parser.add_argument("--json", type=Path, help="also write the results here")
     arguments = parser.parse_args()
-    if arguments.steps < 1:
-        parser.error("--steps must be 1 or more")
+    if arguments.steps < 2:
+        parser.error("--steps must be 2 or more")
 
     processes = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in arguments.cases}
     # Side by side, and all over before any timing.

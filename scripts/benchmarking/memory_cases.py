@@ -58,6 +58,13 @@ CASES = {
     "opt-6.7b": Case("opt-6.7b", 64, ("max_device_memory=24GiB", "fsdp_config.offload=cpu", _8BIT)),
     "bloom-3b": Case("bloom-3b", 8, ("max_device_memory=40GiB", _8BIT)),
     "8b-qlora": Case("8b", 8, ("max_device_memory=8GiB", _LORA, "model.quantization=nf4", _8BIT)),
+    "8b-qlora-16": Case(
+        "8b",
+        32,
+        ("max_device_memory=16GiB", _LORA, "model.quantization=nf4"),
+        length=None,
+        fixed_budgets=(Budget(4096, 11), Budget(8192, 24), Budget(17664, 31)),
+    ),
     "gpt-oss-20b-qlora": Case("gpt-oss-20b", 2, ("max_device_memory=16GiB", *_EXPERT_QLORA)),
     "qwen3-30b-a3b-qlora": Case("qwen3-30b-a3b", 2, ("max_device_memory=24GiB", *_EXPERT_QLORA)),
     "8b-lora": Case("8b", 8, (_LORA, _tokens(4096))),

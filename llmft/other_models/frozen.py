@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -23,7 +24,6 @@ from llmft.model.checks.probe import Probe
 from llmft.model.experts.layers import grouped_layers
 from llmft.model.forward.fast_paths import FastPaths
 from llmft.model.loading.architecture import SOURCE_KEY, length_limit, load_architecture
-from llmft.model.loading.new_tokens import NewTokens
 from llmft.model.loading.weights import empty_model, load_model
 from llmft.model.lora.nf4 import quantize_blocks
 from llmft.objectives.language_model import OWN_CLASSES, LanguageModel
@@ -63,7 +63,6 @@ class FrozenModel:
         sharding = dataclasses.replace(config.fsdp_config, sharding_strategy=strategy, **unused)
         tokenizer = config.tokenizer if is_the_base else TokenizerConfig()
         self._config = dataclasses.replace(config, model=self.settings, tokenizer=tokenizer, fsdp_config=sharding)
-        self._new_tokens: NewTokens = {}
         if is_adapter_folder(name):
             raise ConfigError(f"{key}: {name} is an adapter; name the model from `llmft export RUN --merge-adapter`.")
         with self._under_its_own_key():
@@ -75,9 +74,7 @@ class FrozenModel:
 
     def require_vocabulary(self, tokenizer: Any, rows: int) -> None:
         """That of the model which trains. Its head may have more or fewer spare `rows`."""
-        with self._under_its_own_key():
-            own, own_rows = load_tokenizer(self._config), self._architecture.get_text_config().vocab_size
-        self._new_tokens = new_tokens(own)
+        own, own_rows = self._tokenizer, self._architecture.get_text_config().vocab_size
         if own is None or tokenizer is None:
             is_same = own_rows == rows or (tokenizer is not None and own_rows >= len(tokenizer))
         else:
@@ -97,10 +94,9 @@ class FrozenModel:
 
     def load(self, hardware: Hardware, journal: Journal | None = None) -> LanguageModel:
         """Every rank must call this."""
+        tokens = new_tokens(self._tokenizer)
         with self._under_its_own_key():
-            inner = load_model(
-                self.settings, self._architecture, self._kind, 0, self._new_tokens, hardware.compute_dtype
-            )
+            inner = load_model(self.settings, self._architecture, self._kind, 0, tokens, hardware.compute_dtype)
             with ranks.together():
                 self._freeze(inner, hardware.compute_dtype, hardware.device)
             model, self._hardware = OWN_CLASSES[self._kind](inner).eval(), hardware
@@ -118,6 +114,11 @@ class FrozenModel:
         with self._under_its_own_key():
             model.use(paths := choose_fast_paths(probe, blocks, longest=longest, packing=packing, **settings), blocks)
         return paths
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        with self._under_its_own_key():
+            return load_tokenizer(self._config)
 
     def _freeze(self, model: Any, dtype: torch.dtype, device: torch.device) -> None:
         prepare_model(model.requires_grad_(False), self.settings, self._kind, dtype, device)

@@ -55,12 +55,12 @@ from llmft.training.algorithms.loss_scaling import LossScaling
 from llmft.training.algorithms.step_seed import StepSeed
 from llmft.training.blueprint import Blueprint
 from llmft.training.budgeting import build_microbatching, first_footprint
-from llmft.training.callbacks.intervals import EvaluationSchedule, Interval
 from llmft.training.callbacks.metrics import MetricsRecorder
 from llmft.training.callbacks.progress import Progress
 from llmft.training.callbacks.samples import Samples
 from llmft.training.comparing import OtherModels
 from llmft.training.data_spec import build_data_spec
+from llmft.training.evaluators import build_evaluators, labels_of
 from llmft.training.freezing import freeze
 from llmft.training.loggers.relay import Relay, saved_run_ids
 from llmft.training.loggers.tracker import Place
@@ -70,7 +70,7 @@ from llmft.training.pushing import Push
 from llmft.training.rollouts import Rollouts
 from llmft.training.starting_model import starting_model
 from llmft.training.tasks import Task
-from llmft.training.trainer import TaskEvaluator, Trainer
+from llmft.training.trainer import Trainer
 from llmft.training.when_to_compile import repays_compiling
 
 _EXAMPLES_LOOKED_AT = 32
@@ -189,9 +189,7 @@ class Recipe:
         scaling = LossScaling() if plan.compute_dtype == torch.float16 else None
         progress = self._progress()
         listeners = [self.folder.add_record, progress.show, self._relay.add_record, self._outputs.hear]
-        recorder = MetricsRecorder(
-            listeners, {_evaluator_label(key): own for key, own in self.config.evaluations().items()}
-        )
+        recorder = MetricsRecorder(listeners, labels_of(self.config))
         trainer = Trainer(
             plan.dims,
             model=model,
@@ -403,19 +401,9 @@ class Recipe:
         return build_data_spec(loader, model, None if size == "auto" else size)
 
     def _evaluators(self, model: LanguageModel, recorder: MetricsRecorder) -> list[composer.Evaluator]:
-        def evaluator(key: str) -> composer.Evaluator:
-            when = EvaluationSchedule(Interval(self.config.eval_interval, self.start.clock(self.train_steps)))
-            if task := self.tasks.get(key):
-                return TaskEvaluator(
-                    key, when, lambda step: recorder.publish(task.evaluate(self.generator, self.folder, step))
-                )
-            rows = self._data_spec(key, model)
-            return composer.Evaluator(
-                label=_evaluator_label(key), dataloader=rows, eval_interval=when, device_eval_microbatch_size=1
-            )
+        def answer(task: Task, step: int) -> None:
+            recorder.publish(task.evaluate(self.generator, self.folder, step))
 
-        return list(map(evaluator, self.config.evaluations()))
-
-
-def _evaluator_label(key: str) -> str:
-    return key.replace("eval_loader", "eval").replace("[", "/").removesuffix("]")
+        tasks = {key: functools.partial(answer, task) for key, task in self.tasks.items()}
+        clock = self.start.clock(self.train_steps)
+        return build_evaluators(self.config, clock, tasks, lambda key: self._data_spec(key, model))

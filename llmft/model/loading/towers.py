@@ -43,13 +43,12 @@ def drop_towers(model: Any, stored: Collection[str]) -> None:
 
 @contextlib.contextmanager
 def towers_aside(model: Any) -> Iterator[None]:
-    """They come back frozen."""
     towers = {name: model.get_submodule(name) for name in tower_names(model)}
     drop_towers(model, ())
     yield
     for name, tower in towers.items():
         parent, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(parent), attribute, tower.requires_grad_(False))
+        setattr(model.get_submodule(parent), attribute, tower)
 
 
 def names_in_the_whole_model(text_model: Any, architecture: PretrainedConfig) -> dict[str, str]:

@@ -49,10 +49,23 @@ def run(arguments: argparse.Namespace) -> int:
         gguf.write(on_this_machine(folder.storage), arguments.trust_remote_code)
         print(f"Wrote {out}, and for Ollama {gguf.files[MODELFILE]}")
     if hub:
-        again = ["llmft", "export", out or arguments.source, "--push", arguments.push, *["--public"] * arguments.public]
-        retry = shlex.join(["hf", "upload", arguments.push, out] if gguf else again)
+        uploads = [["hf", "upload", arguments.push, str(file)] for file in gguf.files.values()] if gguf else []
+        retry = " && ".join(map(shlex.join, uploads or [_pushing_again(arguments)]))
         hub.push(gguf.files if gguf else uploadable(folder), retry)
     return 0
+
+
+def _pushing_again(arguments: argparse.Namespace) -> list[str]:
+    """Without `--out`, the export is made anew, so it needs the same options."""
+    options = {
+        f"--dtype={arguments.dtype}": arguments.dtype != "auto",
+        f"--max-shard-size={arguments.max_shard_size}": arguments.max_shard_size != _SHARD_GB,
+        "--merge-adapter" if arguments.merge_adapter else "--no-merge-adapter": arguments.merge_adapter is not None,
+        f"--base={arguments.base}": arguments.base is not None,
+        "--trust-remote-code": arguments.trust_remote_code,
+    }
+    source = [arguments.out] if arguments.out else [arguments.source, *filter(options.get, options)]
+    return ["llmft", "export", *source, "--push", arguments.push, *["--public"] * arguments.public]
 
 
 def _check(arguments: argparse.Namespace) -> None:

@@ -20,7 +20,7 @@ from llmft.parallel.dims import ParallelDims
 from llmft.run.folder import RunFolder
 from llmft.run.reference_values import ReferenceValues, key_of
 from llmft.run.start import Start
-from llmft.runtime import ConfigError, say
+from llmft.runtime import ConfigError, say, signals
 
 _SECONDS_BETWEEN_PARTS = 60
 _OF_THE_MODEL = ("model", "seed", "tokenizer")
@@ -82,12 +82,20 @@ class Reference:
                 if wanted := {_keys(each) for each in of(planned) if self.values.lacks(each)} - under_way:
                     forward.add([each for each in of(share) if _keys(each) in wanted])
                     under_way |= wanted
-            if ranks.largest(time.monotonic() - saved_at > _SECONDS_BETWEEN_PARTS) or step == self._missing[key][-1]:
+            stops, is_due = (
+                ranks.largest(bool(signals.stop_requests)),
+                time.monotonic() - saved_at > _SECONDS_BETWEEN_PARTS,
+            )
+            if stops or ranks.largest(is_due) or step == self._missing[key][-1]:
                 values = {
                     key: value for each, own in forward.take() for key, value in zip(_keys(each), own, strict=True)
                 }
                 self.values.add(values, {self._orders[key]: (self._ranges[key].start, step + 1)})
                 saved_at, under_way = time.monotonic(), set()
+            if stops:
+                say("Stopped while computing the reference. The same command continues from there.")
+                signals.stop_requests.times.clear()
+                raise signals.Stopped
             yield
 
     def _from_the_first_gap(self, key: str) -> range:

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from llmft.config import Config
-from llmft.config.dump import dump_config, flattened
+from llmft.config.dump import by_label, dump_config, flattened
 from llmft.parallel import ranks
 from llmft.parallel.interfaces import address_towards, use_for_gloo
 from llmft.runtime import ConfigError, RunError, explained, listed
@@ -27,6 +27,7 @@ _LIBRARIES = ("torch", "transformers", "tokenizers", "mosaicml", "mosaicml-strea
 # A node may keep its files where it likes. The data is compared later, by its content.
 _OWN_KEYS = ("variables", "fsdp_config.offload_path", "max_device_memory")
 _OWN_LOADER_KEYS = ("path", "local", "cache_limit", "num_workers")
+_DATA_SECTIONS = ("train_loader", "eval_loader", "eval_tasks")
 _ERRORS = {"ConfigError": ConfigError, "RunError": RunError}
 _SECONDS_TO_READ = 10
 
@@ -87,7 +88,9 @@ def describe_node(config: Config) -> Description:
         "ranks": int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
         "software": software,
         "config": {
-            key: value for key, value in flattened(dump_config(config, keeps_settings=True)) if not _is_own(key)
+            key: value
+            for key, value in flattened(by_label(dump_config(config, keeps_settings=True)))
+            if not _is_own(key)
         },
     }
 
@@ -182,7 +185,7 @@ def _listens(address: str, port: int) -> bool:
 
 def _is_own(key: str) -> bool:
     section, last = key.partition(".")[0], key.rpartition(".")[2]
-    return key in _OWN_KEYS or section in _OWN_KEYS or (section.endswith("_loader") and last in _OWN_LOADER_KEYS)
+    return key in _OWN_KEYS or section in _OWN_KEYS or (section.startswith(_DATA_SECTIONS) and last in _OWN_LOADER_KEYS)
 
 
 def _version(library: str) -> str | None:

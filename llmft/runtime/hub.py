@@ -35,6 +35,8 @@ def loading_errors(key: str, name: str) -> Iterator[None]:
 def _explanation(key: str, name: str, error: Exception) -> str:
     if "trust_remote_code" in str(error):
         return f"{name} brings its own code; read it, then set model.trust_remote_code=true."
+    if "://" in name:
+        return f"{name} is a URL; name a hub model as owner/name, or copy its files to a local folder and name that."
     if Path(name).exists() or not isinstance(error, OSError):
         return f"cannot load {name}: {first_line(error)}. Check its files and the settings that go to it."
     if "is not a valid git identifier" in str(error):

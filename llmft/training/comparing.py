@@ -122,7 +122,8 @@ class OtherModels:
             self._first_weights = FirstWeights(model)
         if self.start_for_the_model is not self._start and self._start.weights is not None:
             load_weights(self._start.weights, model)
-            self._start.weights.storage.forget_copies()
+            for checkpoint in filter(None, [self.start_for_the_model.weights, self._start.weights]):
+                checkpoint.storage.forget_copies()
 
     def with_first_logprobs(self, share: list[Sample], trains: bool) -> list[Sample]:
         """Every rank must call this."""

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import shutil
+import signal
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch
 import llmft
 from llmft.other_models import reference
 from llmft.parallel import ranks
+from llmft.runtime import signals
 from tests.model.lora.test_first_adapter import plain_adapter
 from tests.objectives.test_equalities import config_for, rows_for, save_another
 from tests.support import faults
@@ -74,6 +76,23 @@ class FailsInTheThirdStep(ProbedRecipe):
         reference._SECONDS_BETWEEN_PARTS, read, calls = -1, model.read, iter(range(2))
         model.read = lambda *arguments: read(*arguments) if next(calls, None) is not None else 1 / 0
         return super().build_fast_paths(model, plan)
+
+
+class WarnedOnItsLastRank(ProbedRecipe):
+    def build_fast_paths(self, model, plan):
+        if ranks.rank() == ranks.world_size() - 1:
+            signals.stop_requests.add(signal.SIGUSR1)
+        return super().build_fast_paths(model, plan)
+
+
+def test_a_warning_of_the_time_limit_stops_the_pass_and_keeps_its_values(config):
+    stopped = train(config, ranks=2, recipe=WarnedOnItsLastRank)
+    job = train(config)
+
+    assert stopped.was_stopped
+    assert "Reference:" not in stopped.output
+    assert "Reference: 5 batch(es)" in job.output
+    assert job.steps[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
 
 
 @pytest.mark.sweep

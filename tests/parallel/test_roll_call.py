@@ -45,6 +45,15 @@ def test_nodes_that_keep_their_data_in_other_places_go_on_to_form_a_group():
     assert outcomes("train_loader.dataset.path=elsewhere.jsonl", "train_loader.num_workers=3") == [[0, 1]] * 2
 
 
+def test_so_do_those_with_lists_of_sets_and_tasks_unless_a_setting_differs():
+    sets = [{"label": label, "dataset": {"path": f"{label}.jsonl"}} for label in "ab"]
+    config = CONFIG | {"eval_loader": sets, "eval_tasks": [sets[0] | {"label": "c", "scorers": ["final_number"]}]}
+    moved = "eval_loader.1.dataset.path=other.jsonl", "eval_tasks.0.dataset.path=other.jsonl"
+
+    assert outcomes(*moved, config=config) == [[0, 1]] * 2
+    assert "in eval_tasks[c].scorers" in outcomes(*moved, "eval_tasks.0.scorers=[contains]", config=config)[0]
+
+
 def test_every_rank_names_the_node_and_the_settings_that_differ():
     message = (
         "ConfigError: node 1 (beta) differs from node 0 (alpha) in optimizer.lr (0.5, not 2e-05) and "

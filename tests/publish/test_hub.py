@@ -57,6 +57,18 @@ def test_a_failure_midway_costs_nothing_and_its_command_mends_it(step, hub, conf
     assert hub.files == {"tuned": contents(job.folder / "hf")}
 
 
+def test_the_command_that_tries_again_uploads_the_same_kind_of_export(hub, saved_model, tmp_path):
+    job = train(with_lora(job_config(tmp_path, saved_model("llama"))))
+    hub.fails_at = "commit"
+    failed = hub.run(jobs._command_here, "export", job.folder, "--push", "owner/tuned", "--no-merge-adapter")
+    hub.fails_at = None
+    _, *arguments = shlex.split(failed.stderr.split("`")[-2])
+
+    assert hub.run(jobs._command_here, *arguments).returncode == 0
+    assert "adapter_model.safetensors" in hub.files["tuned"]
+    assert "model.safetensors" not in hub.files["tuned"]
+
+
 @pytest.mark.parametrize(
     ("token", "message"),
     [("", "there is no token"), ("hf_" + "x" * 34, "cannot write to"), (READERS_TOKEN, "cannot write to")],

@@ -216,6 +216,8 @@ class NeverLoads(llmft.Recipe):
         ("model.name=torch.nn.Linear", "not a subclass of LanguageModel"),
         ("tokenizer.chat_template=none", "holds no tokenizer files"),
         ("train_loader.dataset.path=absent.jsonl", "no data file"),
+        ("train_loader.dataset.path=s3://bucket/rows.jsonl", "is a URL; copy its files here"),
+        ("model.pretrained_model_name_or_path=s3://bucket/model", "is a URL; name a hub model"),
     ],
 )
 def test_what_is_wrong_is_said_before_the_model_loads(override, message, config):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from llmft.config import DatasetConfig
 from llmft.data.pipeline import records_of
-from llmft.data.shape.answers import Answered, Columns, Parser, Record
+from llmft.data.shape.answers import Answered, Columns, Parser, Record, taken_out
 from llmft.data.shape.labels import SINGLE, Classes, Label
 from llmft.data.tokenize.samples import SampleMaker
 from llmft.runtime import ConfigError
@@ -17,6 +17,8 @@ class _Collecting(Classes):
     found: set[Label] = field(default_factory=set)
 
     def split(self, record: Record, columns: Columns, parse: Parser) -> Answered:
+        # A row that is skipped brings no class.
+        parse(*taken_out(record, columns, ["label", "text_pair"])[1:])
         self.found.add(self.label_of(record, columns))
         return Answered([])
 

@@ -15,6 +15,7 @@ from llmft.runtime import ConfigError, listed
 SINGLE, MULTIPLE, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
 _PAIR = ("chosen", "rejected")
 _VERDICTS = {"true": 1, "1": 1, "1.0": 1, "false": 0, "0": 0, "0.0": 0}
+_WITH_COMMA = re.compile(r"-?\d+(,\d+)?")
 _ONLY_NAMES = "list the classes that apply, and not a number for each"
 
 Label = str | tuple[str, ...]
@@ -64,6 +65,11 @@ class Classes(ObjectiveKeys):
         are_numbers, problem = all(_number(name) is not None for name in names), self.problem_type
         if problem == "auto" and any(isinstance(label, tuple) for label in found):
             problem = MULTIPLE
+        elif problem == "auto" and not self.labels and not are_numbers and all(map(_WITH_COMMA.fullmatch, names)):
+            raise ConfigError(
+                f"train_loader.dataset: labels such as {shown(min(name for name in names if _number(name) is None))} "
+                "may be numbers or several classes; write 1.5 for a number, and [1, 5] for classes."
+            )
         elif problem == "auto":
             has_fractions = any((_number(name) or 0) % 1 for name in names)
             problem = REGRESSION if has_fractions and not self.labels else SINGLE

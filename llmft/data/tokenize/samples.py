@@ -57,6 +57,8 @@ class SampleMaker:
                 f"{key}.special_tokens: an encoder-decoder always takes them as tokens; remove the key, and from the "
                 "rows those that are not meant so."
             )
+        if self.kind.scores and config.target_responses != "all":
+            raise ConfigError(f"{key}.target_responses: a model that scores reads the whole chat; remove the key.")
         self.config, self.key, self.tokenizer, self.max_seq_len = config, key, tokenizer, max_seq_len
         self._vocab_size, self.keys = vocab_size, keys or ObjectiveKeys()
         # The refusal of an overlong row gives its length.

@@ -6,6 +6,7 @@ import pytest
 
 from llmft import ConfigError
 from llmft.config import DatasetConfig
+from llmft.data.classes import settle_classes
 from llmft.data.pipeline import records_of
 from llmft.data.read.values import RowError
 from llmft.data.shape.answers import ObjectiveKeys
@@ -14,6 +15,7 @@ from llmft.data.shape.prompts import Prompts
 from llmft.data.shape.rows import ChatRow, PromptRow, TextRow
 from llmft.data.tokenize.samples import SampleMaker
 from tests.support.chats import reply, user
+from tests.support.jobs import write_rows
 
 PAIRS, MARGINS = ObjectiveKeys(("chosen", "rejected")), ObjectiveKeys(("chosen", "rejected"), "margin", 0)
 CLASSES = Classes(labels=("a", "b"), problem_type=SINGLE)
@@ -107,6 +109,18 @@ def test_a_stray_word_does_not_turn_numbers_to_predict_into_classes():
     with pytest.raises(ConfigError, match=r'"n/a" is no number; set objective\.problem_type'):
         Classes().settled(found)
     assert Classes(problem_type=SINGLE).settled(found).labels == ("0.5", "1.25", "2", "n/a")
+
+
+def test_nor_do_decimal_commas():
+    with pytest.raises(ConfigError, match=r'labels such as "0,5" may be numbers or several classes'):
+        Classes().settled({"0,5", "1,25", "2"})
+
+
+def test_a_row_that_is_skipped_brings_no_class(tmp_path):
+    rows = [{"text": "a", "label": "tea"}, {"text": "b", "label": "coffee"}, {"label": "and milk"}]
+    dataset = DatasetConfig(path=write_rows(tmp_path / "rows.jsonl", rows), bad_rows="skip")
+
+    assert settle_classes(Classes(), dataset).labels == ("coffee", "tea")
 
 
 def test_classes_of_one_number_have_one_order():

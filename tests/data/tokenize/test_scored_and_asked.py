@@ -85,3 +85,8 @@ def test_a_special_token_that_is_meant_as_text_is_so_in_all_of_a_prompt():
     assert tokenizer.eos_token_id not in question.ids
     with pytest.raises(ConfigError, match=r"dataset\.special_tokens: an encoder-decoder"):
         Seq2SeqMaker(config, "dataset", tokenizer, **SIZES)
+
+
+def test_a_choice_of_replies_is_refused_for_a_model_that_scores():
+    with pytest.raises(ConfigError, match=r"dataset\.target_responses: a model that scores reads the whole chat"):
+        ScoredMaker(DatasetConfig(target_responses="last"), "dataset", tiny_tokenizer(), **SIZES)

@@ -78,7 +78,8 @@ def _advice(name: str, prefix: str, siblings: list[str]) -> str:
 
 def _component(value: Any, default: Any, key: str) -> Component:
     if not isinstance(value, dict):
-        raise ConfigError(f"{key}: {_shown(value)} is not valid; write {key}: {{name: {default.name}, ...}}.")
+        meant = _shown(value) if isinstance(value, str) else default.name
+        raise ConfigError(f"{key}: {_shown(value)} is not valid; write {key}: {{name: {meant}, ...}}.")
     arguments = {argument: given for argument, given in value.items() if given is not None}
     name = checked(arguments.pop("name", default.name), str, f"{key}.name")
     if name == default.name:

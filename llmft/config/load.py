@@ -98,7 +98,8 @@ def _apply(override: str, number: int, tree: DictConfig) -> None:
         raise ConfigError(f"{key}: the override's value is not valid YAML; put it in quotes if it is text.") from None
     value = cast(dict[str, Any], OmegaConf.to_container(parsed))["value"]
     section, _, entry = key.partition(".")
-    if value is None and section in ("algorithms", "callbacks", "loggers") and entry in (tree.get(section) or {}):
+    is_named = section in ("algorithms", "callbacks", "loggers") and isinstance(tree.get(section), DictConfig)
+    if value is None and is_named and entry in tree[section]:
         del tree[section][entry]
         return
     try:

@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from llmft.config.convert import checked
 from llmft.config.schema import Config
+from llmft.config.types import Text
 from llmft.runtime import ConfigError, listed
 
 _FALLING = ("loss", "perplexity", "objective", "kl", "clipped_completions")
@@ -59,7 +61,8 @@ def monitor_of(config: Config) -> Monitor:
         rising, falling = scorer_names(tasks[section].scorers, f"{section}.scorers"), []
     else:
         rewards = config.objective.arguments.get("rewards") if config.objective.name == "grpo" else None
-        own = scorer_names([rewards] if isinstance(rewards, str) else rewards, "objective.rewards") if rewards else []
+        paths = checked(rewards, list[Text] | Text | None, "objective.rewards")
+        own = scorer_names([paths] if isinstance(paths, str) else paths, "objective.rewards") if paths else []
         rising, falling = [*_RISING, *(f"reward_{each}" for each in own)], list(_FALLING)
         metric = metric or ("reward" if rewards else "loss")
     metric = (metric or rising[0]).removeprefix("eval_")

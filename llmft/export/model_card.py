@@ -24,7 +24,7 @@ Origin = dict[str, Any]
 
 
 def describe_origin(config: Config) -> Origin:
-    """JSON values for a checkpoint, whose identity has only checksums of the model and the data."""
+    """JSON values for a checkpoint, whose identity has only checksums of the models and the data."""
     values, model = dump_config(config), config.model
     sources = _sources_of(config.train_loader.dataset)
     origin = {
@@ -43,6 +43,7 @@ def describe_origin(config: Config) -> Origin:
                 "max_seq_len": config.max_seq_len,
                 "model.config_overrides": model.config_overrides,
                 "model.pretrained_lora_id_or_path": model.pretrained_lora_id_or_path,
+                **{f"objective.{key}": values["objective"].get(key) for key in ("reference", "teacher")},
                 "tokenizer.name": config.tokenizer.name,
                 "tokenizer.add_tokens": config.tokenizer.add_tokens,
                 "tokenizer.chat_template_kwargs": config.tokenizer.chat_template_kwargs,
@@ -68,7 +69,7 @@ class ModelCard:
             "## Data",
             _block(origin["data"]) if "data" in origin else "The checkpoint does not name its data.",
             "## Settings",
-            _block(redacted(origin.get("settings", {}) | settings)),
+            _block(redacted(settings | origin.get("settings", {}))),
         ]
         (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 

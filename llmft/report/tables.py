@@ -20,6 +20,8 @@ def figures_of(run: Run) -> list[tuple[str, str, str]]:
     """A name, a number and a remark for each."""
     total = run.latest_start.get("total_steps")
     figures = [("Steps", f"{run.last_step:,}", f"of {total:,}" if isinstance(total, int) else "")]
+    if isinstance(run.best_step, int):
+        figures.append(("Best step", f"{run.best_step:,}", "the run's result"))
     if loss := run.series.get(LOSS.key):
         figures.append((LOSS.title, written(loss.values[-1]), f"from {written(loss.values[0])}"))
     if loss := run.series.get(EVAL_LOSS.key):

@@ -9,10 +9,19 @@ from typing import Any
 from llmft.data.read.values import RowError, as_structure
 from llmft.data.shape.messages import THINK, answer_of, parse_messages
 
-# A hyphen after a word or a number is no sign, and a comma only groups three digits.
+# A comma only groups three digits.
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
+# A hyphen after a word or a number is no sign, except in the scripts that put no space after a word.
+_SIGN = r"(?<![^\W\u3040-\u9fff]|\))[-\u2212]\$?"
 _NUMBER = re.compile(
-    r"((?<![\w)])[-\u2212]\$?)?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(/[1-9]\d*)?"
+    rf"({_SIGN})?((?:{_DIGITS}|(?<![\w.])\.\d+)(?:[eE][-+]?\d{{1,3}}\b)?)(?:/((?=[0.]*[1-9]){_DIGITS}))?"
 )
+# Models write their sums in LaTeX.
+_PLAIN_SPELLINGS = {
+    r"\{,\}|,\\!|\\,(?=\d{3})": ",",
+    r"\\\$": "$",
+    r"\\[dt]?frac\s*(?:\{\s*([-\d.,]+)\s*\}|(\d))\s*(?:\{\s*([\d.,]+)\s*\}|(\d))": r"\1\2/\3\4",
+}
 _LONGEST_NUMBER = 1000
 
 Scores = list[float | None]
@@ -64,17 +73,20 @@ def _text(value: Any) -> str:
     """Without any reasoning before it, or that has not ended."""
     if (message := _message(value)) is not None:
         value = message.get("content") or ""
+    if isinstance(value, dict | list | bool):
+        value = json.dumps(value, ensure_ascii=False, default=str)
     # A float from JSON has its digits as they were written.
-    text = value if isinstance(value, str) else getattr(value, "text", None) or json.dumps(value, default=str)
+    text = getattr(value, "text", None) or str(value)
     return answer_of({"content": text}).partition(THINK)[0].strip()
 
 
 def _last_number(value: Any) -> Fraction | None:
-    if type(value) is not bool and isinstance(value, int | float):
-        return Fraction(str(value))
-    for sign, digits, divisor in _NUMBER.findall(_text(value))[-1:]:
+    text = _text(value)
+    for latex, plain in _PLAIN_SPELLINGS.items():
+        text = re.sub(latex, plain, text)
+    for sign, digits, divisor in _NUMBER.findall(text)[-1:]:
         if len(digits + divisor) <= _LONGEST_NUMBER:
-            return (-1 if sign else 1) * Fraction(digits.replace(",", "")) / int(divisor[1:] or 1)
+            return (-1 if sign else 1) * Fraction(digits.replace(",", "")) / Fraction(divisor.replace(",", "") or 1)
     return None
 
 

@@ -119,7 +119,8 @@ def test_a_file_saved_on_windows_gives_the_same_config(load, encoding):
         ("max_duration=1.5ba", "use a duration such as 3ep"),
         ("run_name=007", "Put it in quotes"),
         ("train_loader.dataset.columns.promt=q", "Did you mean prompt?"),
-        ("optimizer=adamw", "write optimizer: {name: adamw, ...}"),
+        ("optimizer=1", "write optimizer: {name: adamw, ...}"),
+        ("objective=dpo", 'write objective: {name: "dpo", ...}'),
         ("model=gpt2", 'model: "gpt2" is not valid; use a section of keys'),
         ("seed=${variables.none}", "seed: Interpolation key 'variables.none' not found"),
         ("seed", "override 1: write key=value"),
@@ -190,6 +191,18 @@ def test_a_wrong_file_is_named_with_its_fix(load, text, message):
 def test_memory_settings_that_cannot_work_are_refused(load, overrides, message):
     with pytest.raises(ConfigError, match=f"^{message}"):
         load(*overrides)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["loggers=[wandb]", "loggers.wandb=null"], "loggers.wandb: no such place"),
+        (["objective={name: grpo, rewards: [{a: 1}]}", "keep_best=true"], r"objective.rewards\[0\]: .*use text"),
+    ],
+)
+def test_a_wrong_value_is_named_where_another_key_reads_it_first(load, overrides, message):
+    with pytest.raises(ConfigError, match=f"^{message}"):
+        load("train_loader.dataset.holdout=2", *overrides)
 
 
 def test_a_dumped_config_loads_to_the_same_config(load):

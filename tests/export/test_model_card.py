@@ -56,6 +56,17 @@ def test_names_on_the_hub_are_linked_and_no_secret_is_written(tmp_path):
     assert SECRET not in card.content
 
 
+@pytest.mark.parametrize(("name", "key"), [("dpo", "reference"), ("distill", "teacher")])
+def test_another_model_stands_by_its_name_and_not_its_checksum(name, key, tmp_path):
+    settings = {"model": {"pretrained_model_name_or_path": "m"}, "train_loader": {"dataset": {"path": "rows"}}}
+    config = load_config(settings | {"save_folder": "run", "objective": {"name": name, key: "some/other"}})
+    ModelCard(run_identity(config, {f"objective.{key}": "33d3"}), describe_origin(config)).write(
+        tmp_path, CAUSAL, 7, False
+    )
+
+    assert blocks_of(huggingface_hub.ModelCard.load(tmp_path / "README.md"))[1][f"objective.{key}"] == "some/other"
+
+
 def test_markup_in_a_name_stays_text(tmp_path):
     name = "a`b\n```\n# <b>"
     card = card_of(

@@ -96,6 +96,7 @@ def test_the_answers_are_those_of_the_exported_step(job, tmp_path):
 
     assert report(folder) == 0
     assert [f"answer of {step}" in (folder / "report.html").read_text() for step in (0, 2, 4)] == [True, True, False]
+    assert "<dt>Best step</dt><dd><b>2</b>" in (folder / "report.html").read_text()
 
 
 @pytest.mark.sweep

@@ -1,5 +1,7 @@
 """The built-in scorers, and the messages that they are given."""
 
+import datetime
+
 import pytest
 
 from llmft.data.tokenize.chat.reading_back import ReplyReader
@@ -30,6 +32,8 @@ def calling(*functions, content=""):
         ("exact_match", "<think>Quito?</think>Lima", "Lima", 1),
         ("exact_match", [{"role": "assistant", "content": "7"}], 7, 1),
         ("exact_match", "Lima", None, None),
+        ("exact_match", '{"city": "Zürich"}', {"city": "Zürich"}, 1),
+        ("exact_match", "2020-01-02", datetime.date(2020, 1, 2), 1),
         ("contains", "<think>Lima, or", "Lima", 0),
         ("contains", "It is Lima.", "Lima", 1),
         ("contains", "<think>Lima?</think>Quito", "Lima", 0),
@@ -39,6 +43,15 @@ def calling(*functions, content=""):
         ("final_number", "1,2,3", "3", 1),
         ("final_number", "about 1/2", ".5", 1),
         ("final_number", "0.1", 0.1, 1),
+        ("final_number", r"\boxed{\frac{1}{2}}", r"\frac{3}{2}", 0),
+        ("final_number", r"\boxed{-\dfrac{1}{2}}", r"\frac{-2}4", 1),
+        ("final_number", r"\boxed{-\$1{,}250}", r"-1,\!250", 1),
+        ("final_number", r"70\,000", 70000, 1),
+        ("final_number", "1/2,500", "1/2500.0", 1),
+        ("final_number", "1/0.0", 0, 1),
+        ("final_number", "1e-5", 0.00001, 1),
+        ("final_number", "答案是-5", -5, 1),
+        ("final_number", "5", float("nan"), None),
         ("final_number", "9" * 5000, "9", 0),
         ("final_number", "none", "5", 0),
         ("final_number", "5", "none", None),

@@ -8,6 +8,7 @@ import pytest
 from llmft import ConfigError
 from tests.support.jobs import train
 from tests.support.resuming import ProbedRecipe, resumable_config, train_until
+from tests.support.talking import talking_config
 
 for package in ("mlflow", "tensorboard", "wandb"):
     pytest.importorskip(package)
@@ -72,6 +73,24 @@ def test_mlflow_holds_one_finished_run_with_each_step_once(job, monkeypatch):
     assert_are_the_records(points_of, job)
     assert (run.info.status, run.data.params["optimizer.lr"]) == ("FINISHED", "0.003")
     assert run.data.tags["now.fsdp_config.sharding_strategy"] == "NO_SHARD"
+
+
+@pytest.mark.sweep
+def test_mlflow_holds_each_labelled_evaluation_once_after_a_resume(tmp_path, monkeypatch):
+    import mlflow
+
+    config = talking_config(tmp_path) | {"eval_interval": "1ba", "loggers": {"mlflow": {}}}
+    dataset = config["train_loader"]["dataset"]
+    config["eval_loader"] = [{"label": "a:b", "dataset": dataset}]
+    config["eval_tasks"] = [{"label": "task", "dataset": dataset, "scorers": ["contains"], "max_new_tokens": 2}]
+    train_until(2, config)
+    job = train(config)
+
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    client = mlflow.MlflowClient((job.folder / "mlflow").as_uri())
+    [run] = client.search_runs([client.get_experiment_by_name("llmft").experiment_id])
+    for name in ("loss", "tokens_per_second", "a_b/eval_loss", "task/eval_contains", "task/cut_off"):
+        assert sorted(point.step for point in client.get_metric_history(run.info.run_id, name)) == [1, 2, 3, 4], name
 
 
 def wandb_records(path):

@@ -90,8 +90,8 @@ class MLflow(Tracker, MLFlowLogger):
             if (run := mlflow.active_run()) is None:
                 return
             self._run, self._parameters, client = run.info.run_id, dict(run.data.params), mlflow.MlflowClient()
-            for name in _RESULTS:
-                points = client.get_metric_history(run.info.run_id, self.rename(name))
+            for name in run.data.metrics:
+                points = client.get_metric_history(run.info.run_id, name)
                 self._held[name] = {point.step: point.value for point in sorted(points, key=lambda p: p.timestamp)}
         os.environ.pop("MLFLOW_RUN_ID", None)
         say(f"MLflow: run {self._run} in {self.tracking_uri}")
@@ -115,13 +115,14 @@ class MLflow(Tracker, MLFlowLogger):
         """MLflow cannot forget a point, so a replayed step is sent only if its result differs."""
         if self._run is None:
             return
-        is_held = [
-            math.isclose(metrics[name], self._held[name].get(step or 0, math.nan), rel_tol=_SAME_WITHIN)
-            for name in _RESULTS
-            if name in metrics
-        ]
-        if not (is_held and all(is_held)):
-            super().log_metrics({_valid_name(name): value for name, value in numbers_of(metrics).items()}, step)
+        numbers = {_valid_name(name): value for name, value in numbers_of(metrics).items()}
+        points = {name: self._held.get(self.rename(name), {}).get(step or 0) for name in numbers}
+        held = {name: point for name, point in points.items() if point is not None}
+        same = {name for name in held if math.isclose(numbers[name], held[name], rel_tol=_SAME_WITHIN)}
+        # Its speed differs each time.
+        is_replay = (results := numbers.keys() & _RESULTS) and results <= same
+        if new := {name: numbers[name] for name in numbers if name not in (held if is_replay else same)}:
+            super().log_metrics(new, step)
 
     def post_close(self) -> None:
         import mlflow

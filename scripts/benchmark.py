@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 import transformers
-from benchmarking.chart import bar_chart
 from benchmarking.limit import card_flops, flops_a_token
 from benchmarking.stopwatch import WARM_UP_STEPS, Stopwatch
 from benchmarking.work import WORKS, Work
@@ -119,7 +118,6 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=BY_DEFAULT)
     parser.add_argument("--steps", type=int, default=12, help=f"the first {WARM_UP_STEPS} are not timed")
     parser.add_argument("--microbatch-tokens", type=int, nargs="+", help="in place of the work's own sizes")
-    parser.add_argument("--chart", type=Path, help="also draw the speeds here, as SVG")
     parser.add_argument("--json", type=Path, help="also write the results here")
     arguments = parser.parse_args()
     if arguments.steps <= WARM_UP_STEPS:
@@ -142,9 +140,6 @@ def main() -> None:
         if arguments.json:
             arguments.json.write_text(json.dumps(results, indent=2) + "\n")
     print(table(results))
-    if arguments.chart and results:
-        best = best_of_tuned_trl(results)
-        arguments.chart.write_text(bar_chart(arguments.work, results | ({"trl-tuned": best} if best else {})))
     if results.keys() >= {"llmft", "llmft-saving"}:
         print(f"\n{cost_of_saving(results['llmft-saving'], results['llmft'])}")
     sys.exit(len(results) < len(runs))

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from llmft import load_config
+from scripts import draw_chart
 from tests.support import ROOT
 from tests.support.jobs import command, train, write_rows
 from tests.support.talking import ROWS, talking_config
@@ -25,6 +26,11 @@ def blocks(language):
 def anchors(page):
     headings = re.findall(r"^#+ (.+)$", page.read_text(), re.M)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_the_readmes_chart_has_the_manuals_figures():
+    assert draw_chart.CHART.read_text() == draw_chart.chart(), "run scripts/draw_chart.py"
+    assert draw_chart.speeds_of("a", "| Work | Peer | Ratio |\n|---|---|---|\n| `a` | 8 | 1.25 |\n")["Peer"] == 0.8
 
 
 def test_every_link_has_its_target_and_every_page_is_linked_from_the_readme():

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Mapping
 from os.path import commonprefix
 from typing import Any, Self
 
-from llmft.data.read.values import RowError, plain_key, shown, with_plain_keys
-from llmft.data.shape.keys import require_columns
+from llmft.data.read.values import RowError, as_text, plain_key, shown, with_plain_keys
+from llmft.data.shape.keys import renamed
 from llmft.data.shape.messages import out_of_cell, parse_messages
 from llmft.data.shape.rows import ANSWERS, ChatRow, PromptRow, Row, TextRow, TokenRow
 
@@ -67,8 +67,10 @@ class ObjectiveKeys:
 def taken_out(record: Record, columns: Columns, names: Collection[str]) -> tuple[dict[str, Any], Record, Columns]:
     """The values of `names`, or None, and the rest of the record and of the columns."""
     theirs = {name: plain_key(columns.get(name, name)) for name in names}
+    if columns:
+        # Here its error still lists the row's own keys.
+        renamed(record, columns)
     rest = with_plain_keys(record, {*theirs.values()})
-    require_columns(rest, {name: key for name, key in theirs.items() if name in columns})
     own = {name: rest.pop(key, None) for name, key in theirs.items()}
     return own, rest, {ours: key for ours, key in columns.items() if ours not in names}
 
@@ -82,6 +84,8 @@ def require(own: Record, names: Collection[str]) -> None:
 
 def rows_of_answers(answers: Record, rest: Record, columns: Columns, parse: Parser) -> list[Row]:
     """All messages that the answers start with alike are the prompt."""
+    for name in (name for name in ANSWERS if columns.get(name, name) != name):
+        raise RowError(f"columns.{name} has no use beside {' and '.join(answers)}; remove it.")
     fields = with_plain_keys(rest, {*ANSWERS, *_PROMPTS, "text"})
     answers = {name: out_of_cell(value, name) for name, value in answers.items()}
     # Many files keep the answer for supervised training beside the pair, or the chosen chat once more.
@@ -89,15 +93,19 @@ def rows_of_answers(answers: Record, rest: Record, columns: Columns, parse: Pars
     spare += [name for name in _PROMPTS if _starts(fields.get(name), name, answers)]
     fields = {name: value for name, value in fields.items() if name not in spare}
     has_prompt = any(name in columns or fields.get(name) is not None for name in _PROMPTS)
-    rows = []
+    given = (parse_messages(fields[name], name) for name in _PROMPTS[2:] if fields.get(name) and not columns)
+    is_answered, rows = any(each["role"] == "assistant" for each in next(given, [])[-1:]), []
     for name, value in answers.items():
         is_chat = isinstance(value, list) and any(each["role"] != "assistant" for each in parse_messages(value, name))
         if not has_prompt and not is_chat and not isinstance(value, str):
             raise RowError(f"{name} has no prompt to answer; add a prompt, or a chat that asks.")
         if not has_prompt and not is_chat and fields.get("text") is not None:
             raise RowError("text would be left out; if it is the prompt, set columns: {prompt: text}.")
-        row = parse(fields | {"response" if has_prompt else "messages" if is_chat else "text": value}, columns)
-        if has_prompt and (isinstance(row, TextRow | TokenRow) or "response" in row.unused):
+        # Checked here, since `parse` knows it by another key.
+        value = value if isinstance(value, list | dict) else as_text(value, name)
+        key = "response" if has_prompt else "messages" if is_chat else "text"
+        row = parse(fields | ({} if is_answered else {key: value}), columns)
+        if is_answered or (has_prompt and (isinstance(row, TextRow | TokenRow) or "response" in row.unused)):
             raise RowError(f"{name} has no prompt to answer; end the chat with a user's message.")
         rows.append(dataclasses.replace(row, unused=(*row.unused, *spare)))
     if len({isinstance(row, TextRow) for row in rows}) > 1:

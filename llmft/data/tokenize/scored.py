@@ -34,7 +34,8 @@ class ScoredMaker(SampleMaker):
         if not any(given):
             return [], set()
         tokenizer, texts = self.encoder.tokenizer, [self.encoder.text.shortened(text, enough) for text in given]
-        options = {"split_special_tokens": self.config.special_tokens == "text", "verbose": False}
+        is_text = self.config.special_tokens == "text"
+        options = {"split_special_tokens": is_text, "return_special_tokens_mask": is_text, "verbose": False}
         tokens: Any = tokenizer(*texts, **options)
         if enough is not None and len(tokens["input_ids"]) > enough:
             if second and tokens.is_fast and tokenizer.truncation_side == "right":
@@ -44,7 +45,20 @@ class ScoredMaker(SampleMaker):
             tokens = {name: ids + ids[-1:] for name, ids in cut.items()}
             # A tokenizer keeps its last call's limit, and would be exported with it.
             tokenizer("")
-        return [_typed(tokens["input_ids"], tokens.get("token_type_ids"))], self.encoder.findings(given, [])
+        sequence = _typed(tokens["input_ids"], tokens.get("token_type_ids"))
+        if is_text and tokenizer.is_fast:
+            sequence = self._spelled_out(sequence, tokens["special_tokens_mask"])
+        return [sequence], self.encoder.findings(given, [])
+
+    def _spelled_out(self, sequence: TokenSequence, is_added: list[int]) -> TokenSequence:
+        """A Unigram vocabulary has its special tokens as pieces too, which `split_special_tokens` leaves whole."""
+        text, as_meant = self.encoder.text, self.encoder.special.as_meant
+        pieces = [
+            text.continuation(as_meant(text.spelling(token))) if token in text.control_ids and not added else [token]
+            for token, added in zip(sequence.input_ids.tolist(), is_added, strict=True)
+        ]
+        types = [own for own, piece in zip(sequence.labels.tolist(), pieces, strict=True) for _ in piece]
+        return _typed([token for piece in pieces for token in piece], types)
 
     def _targets(self, sequence: TokenSequence) -> int:
         return len(sequence)

@@ -1,7 +1,8 @@
 """The tokens of texts to score, and of prompts to answer."""
 
 import pytest
-from tokenizers import processors
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
 
 from llmft import ConfigError
 from llmft.config import DatasetConfig
@@ -85,6 +86,25 @@ def test_a_special_token_that_is_meant_as_text_is_so_in_all_of_a_prompt():
     assert tokenizer.eos_token_id not in question.ids
     with pytest.raises(ConfigError, match=r"dataset\.special_tokens: an encoder-decoder"):
         Seq2SeqMaker(config, "dataset", tokenizer, **SIZES)
+
+
+@pytest.mark.parametrize("kind", [ScoredMaker, EncoderScoredMaker])
+def test_a_unigram_tokenizers_special_tokens_can_be_text_to_score(kind):
+    special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+    backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in [*special.values(), *"▁</>abs"]], unk_id=0))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace()
+    backend.post_processor = processors.BertProcessing(("</s>", 2), ("<s>", 1))
+    names = ["input_ids", "token_type_ids"]
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=names, **special)
+    maker = kind(
+        DatasetConfig(special_tokens="text"), "dataset", tokenizer, keys=CLASSES, **SIZES | {"max_seq_len": 99}
+    )
+    row = maker.row("line 1", {"text": "a</s>é", "text_pair": "<s>b", "label": "tea"})
+
+    [example] = maker.examples("line 1", row, Summary())
+
+    assert tokenizer.convert_ids_to_tokens(example.input_ids) == ["<s>", *"▁a</s>", "<unk>", "</s>", *"▁<s>b", "</s>"]
+    assert example.labels.tolist() == [0] * 9 + [1] * 6
 
 
 def test_a_choice_of_replies_is_refused_for_a_model_that_scores():

@@ -81,8 +81,10 @@ class Blueprint:
             each.companions = functools.partial(self.objective.companions, longest=each.longest_companion)
         if isinstance(objective := self.objective, GRPO):
             for key, data in datasets.items():
-                for part in known_parts(data):
-                    objective.scorers.check_rows([objective.keys().questions[at] for at in part.entries["number"]], key)
+                streams = [f"{key}.dataset.streams.{each.name}" for each in getattr(data, "sources", ())]
+                for place, part in zip(streams or [key], known_parts(data), strict=True):
+                    questions = [objective.keys().questions[at] for at in part.entries["number"]]
+                    objective.scorers.check_rows(questions, place)
         if isinstance(objective, OnPolicy) and objective.writes:
             return {key: cast(BaseSteps, GrownSteps(each, objective, self.longest)) for key, each in steps.items()}
         return steps

@@ -69,7 +69,10 @@ class GrownSteps:
 
     def count(self, duration: Duration) -> int:
         if duration.unit == "tok":
-            raise ConfigError("max_duration: nobody knows how many tokens the model will write; use ba or ep.")
+            raise ConfigError(
+                "objective: nobody knows how many tokens the model will write; give max_duration and the scheduler's "
+                "times in ba or ep."
+            )
         return self._steps.count(duration)
 
     def _grown(self, length: int) -> int:

@@ -211,6 +211,13 @@ def test_a_broken_scorer_stops_the_run_by_name_and_row_and_loses_no_step(how, wo
     )
 
 
+def test_the_stream_that_lacks_a_scorers_column_is_named(tmp_path):
+    streams = {"whole": ROWS, "bare": [{"prompt": "say ab"}]}
+    paths = {name: {"path": write_rows(tmp_path / f"{name}.jsonl", rows)} for name, rows in streams.items()}
+    with pytest.raises(llmft.ConfigError, match=r"needs kind, and the rows of train_loader\.dataset\.streams\.bare"):
+        train(grpo_config(tmp_path) | {"train_loader": {"dataset": {"streams": paths}}})
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [
@@ -219,7 +226,8 @@ def test_a_broken_scorer_stops_the_run_by_name_and_row_and_loses_no_step(how, wo
         ("objective.reward_weights=[1,2]", "give one weight for each"),
         ("objective.samples=1", "a whole number above 1"),
         ("objective.num_generations=4", "did you mean objective.samples"),
-        ("max_duration=1000tok", "use ba or ep"),
+        ("max_duration=1000tok", "give max_duration .* in ba or ep"),
+        ("scheduler={name: cosine_with_warmup, t_warmup: 9tok}", "the scheduler's times in ba or ep"),
         ("max_seq_len=5", "no prompt to answer.*15 with no room"),
         ("train_loader.dataset.whole_chats=true", "not for prompts"),
     ],

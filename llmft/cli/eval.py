@@ -14,7 +14,7 @@ from llmft.cli import train
 from llmft.config import load_config
 from llmft.config.run_files import ANSWERS, METRICS
 from llmft.config.validate import check_location
-from llmft.runtime import ConfigError
+from llmft.runtime import ConfigError, RunError, explained
 from llmft.runtime.scratch import scratch_folder
 
 
@@ -48,7 +48,8 @@ def run(arguments: argparse.Namespace) -> int:
     records = read_records((folder / METRICS).read_bytes())[0]
     print(json.dumps(records) if arguments.json else "\n".join(map(described, records)))
     if arguments.answers:
-        shutil.copytree(folder / ANSWERS, arguments.answers)
+        with explained(f"--answers: cannot write {arguments.answers}", "name another folder", OSError, RunError):
+            shutil.copytree(folder / ANSWERS, arguments.answers)
     return 0
 
 

@@ -49,6 +49,8 @@ class Blueprint:
         self.model_class = model_class(config.model, self.architecture, bool(objective.score_names))
         self.kind = self.model_class.kind
         config.max_seq_len = resolve_max_seq_len(self.architecture, config.max_seq_len, self.kind)
+        self.names_of_the_source: tuple[str, ...] = ()
+        """Of its scores, if it has a head for any."""
         if self.kind.scores:
             self._settle_the_head(reads_data)
         self.keys = objective.keys()
@@ -138,6 +140,8 @@ class Blueprint:
         config, objective = self.config, self.objective
         of_the_adapter = config.first_adapter and overrides_in(config.first_adapter).get("id2label")
         own = names_in(of_the_adapter or self.architecture.id2label or {})
+        has_head = any(name.endswith("ForSequenceClassification") for name in self.architecture.architectures or ())
+        self.names_of_the_source = own if of_the_adapter or has_head else ()
         source = (
             config.model.pretrained_lora_id_or_path if of_the_adapter else config.model.pretrained_model_name_or_path
         )

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,12 @@ class Evaluation(Recipe):
         if model is not None:
             _replace_model(config, model)
         super().__init__(config)
+        own, wanted = self.blueprint.names_of_the_source, self.blueprint.objective.score_names
+        if model is not None and own and len(own) != len(wanted):
+            raise ConfigError(
+                f"--model: its head has {len(own)} score(s) and the objective {len(wanted)}, so a new head would be "
+                f"evaluated; name its own config, or for a classifier set objective.labels: {json.dumps(own)}."
+            )
         if self.blueprint.reference is not None and before.objective.arguments.get("reference") is None:
             base = before.model.pretrained_model_name_or_path, self.kind, before.model.quantization
             self.blueprint.reference = FrozenModel(before, "--model: the reference", *base, is_the_base=True)

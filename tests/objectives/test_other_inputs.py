@@ -11,7 +11,8 @@ from llmft.training.evaluation import Evaluation
 from tests.model.lora.test_lora import with_lora
 from tests.objectives.test_equalities import config_for, save_another
 from tests.objectives.test_grpo import grpo_config
-from tests.support.jobs import train
+from tests.objectives.test_scoring import texts
+from tests.support.jobs import train, write_rows
 from tests.support.models import CHATML, save_with_tokenizer
 from tests.support.objectives import pairs
 from tests.support.ranks import run_ranks
@@ -63,6 +64,22 @@ def test_an_export_is_compared_with_the_base_as_its_run_had_it(changes, source, 
     [line] = run_ranks(1, _evaluate, config, tmp_path / "evaluation", job.folder / "hf")
 
     assert line["eval_reward_margin"] == pytest.approx(job.evaluations[-1]["eval_reward_margin"], abs=1e-5)
+
+
+@pytest.mark.parametrize("is_adapter", [False, True])
+def test_a_classifier_is_never_evaluated_with_a_new_head(is_adapter, source, tmp_path):
+    rows = texts("single")
+    fewer = [row for row in rows if row["label"] != "mad"]
+    config = config_for(tmp_path, source, {"name": "classify"}, rows, fewer)
+    config = with_lora(config) | {"export": {"merge_adapter": False}} if is_adapter else config
+    job = train(config, "max_duration=1ba")
+    write_rows(tmp_path / "train.jsonl", fewer)
+    with pytest.raises(llmft.ConfigError, match=r'--model: its head has 3 .*labels: \["glad", "mad", "sad"\]'):
+        run_ranks(1, _evaluate, config, tmp_path / "refused", job.folder / "hf")
+    config["objective"]["labels"] = ["glad", "mad", "sad"]
+    [line] = run_ranks(1, _evaluate, config, tmp_path / "evaluation", job.folder / "hf")
+
+    assert line["eval_loss"] == pytest.approx(job.evaluations[-1]["eval_loss"], abs=1e-5)
 
 
 def test_weights_that_eval_mode_rescales_train_as_they_are(tmp_path):

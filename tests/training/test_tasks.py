@@ -188,6 +188,16 @@ def test_the_eval_command_gives_a_runs_own_lines(tmp_path):
     assert (tmp_path / "kept/say-ba0.jsonl").read_text() == (job.folder / "answers/say-ba4.jsonl").read_text()
 
 
+@pytest.mark.sweep
+def test_the_eval_command_prints_its_lines_although_it_cannot_keep_the_answers(tmp_path):
+    (file := tmp_path / "job.yaml").write_text(yaml.safe_dump(evaluated_config(tmp_path)))
+    arguments = "eval", file, "--answers", file / "kept"
+    result = subprocess.run([sys.executable, "-m", "llmft", *arguments], capture_output=True, text=True)
+
+    assert "eval say" in result.stdout
+    assert result.stderr.splitlines()[-1].startswith(f"error: --answers: cannot write {file / 'kept'}")
+
+
 def test_generate_answers_a_file_in_order_with_earlier_turns(tmp_path):
     job, out = train(talking_config(tmp_path)), tmp_path / "out.jsonl"
     turns = [

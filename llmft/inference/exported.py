@@ -79,10 +79,9 @@ class ExportedModel:
         network.use(FastPaths(self._model.dtype, padded_attention=attention), [])
         return Generator(network, self._device, stop_tokens)
 
-    def maker(self, dataset: DatasetConfig, key: str) -> SampleMaker:
-        """For rows of prompts."""
+    def maker(self, dataset: DatasetConfig, key: str, keys: Prompts) -> SampleMaker:
         limit, size = length_limit(self._model.config, self.kind)[0], self._model.config.get_text_config().vocab_size
-        sizes: Any = {"max_seq_len": limit or sys.maxsize, "vocab_size": size, "keys": Prompts()}
+        sizes: Any = {"max_seq_len": limit or sys.maxsize, "vocab_size": size, "keys": keys}
         return MAKERS[self.kind](dataset, key, self._tokenizer, **sizes)
 
     def fill_masks(self, prompt: str) -> str:

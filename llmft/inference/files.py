@@ -1,6 +1,8 @@
 """Answers a whole file of rows, for `llmft generate`."""
 
 import json
+import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +10,39 @@ from llmft.batches.request import seed_of
 from llmft.config import DatasetConfig
 from llmft.data.pipeline import records_of
 from llmft.data.questions import read_questions
+from llmft.data.shape.answers import Columns, Parser, Record
+from llmft.data.shape.prompts import Asked, Prompts
+from llmft.data.shape.rows import ChatRow, Row
 from llmft.inference.exported import ExportedModel
 from llmft.runtime import ConfigError, RunError, explained
 
 # So many are on the disk before the next are begun.
 _ROWS_AT_ONCE = 8192
+_WRITTEN = ("answer", "tool_calls", "reasoning_content")
+# The advice of a row's errors is for a YAML.
+_REWORDED = {
+    r"--input\.path": "--input",
+    r"columns: \{prompt: KEY\}": "--prompt-key KEY",
+    r"columns\.prompt": "--prompt-key",
+    r"check the keys' names, .* dataset\.ignore_columns": "move it into the prompt, or rename it",
+    r", or [^,;]* (the dataset's section|dataset\.\w+(: text or tokens)?)(?=\.$)": "",
+}
+
+
+@dataclass(frozen=True)
+class _WithSystem(Prompts):
+    """Only a row's shape tells whether it has a system message of its own."""
+
+    system: str = ""
+
+    def split(self, record: Record, columns: Columns, parse: Parser) -> Asked:
+        def with_system(fields: Record, columns: Columns) -> Row:
+            row: Any = parse(fields, columns)
+            messages = (row if isinstance(row, ChatRow) else row.as_chat()).messages
+            has_own = any(message["role"] == "system" for message in messages)
+            return row if has_own else parse({**fields, "system": self.system}, columns)
+
+        return super().split(record, columns, with_system if self.system else parse)
 
 
 def answer_file(
@@ -26,21 +56,22 @@ def answer_file(
     seed: int,
 ) -> str:
     """Returns what to tell the user."""
-    maker = model.maker(DatasetConfig(path=rows, columns={"prompt": prompt_key} if prompt_key else {}), "--input")
+    dataset = DatasetConfig(path=rows, columns={"prompt": prompt_key} if prompt_key else {})
+    maker = model.maker(dataset, "--input", _WithSystem(system=system))
     try:
         records = list(records_of(maker))
-        questions, summary = read_questions(maker, ((place, _with(system, record)) for place, record in records))
+        questions, summary = read_questions(maker, records)
     except ConfigError as error:
-        # The advice is a YAML's.
-        words = str(error).replace("--input.path", "--input").replace("columns: {prompt: KEY}", "--prompt-key KEY")
-        raise ConfigError(words.replace(", or set overlong: drop in the dataset's section", "")) from None
+        words = str(error)
+        for pattern, own in _REWORDED.items():
+            words = re.sub(pattern, own, words)
+        raise ConfigError(words) from None
     generator, cut_off = model.generator(summary.stop_token_ids), 0
     with explained(f"--out: cannot write {out}", "name another file", OSError, RunError), out.open("xb") as file:
         for part in (questions[start : start + _ROWS_AT_ONCE] for start in range(0, len(questions), _ROWS_AT_ONCE)):
             requests = [question.request(max_new_tokens, seed_of(seed, question.row)) for question in part]
             for question, answer in zip(part, generator.answer(requests, temperature), strict=True):
-                own, written = records[question.row][1], question.written(answer)
-                line = {f"original_{key}" if key in written else key: value for key, value in own.items()} | written
+                line = _beside(records[question.row][1], question.written(answer))
                 file.write(f"{json.dumps(line, ensure_ascii=False, default=str)}\n".encode(errors="backslashreplace"))
                 cut_off += answer[-1] not in generator.stop_tokens
             file.flush()
@@ -48,10 +79,10 @@ def answer_file(
     return f"Wrote {len(questions):,} answers to {out}{remark}."
 
 
-def _with(system: str, record: Any) -> Any:
-    if not system or not isinstance(record, dict) or record.get("system"):
-        return record
-    turns = (turn for value in record.values() if isinstance(value, list) for turn in value if isinstance(turn, dict))
-    return (
-        record if any(turn.get("role", turn.get("from")) == "system" for turn in turns) else record | {"system": system}
-    )
+def _beside(own: Record, written: Record) -> dict[str, Any]:
+    """The row may come from an earlier call, with a key that has been set aside already."""
+    names = {key: key for key in own}
+    for key in (key for key in _WRITTEN if key in own):
+        while names[key] in own:
+            names[key] = f"original_{names[key]}"
+    return {names[key]: value for key, value in own.items()} | dict(written)

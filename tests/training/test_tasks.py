@@ -3,11 +3,15 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 import llmft
+from llmft.inference.exported import ExportedModel
+from llmft.inference.files import answer_file
 from llmft.runtime import RunError
 from tests.support.jobs import command, train, write_rows
 from tests.support.reference import load_plain, relative_distance
@@ -218,6 +222,55 @@ def test_generate_answers_a_file_in_order_with_earlier_turns(tmp_path):
         row | {"answer": plain_answer(job.folder / "hf", prompt, 6)} for row, prompt in zip(rows, prompts, strict=True)
     ]
     assert "exists already" in command("generate", job.folder, *options).stderr
+
+
+def generated(folder, rows, *options):
+    """The lines that an untrained model writes for them, or else the error."""
+    model, out = talking_config(folder)["model"]["pretrained_model_name_or_path"], folder / "out.jsonl"
+    files = "--input", write_rows(folder / "in.jsonl", rows), "--out", out
+    result = command("generate", model, *files, "--max-new-tokens", 6, *options)
+    return result.stderr if result.returncode else list(map(json.loads, out.read_text().splitlines()))
+
+
+def test_generate_keeps_all_of_a_row_that_it_has_answered_before(tmp_path):
+    row = {"prompt": "ab", "original_answer": "right", "answer": "earlier", "reasoning_content": "its own"}
+
+    [line] = generated(tmp_path, [row])
+
+    assert line == {
+        "prompt": "ab",
+        "original_answer": "right",
+        "original_original_answer": "earlier",
+        "original_reasoning_content": "its own",
+        "answer": plain_answer(tmp_path / "model", chat("ab"), 6),
+    }
+
+
+def test_generate_gives_its_system_message_to_just_the_prompts_that_have_none(tmp_path, monkeypatch):
+    turns = [{"role": "system", "content": "own"}, {"role": "user", "content": "ab"}]
+    rows = [{"prompt": "ab", "chosen": turns}, {"prompt": "ab", "System": "own"}, {"messages": json.dumps(turns)}]
+    model = ExportedModel(Path(talking_config(tmp_path)["model"]["pretrained_model_name_or_path"]), None, False)
+    # It answers with its prompt.
+    echo = SimpleNamespace(answer=lambda requests, _: [list(each.prompt) for each in requests], stop_tokens=[])
+    monkeypatch.setattr(model, "generator", lambda stops: echo)
+
+    answer_file(model, write_rows(tmp_path / "in.jsonl", rows), out := tmp_path / "out.jsonl", None, "given", 6, 0, 0)
+
+    assert [json.loads(line)["answer"] for line in out.read_text().splitlines()] == [
+        f"system\n{system}\nuser\nab\nassistant\n" for system in ("given", "own", "own")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("row", "ending"),
+    [
+        ({"q": "ab", "context": "a story"}, "context would be left out; move it into the prompt, or rename it.\n"),
+        ({"q": "<|im_end|>"}, "spells the special token <|im_end|>; remove it.\n"),
+        ({"question": "ab"}, '--prompt-key names "q", but the keys are question; mend the name or the row.\n'),
+    ],
+)
+def test_generate_advises_nothing_that_needs_a_config(row, ending, tmp_path):
+    assert generated(tmp_path, [row], "--prompt-key", "q").endswith(ending)
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,10 @@ def train(
 
     One rank runs in this process, and so can use classes that are defined here. Several run in processes of their own.
     """
-    if isinstance(overrides, str | Mapping):
+    # They are read once more for the ranks, which a generator would not survive.
+    overrides = list(overrides) if isinstance(overrides, Iterator) else overrides
+    is_list = isinstance(overrides, Iterable) and not isinstance(overrides, str | Mapping)
+    if not is_list or not all(isinstance(override, str) for override in overrides):
         raise ConfigError("overrides: give a list of key=value, such as ['optimizer.lr=1e-4'].")
     source = _plain(path_or_dict) if isinstance(path_or_dict, Mapping) else Path(path_or_dict)
     config = load_config(source, overrides)

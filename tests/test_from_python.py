@@ -8,9 +8,10 @@ import yaml
 
 import llmft
 from tests.model.lora.test_lora import LORA
-from tests.support.jobs import job_config, train
+from tests.support.jobs import job_config, token_rows, train
 from tests.support.ranks import run_ranks
 from tests.support.resuming import assert_same_records
+from tests.support.shards import with_data, write_mds
 
 SWEEP = """
 runs = [
@@ -46,6 +47,29 @@ def test_jobs_in_one_process_give_what_each_gives_alone(saved_model, tmp_path):
     for number, (result, overrides) in enumerate([(first, []), (second, adapter), (longer, ["max_duration=2ep"])]):
         alone = train(config | {"save_folder": str(tmp_path / f"alone{number}")}, *overrides)
         assert_same_records(result.metrics, alone.records, tolerance=0)
+
+
+def test_overrides_from_a_generator_reach_the_ranks_and_others_than_text_are_refused(tmp_path, monkeypatch):
+    config, given = job_config(tmp_path, "a/model"), []
+    monkeypatch.setattr("llmft.from_python._train", lambda config, source, overrides, nproc: given.extend(overrides))
+    monkeypatch.setattr("llmft.from_python.Result.of", lambda config: None)
+
+    llmft.train(config, (f"{key}=3" for key in ["seed"]), nproc=2)
+
+    assert given == ["seed=3"]
+    for wrong in ({"seed": 3}.items(), {"seed": 3}, "seed=3", 2):
+        with pytest.raises(llmft.ConfigError, match="overrides: give a list of key=value"):
+            llmft.train(config, wrong)
+
+
+@pytest.mark.sweep
+def test_jobs_in_one_process_download_shards_once(saved_model, tmp_path):
+    remote, cache = write_mds(tmp_path / "shards", token_rows()), tmp_path / "cache"
+    config = with_data(job_config(tmp_path, saved_model("llama")), remote=remote, local=str(cache))
+
+    run_ranks(1, in_one_process, config, [[], [f"save_folder={tmp_path / 'second'}"]])
+
+    assert sorted(cache.rglob("*.mds")) == [cache / path.name for path in sorted(tmp_path.glob("shards/*.mds"))]
 
 
 @pytest.mark.ci

@@ -169,7 +169,7 @@ class Recipe:
         extensions.announce_unheard(callbacks, loggers)
         self._relay = Relay(loggers, self.config, self.folder, start.metrics)
         for steps in self.steps.values():
-            steps.dataset.open()
+            self._until_the_end.enter_context(contextlib.closing(steps.dataset)).open()
         require_same_examples(start, self.config, self.train_steps)
         with ranks.together():
             inputs = self.config, self.kind, self.tokenizer, self.steps, self.folder

@@ -17,7 +17,7 @@ UNCHECKED = ".unchecked"
 _CLAIM = ".llmft-cache"
 
 
-def claim_cache(key: str, index: bytes, source: str, cache: str | None) -> Path:
+def claim_cache(key: str, index: bytes, source: str, cache: str | None, claim: contextlib.ExitStack) -> Path:
     """A folder that no other job is using, with this index. Two jobs would evict each other's shards."""
     first = Path(cache) if cache else cache_folder("shards") / hashlib.sha256(source.encode()).hexdigest()[:16]
     with explained(f"{key}.local: cannot write to {first}", "name another folder", OSError):
@@ -25,7 +25,7 @@ def claim_cache(key: str, index: bytes, source: str, cache: str | None) -> Path:
             folder.mkdir(parents=True, exist_ok=True)
             # Shards that we did not fetch may be someone's only copy, and must not be evicted.
             is_foreign = any(folder.glob("[!.]*")) and not (folder / _CLAIM).exists()
-            if not is_foreign and _try_to_lock(folder / _CLAIM):
+            if not is_foreign and _try_to_lock(folder / _CLAIM, claim):
                 break
         known = (folder / INDEX).read_bytes() if (folder / INDEX).exists() else index
         then, now = (folder / _CLAIM).read_text(), _time_of_index(source)
@@ -40,14 +40,14 @@ def claim_cache(key: str, index: bytes, source: str, cache: str | None) -> Path:
     return folder.resolve()
 
 
-def _try_to_lock(path: Path) -> bool:
-    """The lock lasts until the process ends. Where the file system has none, every job gets it."""
+def _try_to_lock(path: Path, claim: contextlib.ExitStack) -> bool:
+    """The lock lasts until `claim` is closed. Where the file system has none, every job gets it."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    claim.callback(os.close, descriptor)
     with contextlib.suppress(OSError):
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            os.close(descriptor)
             return False
     return True
 

@@ -59,7 +59,7 @@ class Shards:
         self._reads_in_place = not ("://" in self._source or self._cache or is_compressed or self._limit)
         self._notes = prepared.read_notes(index, self._source_key, maker)
         self.summary = Summary(stop_token_ids=self._notes.summary.stop_token_ids) if self._notes else Summary()
-        self._wanted: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._wanted: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         self._waiting: set[int] = set()
         self._files: Any = None
 
@@ -87,14 +87,17 @@ class Shards:
         if self._files is not None:
             return
         folder, source = Path(self._source).resolve(), None if self._reads_in_place else self._source
+        claim = contextlib.ExitStack()
         with ranks.together():
             if source is not None and dist.get_local_rank() == 0:
-                folder = claim_cache(self.key, self._index, source, self._cache)
+                folder = claim_cache(self.key, self._index, source, self._cache, claim)
         folder = ranks.gather(folder)[ranks.rank() - dist.get_local_rank()]
         room = self._limit and self._limit - len(self._index)
         self._files = ShardFiles(json.loads(self._index)["shards"], folder, source, room)
+        # The folder stays this job's until its last download has ended.
+        end = threading.Barrier(_DOWNLOADS_AT_ONCE, claim.close)
         for _ in range(0 if self._reads_in_place else _DOWNLOADS_AT_ONCE):
-            threading.Thread(target=self._download, name="shards", daemon=True).start()
+            threading.Thread(target=self._download, args=[end], name="shards", daemon=True).start()
         trial = Summary(stop_token_ids=self.summary.stop_token_ids)
         with ranks.together():
             for row in range(min(len(self), next(filter(None, self.sizes)), _ROWS_CHECKED_AT_THE_START)):
@@ -104,6 +107,12 @@ class Shards:
             elif not self._notes:
                 # A later row may be the first with a call.
                 self.summary.stop_token_ids |= self._maker.encoder.stops_of_chats()
+
+    def close(self) -> None:
+        """Leaves the downloads to a later job in this process."""
+        self._waiting.clear()
+        for _ in range(_DOWNLOADS_AT_ONCE):
+            self._wanted.put(None)
 
     def examples(self, row: int, summary: Summary | None = None) -> list[Sample]:
         place = f"{self._source_key} row {row + 1}"
@@ -123,13 +132,13 @@ class Shards:
             self._waiting.add(shard)
             self._wanted.put(shard)
 
-    def _download(self) -> None:
-        while True:
-            shard = self._wanted.get()
+    def _download(self, end: threading.Barrier) -> None:
+        while (shard := self._wanted.get()) in self._waiting:
             # The step that needs it tries again, and reports a failure.
             with contextlib.suppress(Exception):
                 self._files.prepare(shard)
             self._waiting.discard(shard)
+        end.wait()
 
     def _shard_of(self, row: int) -> int:
         return bisect.bisect_right(self._firsts, row) - 1

@@ -53,6 +53,10 @@ class Mixture:
         for source in self.sources:
             source.data.open()
 
+    def close(self) -> None:
+        for source in self.sources:
+            source.data.close()
+
     def require_targets(self) -> None:
         """Once an epoch has been read."""
         if not self.summary.kept:

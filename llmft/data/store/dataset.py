@@ -62,6 +62,9 @@ class Dataset:
     def open(self) -> None:
         """Nothing is left to fetch."""
 
+    def close(self) -> None:
+        """It holds nothing that another job needs."""
+
     def describe(self) -> str:
         return self.summary.describe()
 

@@ -112,7 +112,8 @@ def test_our_own_attention_kernels_track_the_plain_loop(head_size, ranks, tmp_pa
     ],
 )
 def test_an_adapters_blocks_may_keep_less_and_redo_less(family, sizes, quantization, is_tiled, tmp_path):
-    tiny_model(family, head_dim=64, **sizes).save_pretrained(tmp_path / "model")
+    # In bf16, or the two runs would round other values to NF4.
+    tiny_model(family, head_dim=64, **sizes).bfloat16().save_pretrained(tmp_path / "model")
     config = with_lora(job_config(tmp_path, tmp_path / "model"), quantization, init_lora_weights=False)
     job = train(
         config, COMPILED, recipe=saving(recomputed=2, offloaded=2, is_tiled=is_tiled, keeping_attention=1), gpu=True

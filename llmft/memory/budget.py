@@ -10,9 +10,7 @@ from llmft.activations.checkpointing import Savings
 # A microbatch's casts, copies and launches take as long as this many tokens. So more tokens gain little beyond the cap.
 _OVERHEAD_TOKENS = {"device": 1024, "offloaded": 8192}
 MOST_TOKENS = 65536
-# Frozen weights get no gradients, so forward is a larger part of their work.
-_COST_OF_RECOMPUTING_ALL = {"trained": 0.3, "frozen": 0.4}
-_COST_OF_OFFLOADING_ALL, _COST_OF_TILES = 0.02, 0.15
+_COST_OF_RECOMPUTING_ALL, _COST_OF_OFFLOADING_ALL, _COST_OF_TILES = 0.3, 0.02, 0.15
 # To launch a block's forward and backward, however few its tokens. Recomputing it takes half as long again.
 HOST_SECONDS_A_BLOCK = 0.004
 _TOKEN_STEP = 256
@@ -52,15 +50,10 @@ class Choices:
     host_inputs: int = 0
     """How many blocks' inputs the host has room for."""
     has_tiles: bool = False
-    is_frozen: bool = False
-
-    @property
-    def _cost_of_recomputing(self) -> float:
-        return _COST_OF_RECOMPUTING_ALL["frozen" if self.is_frozen else "trained"]
 
     def recomputing(self, tokens: int) -> list[Budget]:
         """From the fewest blocks to the most."""
-        keeps = self._cost_of_recomputing * self.attention_share > _COST_OF_TILES * (1 - self.attention_share)
+        keeps = _COST_OF_RECOMPUTING_ALL * self.attention_share > _COST_OF_TILES * (1 - self.attention_share)
         counts = range(self.roomiest.recomputed, self.leanest.recomputed + 1)
         return [Budget(tokens, count, self.roomiest.offloaded, False, count * keeps) for count in counts]
 
@@ -94,7 +87,7 @@ class Choices:
         counts = budget.recomputed, budget.offloaded, budget.keeping_attention
         recomputed, offloaded, keeping = (count / max(self.block_count, 1) for count in counts)
         on_device = (
-            1 + self._cost_of_recomputing * (recomputed - self.attention_share * keeping) + overhead / budget.tokens
+            1 + _COST_OF_RECOMPUTING_ALL * (recomputed - self.attention_share * keeping) + overhead / budget.tokens
         )
         on_device += _COST_OF_OFFLOADING_ALL * offloaded + _COST_OF_TILES * (1 - self.attention_share) * budget.is_tiled
         on_host = (1 + recomputed / 2) * self.host_tokens / budget.tokens
@@ -126,7 +119,7 @@ class Choices:
             return budget
         most = min(budget.tokens, MOST_TOKENS)
         bounds = replace(self.leanest, tokens=min(most, _TOKEN_STEP)), replace(self.roomiest, tokens=most)
-        short = Choices(*bounds, self.block_count, self.is_offloaded, self.host_tokens, is_frozen=self.is_frozen)
+        short = Choices(*bounds, self.block_count, self.is_offloaded, self.host_tokens)
         fastest = min(filter(None, [replace(budget, tokens=most), short.fastest(size, room)]), key=short.time_a_token)
         return replace(budget, tokens=fastest.tokens)
 

@@ -138,7 +138,6 @@ def budget_choices(config: Config, footprint: Footprint, share_tokens: int) -> C
         attention_share=keeps * footprint.mixing_flops / footprint.flops_a_token,
         host_inputs=is_gpu * int(min(blocks, host_room / an_input)),
         has_tiles=footprint.has_tiles,
-        is_frozen=shapes.block.frozen_bytes > 0,
     )
 
 

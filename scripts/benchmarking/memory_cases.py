@@ -63,7 +63,7 @@ CASES = {
         32,
         ("max_device_memory=16GiB", _LORA, "model.quantization=nf4"),
         length=None,
-        fixed_budgets=(Budget(4096, 11), Budget(8192, 24), Budget(17664, 31)),
+        fixed_budgets=(Budget(2816), Budget(4096, 11), Budget(8192, 24)),
     ),
     "gpt-oss-20b-qlora": Case("gpt-oss-20b", 2, ("max_device_memory=16GiB", *_EXPERT_QLORA)),
     "qwen3-30b-a3b-qlora": Case("qwen3-30b-a3b", 2, ("max_device_memory=24GiB", *_EXPERT_QLORA)),

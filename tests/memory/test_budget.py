@@ -82,13 +82,6 @@ def test_blocks_are_recomputed_sooner_where_small_microbatches_would_wait_for_th
     assert fast_card.fastest(ESTIMATE, room).tokens > 8192
 
 
-def test_frozen_blocks_are_recomputed_later_since_that_is_more_of_their_work():
-    room = ESTIMATE(Budget(2816, 0))
-
-    assert CHOICES.fastest(ESTIMATE, room).recomputed > 8
-    assert dataclasses.replace(CHOICES, is_frozen=True).fastest(ESTIMATE, room) == Budget(2816, 0)
-
-
 def test_the_leanest_budget_needs_no_margin_and_its_failure_is_the_end():
     assert search(CHOICES, ESTIMATE, ESTIMATE, GIB) == (CHOICES.leanest, ESTIMATE(CHOICES.leanest))
     assert search(CHOICES, ESTIMATE, lambda budget: math.inf, 80 * GIB) is None

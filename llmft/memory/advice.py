@@ -9,7 +9,7 @@ from llmft.config.units import shown
 from llmft.hardware.device_memory import tensor_limit
 from llmft.memory.budget import Budget, room_within
 from llmft.memory.footprint import Footprint
-from llmft.memory.forecast import Machine, budget_choices, remedies
+from llmft.memory.forecast import Machine, budget_choices, remedies, to_8_bits
 from llmft.model.checks.layout import LONGEST_PROBE
 from llmft.parallel import ranks
 from llmft.parallel.dims import CONTEXT
@@ -65,7 +65,7 @@ def _ways_to_fit(config: Config, footprint: Footprint) -> str:
     if not ways:
         possible = {
             "fsdp_config.activation_checkpointing=auto": config.fsdp_config.activation_checkpointing is False,
-            "optimizer.name=adamw_8bit": footprint.state_bytes > 4,
+            " ".join(to_8_bits(config.optimizer)): footprint.state_bytes > 4,
             "fsdp_config.offload=cpu": plan.offload == "none",
         }
         ways += [f"set {setting}" for setting, helps in possible.items() if helps]

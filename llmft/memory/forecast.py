@@ -12,6 +12,7 @@ import torch
 from transformers import PreTrainedModel
 
 from llmft.config import Config
+from llmft.config.types import Component
 from llmft.config.units import GIB
 from llmft.hardware.gpu_speeds import H100_FLOPS
 from llmft.memory.budget import HOST_SECONDS_A_BLOCK, MOST_TOKENS, Budget, Choices, room_within
@@ -188,6 +189,15 @@ def remedies(config: Config, footprint: Footprint, machine: Machine, share_token
     return sorted(found, key=lambda outlook: (offloads.index(outlook.footprint.plan.offload), outlook.time_a_token))
 
 
+def to_8_bits(optimizer: Component) -> tuple[str, ...]:
+    """The name alone would drop the default's arguments for torch's, with fifty times the rate."""
+    kept = {name: value for name, value in optimizer.arguments.items() if name in ("lr", "weight_decay")}
+    if optimizer.name == "decoupled_adamw":
+        # Its decay is not multiplied by the rate. The defaults are Composer's.
+        kept["weight_decay"] = f"{kept.get('weight_decay', 1e-5) / (kept.get('lr') or 1e-3):g}"
+    return "optimizer.name=adamw_8bit", *(f"optimizer.{name}={value}" for name, value in kept.items())
+
+
 def _kinds(overrides: tuple[str, ...]) -> set[str]:
     """The smallest context that fits stands for all."""
     return {CONTEXT if override.startswith(CONTEXT) else override for override in overrides}
@@ -204,7 +214,7 @@ def _levers(config: Config, footprint: Footprint) -> Iterator[tuple[str, ...]]:
     if plan.strategy and (plan.dims.replicas > 1 or not plan.frees_gathered_blocks):
         yield ("fsdp_config.sharding_strategy=FULL_SHARD",)
     if config.optimizer.name in ("adamw", "decoupled_adamw"):
-        yield ("optimizer.name=adamw_8bit",)
+        yield to_8_bits(config.optimizer)
     if plan.offload == "none":
         yield ("fsdp_config.offload=cpu",)
     if plan.offload != "nvme":

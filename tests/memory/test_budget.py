@@ -11,11 +11,12 @@ import pytest
 import torch
 import transformers
 
-from llmft import cli
+from llmft import cli, load_config
 from llmft.config.units import GIB
 from llmft.memory import fit
 from llmft.memory.budget import MOST_TOKENS, Budget, Choices, search
 from llmft.memory.trials import TRAINING
+from llmft.optim.optimizers import check_optimizer
 from scripts.benchmarking.work import WORKS
 from tests.support.jobs import RecordingRecipe, assert_equals_plain_loop, batches_of, job_config, token_rows, train
 from tests.support.models import needs_current
@@ -341,6 +342,19 @@ def test_plans_overrides_make_it_fit(machine, fastest, plan):
     assert not report["fits"]
     assert report["overrides"][0].startswith(fastest)
     assert plan(*machine, *report["overrides"], "--json")["fits"]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("optimizer", "kept"),
+    [({}, (2e-5, 0)), ({"name": "decoupled_adamw", "lr": 1e-5, "weight_decay": 1e-6}, (1e-5, 0.1))],
+)
+def test_plans_way_to_8_bits_keeps_the_rate_and_the_decay(optimizer, kept, plan, tmp_path):
+    overrides = plan("--gpu-memory", "80GiB", "--json", f"optimizer={optimizer}")["overrides"]
+    config = load_config(job_config(tmp_path, "model") | {"optimizer": optimizer}, overrides)
+    built = check_optimizer(config.optimizer)
+
+    assert (config.optimizer.name, built.defaults["lr"], built.defaults["weight_decay"]) == ("adamw_8bit", *kept)
 
 
 @pytest.mark.sweep

@@ -20,7 +20,7 @@ def group_settings(optimizer: Component) -> list[tuple[str, dict[str, Any]]]:
     given, groups = checked(optimizer.arguments.get(GROUPS, []), list[dict[str, Any]], f"optimizer.{GROUPS}"), []
     for number, group in enumerate(given):
         key = f"optimizer.{GROUPS}[{number}].{PATTERN}"
-        settings = {name: group[name] for name in group if name != PATTERN}
+        settings = {name: group[name] for name in group if name != PATTERN and group[name] is not None}
         if PATTERN not in group:
             raise ConfigError(f"{key}: missing; add a regular expression for the names of the group's weights.")
         groups.append((_pattern(checked(group[PATTERN], Text, key), key), settings))

@@ -62,9 +62,10 @@ def _trained(model: nn.Module) -> Weights:
 
 
 def _matching(model: nn.Module, among: Weights, text: str, key: str) -> Weights:
-    """By any of a tied weight's names, as transformers spells it or, with `model.` before it, as llm-foundry does."""
+    """By any of a tied weight's names, as transformers spells them or, only if that finds none, as llm-foundry does."""
     names = dict(model.named_parameters(remove_duplicate=False))
-    found = {weight for name, weight in names.items() if re.search(text, name) or re.search(text, f"model.{name}")}
+    found = {weight for name, weight in names.items() if re.search(text, name)}
+    found = found or {weight for name, weight in names.items() if re.search(text, f"model.{name}")}
     if matches := [weight for weight in among if weight in found]:
         return matches
     kinds = {re.sub(r"\d+", "0", name): None for name, weight in names.items() if weight.requires_grad}

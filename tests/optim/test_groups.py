@@ -10,7 +10,10 @@ import torch
 import yaml
 
 import llmft
+from llmft.config.types import Component
 from llmft.optim.adamw_8bit import AdamW8bit
+from llmft.optim.groups import weights_to_freeze
+from llmft.optim.optimizers import check_optimizer
 from llmft.runtime import ConfigError
 from tests.export.test_export import stored_tensors
 from tests.model.lora.test_lora import Observed, assert_gives_the_live_logits, with_lora
@@ -157,6 +160,23 @@ def test_an_adapters_frozen_part_is_saved_and_exported_with_it(saved_model, tmp_
 def test_a_pattern_or_a_setting_without_effect_is_refused(setting, message, saved_model, tmp_path):
     with pytest.raises(ConfigError, match=message):
         train(job_config(tmp_path, saved_model("llama")), f"optimizer.{setting}")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "is_the_head"), [(r"^model\.", False), ("^(?!lm_head)", False), (r"^model\.lm_head", True)]
+)
+def test_llm_foundrys_names_count_only_where_a_pattern_finds_none_of_the_models_own(pattern, is_the_head):
+    model = tiny_model("mistral")
+    frozen = weights_to_freeze(model, Component("sgd", {"disable_grad": pattern}))
+
+    assert set(frozen) == set((model.lm_head if is_the_head else model.model).parameters())
+
+
+def test_a_groups_setting_that_is_null_is_the_optimizers_own():
+    groups = [{"param_str_match": "mlp", "lr": None, "momentum": None}]
+    own = check_optimizer(Component("sgd", {"lr": 0.3, "momentum": 0.5, "param_groups": groups})).param_groups[1]
+
+    assert (own["lr"], own["momentum"]) == (0.3, 0.5)
 
 
 def test_the_plan_counts_frozen_weights_without_their_state(saved_model, tmp_path):

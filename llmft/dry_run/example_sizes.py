@@ -1,5 +1,6 @@
 """The sizes that `llmft plan` reckons with: the data's if its files are here, or else the most that may be."""
 
+import glob
 import math
 import os
 
@@ -12,9 +13,14 @@ from llmft.runtime import ConfigError, say
 from llmft.training.blueprint import Blueprint
 
 
+def has_its_files(config: Config) -> bool:
+    paths = (os.path.expanduser(loader.dataset.path or "") for loader in config.loaders().values())
+    return all(os.path.exists(path) or glob.glob(path, recursive=True) for path in paths)
+
+
 def example_sizes(config: Config, blueprint: Blueprint, dims: ParallelDims, reads_data: bool) -> tuple[int, int, bool]:
     """The longest sequence, a rank's most tokens of a step, and whether those are the data's."""
-    if reads_data and all(os.path.exists(loader.dataset.path or "") for loader in config.loaders().values()):
+    if reads_data:
         try:
             tokenizer = load_tokenizer(config, kind=blueprint.kind)
             steps = blueprint.steps_of(
@@ -25,6 +31,6 @@ def example_sizes(config: Config, blueprint: Blueprint, dims: ParallelDims, read
         else:
             share = steps["train_loader"].largest_share(dims.data_ranks)
             return longest_sequence(steps.values()), math.ceil(share / dims.context), True
-    assert config.max_seq_len is not None
-    sequences = math.ceil(config.global_train_batch_size / dims.data_ranks) * max(1, len(blueprint.keys.answers))
-    return config.max_seq_len, math.ceil(sequences * config.max_seq_len / dims.context), False
+    answers = max(len(blueprint.keys.answers), getattr(blueprint.objective, "samples", 1))
+    sequences = math.ceil(config.global_train_batch_size / dims.data_ranks) * answers
+    return blueprint.longest, math.ceil(sequences * blueprint.longest / dims.context), False

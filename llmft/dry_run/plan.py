@@ -12,7 +12,7 @@ from llmft.config import Config
 from llmft.config.schema import ParallelismConfig
 from llmft.config.units import shown
 from llmft.data.tokenize.loading import load_tokenizer
-from llmft.dry_run.example_sizes import example_sizes
+from llmft.dry_run.example_sizes import example_sizes, has_its_files
 from llmft.dry_run.step_time import Speeds, step_time
 from llmft.hardware.precision import PRECISIONS
 from llmft.memory.footprint import Footprint
@@ -40,7 +40,8 @@ def plan_memory(
     """It takes the GPUs to have bf16 and every fast kernel."""
     take_adapter_as_model(config := copy.copy(config))
     find_first_adapter(config)
-    blueprint = Blueprint(config, reads_data=False)
+    reads_data = reads_data and has_its_files(config)
+    blueprint = Blueprint(config, reads_data)
     machine = dataclasses.replace(machine, flops=speeds.usual_flops) if speeds else machine
     model, dims = _empty_model(config, blueprint), ParallelDims(1, gpus, config.parallelism.context)
     longest, share, has_read = example_sizes(config, blueprint, dims, reads_data)

@@ -149,6 +149,9 @@ class Blueprint:
             classes = settle_classes(objective.keys(), config.train_loader.dataset)
             keeps_order = not objective.keys().labels and set(own) == set(classes.labels)
             objective.use(dataclasses.replace(classes, labels=own) if keeps_order else classes)
+        elif isinstance(objective, Classify) and not (objective.keys().labels or objective.keys().is_settled):
+            # transformers refuses to classify into a single class.
+            objective.use(dataclasses.replace(objective.keys(), labels=own if own[1:] else ("a", "b")))
         require_same_places(own, objective.score_names, source)
         config.model = with_its_head(config.model, objective)
         self.architecture = load_architecture(config.model)

@@ -19,7 +19,7 @@ from llmft.memory.trials import TRAINING
 from llmft.optim.optimizers import check_optimizer
 from scripts.benchmarking.work import WORKS
 from tests.support.jobs import RecordingRecipe, assert_equals_plain_loop, batches_of, job_config, token_rows, train
-from tests.support.models import needs_current
+from tests.support.models import needs_current, save_with_tokenizer, tiny_config
 from tests.support.ranks import run_ranks
 
 CHOICES = Choices(leanest=Budget(2048, 16), roomiest=Budget(32768, 0), block_count=16)
@@ -311,6 +311,41 @@ def test_plan_goes_by_the_datas_own_steps(saved_model, tmp_path):
 
     assert (read["longest_in_the_data"], read["microbatch_tokens"]) == (max(map(max, steps)), max(map(sum, steps)))
     assert (assumed["longest_in_the_data"], assumed["microbatch_tokens"]) == (None, 7 * 256)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("path", ["DIR/train.jsonl", "DIR/t*.jsonl", "~/train.jsonl"])
+def test_plan_reads_a_classifiers_data_and_classes_wherever_training_would(path, tmp_path):
+    rows = [{"text": "hello", "label": label} for label in "abc"]
+    config = job_config(tmp_path, save_with_tokenizer("llama", tmp_path / "model"), rows)
+    (tmp_path / "train.yaml").write_text(json.dumps(config | {"objective": {"name": "classify"}}))
+    settings = "--gpu-memory", "8GiB", "--json", f"train_loader.dataset.path={path.replace('DIR', str(tmp_path))}"
+    report = json.loads(run_ranks(1, _plan, tmp_path / "train.yaml", *settings, variables={"HOME": tmp_path})[0][1])
+
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "model", num_labels=3)
+    assert report["longest_in_the_data"] is not None
+    assert report["trained_parameters"] == model.num_parameters()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("family", "objective", "tokens"),
+    [("llama", "{name: grpo, rewards: exact_match, samples: 4}", 7 * 4 * 64), ("t5", "{}", 7 * 2 * 64)],
+)
+def test_plan_without_data_counts_all_of_an_examples_tokens(family, objective, tokens, saved_model, tmp_path):
+    (tmp_path / "train.yaml").write_text(json.dumps(job_config(tmp_path, saved_model(family))))
+    settings = "--gpu-memory", "8GiB", "--json", "--no-data", "max_seq_len=64", f"objective={objective}"
+
+    assert json.loads(run_ranks(1, _plan, tmp_path / "train.yaml", *settings)[0][1])["microbatch_tokens"] == tokens
+
+
+@pytest.mark.sweep
+def test_plan_without_data_takes_a_classifier_to_keep_its_classes(tmp_path):
+    architecture = tiny_config("llama", num_labels=3, problem_type="single_label_classification")
+    report = _plan_of(tmp_path, "classify.yaml", architecture, "max_seq_len=64", "--gpu-memory", "8GiB", "--no-data")
+
+    model = transformers.AutoModelForSequenceClassification.from_config(architecture)
+    assert report["trained_parameters"] == model.num_parameters()
 
 
 def test_plan_counts_sixteen_bytes_a_parameter_over_the_gpus(plan):

@@ -98,10 +98,14 @@ def _apply(override: str, number: int, tree: DictConfig) -> None:
         raise ConfigError(f"{key}: the override's value is not valid YAML; put it in quotes if it is text.") from None
     value = cast(dict[str, Any], OmegaConf.to_container(parsed))["value"]
     section, _, entry = key.partition(".")
-    is_named = section in ("algorithms", "callbacks", "loggers") and isinstance(tree.get(section), DictConfig)
-    if value is None and is_named and entry in tree[section]:
-        del tree[section][entry]
-        return
+    named = (tree.get(section) or {}) if entry and section in ("algorithms", "callbacks", "loggers") else None
+    if value is None and isinstance(named, Mapping):
+        if entry in named:
+            del tree[section][entry]
+            return
+        # In a file, a name with nothing after it turns that one on.
+        if entry.partition(".")[0] not in named:
+            raise ConfigError(f"{key}: there is none to remove; check the name, or add one with ={{}}.")
     try:
         # Merging an empty section would change nothing, where the user means to empty it.
         OmegaConf.update(tree, key, value, merge=value != {})

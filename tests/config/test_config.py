@@ -76,6 +76,16 @@ def test_null_removes_an_algorithm_and_a_blank_rate_is_the_default_one(load):
     assert (config.algorithms, config.optimizer.lr) == ({}, 2e-5)
 
 
+@pytest.mark.parametrize("key", ["loggers.wandb", "loggers.wandb.project", "callbacks.lr_monitor"])
+def test_null_never_adds_what_it_is_meant_to_remove(load, key):
+    text = MINIMAL + "callbacks: {speed_monitor: {window_size: 3}}\n"
+    config = load("callbacks.speed_monitor.window_size=null", text=text)
+
+    assert config.callbacks == {"speed_monitor": {"window_size": None}}
+    with pytest.raises(ConfigError, match=f"^{key}: there is none to remove"):
+        load(f"{key}=null", text=text)
+
+
 def test_a_key_inside_a_list_is_refused(load):
     with pytest.raises(ConfigError, match="set a list whole"):
         load("optimizer.betas=[0.9,0.99]", "optimizer.betas.second=0.95")

@@ -148,7 +148,8 @@ class _Adoption:
         if checkpointer.get("mlflow_registered_model_name"):
             key = "callbacks.hf_checkpointer.mlflow_registered_model_name"
             raise _lacking(key, "registering a model", "remove the key")
-        self._values.setdefault("export", {"dtype": checkpointer.get("precision", "float32")})
+        self._values.setdefault("export", {})
+        _section(self._values, "export").setdefault("dtype", checkpointer.get("precision", "float32"))
         self.notices.append(
             f"Of callbacks.hf_checkpointer only precision counts: the model goes to {self._values['save_folder']}/hf "
             "at the end, and `llmft export` converts any checkpoint."

@@ -123,6 +123,16 @@ def test_without_a_folder_or_evaluation_it_says_what_it_does():
     assert any("runs/mine" in notice for notice in config.notices)
 
 
+@pytest.mark.parametrize(
+    ("override", "dtype"),
+    [("export.push_to_hub=me/mine", "bfloat16"), ("export.dtype=float16", "float16"), ("export=null", None)],
+)
+def test_their_exports_precision_holds_beside_our_other_keys_of_export(override, dtype):
+    export = load_config(yaml.safe_load(THEIRS), [override]).export
+
+    assert (export and export.dtype) == dtype
+
+
 def test_their_keys_are_unknown_in_a_config_of_our_own(tmp_path):
     with pytest.raises(ConfigError, match="progress_bar: unknown key"):
         load_config(job_config(tmp_path, "model"), ["progress_bar=false"])

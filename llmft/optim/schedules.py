@@ -6,7 +6,7 @@ from composer import optim
 
 from llmft.config import checked
 from llmft.config.components import instantiate, resolve
-from llmft.config.types import Component
+from llmft.config.types import Component, Margin
 from llmft.config.units import Duration
 from llmft.runtime import ConfigError
 
@@ -48,7 +48,7 @@ def build_schedule(
             )
         arguments[name] = f"{steps}ba"
     for name in sorted(arguments.keys() & {"alpha", "alpha_i", "alpha_f"}):
-        checked(arguments[name], float, f"scheduler.{name}")
+        checked(arguments[name], Margin, f"scheduler.{name}")
     return instantiate(resolve(config.name, "scheduler.name", _SCHEDULERS), "scheduler", arguments)
 
 

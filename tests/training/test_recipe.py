@@ -209,6 +209,7 @@ class NeverLoads(llmft.Recipe):
             "scheduler={name: cosine_with_warmup, t_warmup: 100ba}",
             "scheduler.t_warmup: it takes 100 steps and the run has 3",
         ),
+        ("scheduler.alpha=-1", "scheduler.alpha: -1 is not valid; use a number from 0"),
         ("scheduler.t_max=1ba", "scheduler.t_max: 1 steps end before the run's 3"),
         ("algorithms.gradient_clipping={clipping_type: adaptive, clipping_threshold: 1}", "use norm or value"),
         ("algorithms={gradient_cliping: {}}", "Did you mean gradient_clipping"),

@@ -8,7 +8,7 @@ from llmft.config.units import Duration
 from llmft.data.sets import build_datasets
 from llmft.data.tokenize.loading import load_tokenizer
 from llmft.optim.groups import describe_groups
-from llmft.optim.optimizers import check_optimizer
+from llmft.optim.optimizers import check_optimizer, require_a_rate
 from llmft.optim.schedules import build_schedule, require_warmup_to_end
 from llmft.optim.streamed import require_row_by_row
 from llmft.run.first_adapter import find_first_adapter, take_adapter_as_model
@@ -37,6 +37,7 @@ class DryRun(Blueprint):
         extensions.check_extensions(config, own_too=True)
         extensions.build_algorithms(config)
         optimizer = check_optimizer(config.optimizer)
+        require_a_rate(config.optimizer)
         if config.fsdp_config.offload == "nvme":
             require_row_by_row(optimizer)
 

@@ -53,6 +53,15 @@ def check_optimizer(config: Component) -> torch.optim.Optimizer:
     return build_optimizer(config, [[_small_matrix()] for _ in range(1 + len(group_settings(config)))])
 
 
+def require_a_rate(config: Component) -> None:
+    """A lower default would change the result of stored runs, which have torch's."""
+    if config.name == "adamw_8bit" and "lr" not in config.arguments:
+        raise ConfigError(
+            "optimizer.lr: without it adamw_8bit would take torch's 1e-3, fifty times adamw's rate here; "
+            "set it, such as to 2.0e-5."
+        )
+
+
 def _small_matrix() -> torch.Tensor:
     return torch.nn.Parameter(torch.zeros(2, 2))
 

@@ -31,7 +31,7 @@ from llmft.model.forward.fast_paths import FastPaths
 from llmft.objectives.language_model import OWN_CLASSES, LanguageModel
 from llmft.objectives.on_policy import OnPolicy
 from llmft.optim.groups import describe_groups, require_groups, weight_groups
-from llmft.optim.optimizers import build_optimizer, check_optimizer
+from llmft.optim.optimizers import build_optimizer, check_optimizer, require_a_rate
 from llmft.optim.schedules import build_schedule, require_warmup_to_end
 from llmft.optim.streamed import step_on_device
 from llmft.other_models.frozen import placement
@@ -131,8 +131,9 @@ class Recipe:
         others, writes = self.blueprint.other_models, self.blueprint.objective.writes
         identity = identify_run(self.config, tokenizer, datasets, self.architecture, day, self._commits, others, writes)
         start = find_start(self.folder, self.config, identity, self.total_steps)
-        # A run that is under way keeps the schedule that it began with.
+        # A run that is under way keeps the rate and the schedule that it began with.
         if start.state is None and not start.is_finished:
+            require_a_rate(self.config.optimizer)
             require_warmup_to_end(self.config.scheduler, self.total_steps, self.train_steps.count)
         if start.owes_evaluation(self.total_steps, labels := self.config.evaluations().values()):
             start.forget_last_evaluation(labels)

@@ -13,6 +13,7 @@ from tests.support.jobs import LR, RecordingRecipe, batches_of, job_config, toke
 from tests.support.models import CHATML, VOCAB_SIZE, save_with_tokenizer, tiny_model
 from tests.support.ranks import run_ranks
 from tests.support.reference import load_plain, plain_loss, plain_steps, relative_distance
+from tests.support.resuming import assert_same_records, resumable_config, train_until
 
 
 @pytest.fixture
@@ -277,3 +278,15 @@ def test_the_model_trains_in_a_hand_built_trainer_on_ordinary_batches(saved_mode
     plain_steps(plain, [rows], torch.optim.SGD(plain.parameters(), LR))
 
     assert relative_distance(weights, plain.state_dict()) < 1e-6
+
+
+@pytest.mark.sweep
+def test_8_bits_need_a_rate_in_a_new_run_and_not_in_a_resumed_one(saved_model, tmp_path):
+    config = resumable_config(tmp_path, saved_model("llama")) | {"optimizer": {"name": "adamw_8bit"}}
+    with pytest.raises(ConfigError, match=r"optimizer\.lr: without it adamw_8bit would take"):
+        train(config)
+
+    unbroken = train_until(None, config, "optimizer.lr=1e-3", f"save_folder={tmp_path / 'unbroken'}")
+    train_until(2, config, "optimizer.lr=1e-3")
+
+    assert_same_records(train_until(None, config).records, unbroken.records)

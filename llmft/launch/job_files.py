@@ -1,7 +1,6 @@
 """What the files that we write for a scheduler have in common: a safe name, no secret, and a mark."""
 
 import dataclasses
-import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 from llmft.config import Config
 from llmft.runtime import ConfigError, explained
-from llmft.runtime.redaction import SHORTEST_SECRET, is_secret, looks_secret
+from llmft.runtime.redaction import is_secret, looks_secret, suspect_variables
 
 MARK = "# Written by `llmft launch`, which replaces this file while this line is in it."
 _USE_A_VARIABLE = "put it in an environment variable, and write ${oc.env:NAME} in its place"
@@ -31,8 +30,7 @@ def write_job_file(path: Path, text: str) -> None:
 def refuse_secrets(values: Mapping[str, Any], config: Config, fix: str = _USE_A_VARIABLE) -> None:
     """`values` are about to be saved, by their keys. A secret may stand under an innocent one, as in `variables`."""
     known = [(key, str(value)) for key, value in _leaves(dataclasses.asdict(config))]
-    # PWD is the shell's working directory, and no password.
-    known += [(name, value) for name, value in os.environ.items() if len(value) >= SHORTEST_SECRET and name != "PWD"]
+    known += suspect_variables().items()
     secrets = [value for key, value in known if value and _holds_secret(key, value)]
     for key, value in _leaves(values):
         text = str(value)

@@ -82,10 +82,8 @@ class Reference:
                 if wanted := {_keys(each) for each in of(planned) if self.values.lacks(each)} - under_way:
                     forward.add([each for each in of(share) if _keys(each) in wanted])
                     under_way |= wanted
-            stops, is_due = (
-                ranks.largest(bool(signals.stop_requests)),
-                time.monotonic() - saved_at > _SECONDS_BETWEEN_PARTS,
-            )
+            stops = ranks.largest(bool(signals.stop_requests))
+            is_due = time.monotonic() - saved_at > _SECONDS_BETWEEN_PARTS
             if stops or ranks.largest(is_due) or step == self._missing[key][-1]:
                 values = {
                     key: value for each, own in forward.take() for key, value in zip(_keys(each), own, strict=True)

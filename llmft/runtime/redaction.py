@@ -62,11 +62,14 @@ def hide(secrets: Iterable[str]) -> None:
     _known.update(secrets)
 
 
+def suspect_variables() -> dict[str, str]:
+    """Those of the environment that may hold a secret. `PWD` is the shell's working directory, and no password."""
+    return {name: value for name, value in os.environ.items() if name != "PWD" and len(value) >= SHORTEST_SECRET}
+
+
 def redacted(value: Any) -> Any:
     """Text or plain values, less what looks like a secret and what is one in a config or the environment."""
-    # The shell's working directory, and no password.
-    variables = {name: value for name, value in os.environ.items() if name != "PWD"}
-    secrets = {text for text in (*_known, *secrets_in(variables)) if len(text) >= SHORTEST_SECRET}
+    secrets = {text for text in (*_known, *secrets_in(suspect_variables())) if len(text) >= SHORTEST_SECRET}
     return _without(value, sorted(secrets, key=len, reverse=True))
 
 

@@ -49,17 +49,13 @@ def renamed(record: Mapping[str, Any], columns: Mapping[Any, str]) -> Fields:
     columns = {ours: theirs if theirs in record else plain_key(theirs) for ours, theirs in columns.items()}
     exact = set(map(plain_key, set(columns.values()) & record.keys()))
     record = with_plain_keys(record, {*_KNOWN, *columns.values()} - exact if columns else _KNOWN)
-    require_columns(record, columns)
-    fields = {name: value for name, value in record.items() if name not in columns.values()}
-    return fields | {ours: record[theirs] for ours, theirs in columns.items()}
-
-
-def require_columns(record: Mapping[str, Any], columns: Mapping[Any, str]) -> None:
     for ours, theirs in columns.items():
         if theirs not in record:
             raise RowError(
                 f'columns.{ours} names "{theirs}", but the keys are {listed(record, "and")}; mend the name or the row.'
             )
+    fields = {name: value for name, value in record.items() if name not in columns.values()}
+    return fields | {ours: record[theirs] for ours, theirs in columns.items()}
 
 
 def _shape_of(fields: Fields, columns: Mapping[Any, str], keys: Collection[str]) -> Shape:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,7 @@ class ExportFolder:
     def __init__(self, storage: Storage, run: Storage | None = None):
         self.storage, self._run = storage, run
         self._published: set[str] = set()
+        self._finished: dict[str, Future[Entry | None]] = {}
 
     def __str__(self) -> str:
         return str(self.storage)
@@ -74,15 +75,29 @@ class ExportFolder:
         with ThreadPoolExecutor(_THREADS) as threads:
             return self.is_complete() and all(threads.map(self._holds, weights, weights.values()))
 
+    def finish(self, name: str) -> None:
+        """Of a file of the draft. It is flushed and read for its checksum while the next one is made."""
+        thread = ThreadPoolExecutor(1)
+        self._finished[name] = thread.submit(self._entry_once_flushed, self.storage.draft() / name, name)
+        thread.shutdown(wait=False)
+
     def publish(self, mark: str) -> None:
         """Put the storage's draft in place of the earlier export."""
         self._published = set(files := files_in(self.storage.draft()))
+        for name in files.keys() - self._finished.keys():
+            self.finish(name)
+        finished, self._finished = self._finished, {}
+        entries = {name: entry for name in files if (entry := finished[name].result())}
         if self._run is not None:
-            with ThreadPoolExecutor(_THREADS) as threads:
-                entries = dict(zip(files, threads.map(entry_of, files.values()), strict=True))
             self._make_way(entries)
             self._run.put(RECORD, json.dumps(entries).encode())
         self.storage.commit(mark)
+
+    def _entry_once_flushed(self, path: Path, name: str) -> Entry | None:
+        # An upload would replace the earlier export's file.
+        if self.storage.is_local:
+            self.storage.send(name)
+        return None if self._run is None else entry_of(path)
 
     def _make_way(self, entries: dict[str, Entry]) -> None:
         """A file that the user has written or edited is kept under another name, if it is in the way."""

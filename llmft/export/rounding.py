@@ -19,7 +19,7 @@ def rounded_without_bias(weight: torch.Tensor, dtype: torch.dtype, name: str) ->
     # Unlike its distributions, NumPy promises a bit generator's own stream in every release.
     random = np.random.PCG64(int.from_bytes(hashlib.sha256(name.encode()).digest()))
     result, values = torch.empty(weight.shape, dtype=dtype), weight.reshape(-1)
-    size = _VALUES_AT_ONCE * (16 if weight.is_cuda else 1)
+    size = _VALUES_AT_ONCE * (8 if weight.is_cuda else 1)
     for part, target in zip(values.split(size), result.view(-1).split(size), strict=True):
         bits = random.random_raw(-(-len(part) // 4)).view(np.int16)[: len(part)]
         chance = torch.from_numpy(bits).to(part.device).float().add_(2**15).mul_(2**-16)

@@ -145,6 +145,7 @@ class _Writer:
             tensors[name] = tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
         file = WEIGHTS if len(self.shards) == 1 else f"model-{number + 1:05}-of-{len(self.shards):05}.safetensors"
         save_file(tensors, self._target.folder.storage.draft() / file, {"format": "pt"})
+        self._target.folder.finish(file)
         self._index |= dict.fromkeys(tensors, file)
         self._total_bytes += sum(tensor.nbytes for tensor in tensors.values())
 

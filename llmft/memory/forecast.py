@@ -192,9 +192,11 @@ def remedies(config: Config, footprint: Footprint, machine: Machine, share_token
 def to_8_bits(optimizer: Component) -> tuple[str, ...]:
     """The name alone would drop the default's arguments for torch's, with fifty times the rate."""
     kept = {name: value for name, value in optimizer.arguments.items() if name in ("lr", "weight_decay")}
+    # That of torch's Adams and Composer's.
+    kept.setdefault("lr", 1e-3)
     if optimizer.name == "decoupled_adamw":
         # Its decay is not multiplied by the rate. The defaults are Composer's.
-        kept["weight_decay"] = f"{kept.get('weight_decay', 1e-5) / (kept.get('lr') or 1e-3):g}"
+        kept["weight_decay"] = f"{kept.get('weight_decay', 1e-5) / (kept['lr'] or 1e-3):g}"
     return "optimizer.name=adamw_8bit", *(f"optimizer.{name}={value}" for name, value in kept.items())
 
 

@@ -29,12 +29,12 @@ def build_optimizer(config: Component, groups: Sequence[list[torch.Tensor]]) -> 
     """`groups` are as `weight_groups` gives them."""
     given = {name: value for name, value in config.arguments.items() if name not in (FROZEN, GROUPS)}
     arguments = _checked_settings(config, given, "optimizer")
-    if config.name == "adamw" and not arguments.get("foreach"):
-        arguments.setdefault("fused", True)
     own = {
         (key := f"optimizer.{GROUPS}[{number}]"): _checked_settings(config, settings, key)
         for number, (_, settings) in enumerate(group_settings(config))
     }
+    if config.name == "adamw" and not any(settings.get("foreach") for settings in (arguments, *own.values())):
+        arguments.setdefault("fused", True)
     grouped = [{"params": weights, **settings} for weights, settings in zip(groups, [{}, *own.values()], strict=True)]
     factory = resolve(config.name, "optimizer.name", _OPTIMIZERS)
     optimizer = instantiate(factory, "optimizer", arguments, grouped if own else groups[0])

@@ -1,12 +1,14 @@
 """Builds the learning-rate schedule that a config names, from Composer's schedulers."""
 
+import re
 from collections.abc import Callable
+from typing import Annotated
 
 from composer import optim
 
 from llmft.config import checked
 from llmft.config.components import instantiate, resolve
-from llmft.config.types import Component, Margin
+from llmft.config.types import Component, Margin, Rule
 from llmft.config.units import Duration
 from llmft.runtime import ConfigError
 
@@ -16,6 +18,8 @@ _SCHEDULERS = {
     "cosine_with_warmup": optim.CosineAnnealingWithWarmupScheduler,
     "linear_decay_with_warmup": optim.LinearWithWarmupScheduler,
 }
+_Time = Annotated[str, Rule("a duration such as 100ba", re.compile(r"[\d._e+-]+(ep|ba|sp|tok|dur)").fullmatch)]
+_OTHER_TIMES = {"step_size": _Time, "t_0": _Time, "decay_period": _Time, "milestones": list[_Time]}
 
 
 def require_warmup_to_end(config: Component, total_steps: int, count_steps: Callable[[Duration], int]) -> None:
@@ -49,6 +53,9 @@ def build_schedule(
         arguments[name] = f"{steps}ba"
     for name in sorted(arguments.keys() & {"alpha", "alpha_i", "alpha_f"}):
         checked(arguments[name], Margin, f"scheduler.{name}")
+    # Composer's other schedulers read these only at the first step.
+    for name in sorted(arguments.keys() & _OTHER_TIMES if config.name.startswith("composer.") else ()):
+        checked(arguments[name], _OTHER_TIMES[name], f"scheduler.{name}")
     return instantiate(resolve(config.name, "scheduler.name", _SCHEDULERS), "scheduler", arguments)
 
 

@@ -382,7 +382,11 @@ def test_plans_overrides_make_it_fit(machine, fastest, plan):
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     ("optimizer", "kept"),
-    [({}, (2e-5, 0)), ({"name": "decoupled_adamw", "lr": 1e-5, "weight_decay": 1e-6}, (1e-5, 0.1))],
+    [
+        ({}, (2e-5, 0)),
+        ({"name": "decoupled_adamw"}, (1e-3, 0.01)),
+        ({"name": "decoupled_adamw", "lr": 1e-5, "weight_decay": 1e-6}, (1e-5, 0.1)),
+    ],
 )
 def test_plans_way_to_8_bits_keeps_the_rate_and_the_decay(optimizer, kept, plan, tmp_path):
     overrides = plan("--gpu-memory", "80GiB", "--json", f"optimizer={optimizer}")["overrides"]

@@ -179,6 +179,13 @@ def test_a_groups_setting_that_is_null_is_the_optimizers_own():
     assert (own["lr"], own["momentum"]) == (0.3, 0.5)
 
 
+def test_a_group_of_adamws_may_ask_for_foreach(tmp_path):
+    optimizer = {"param_groups": [{"param_str_match": "mlp", "foreach": True}]}
+    built = check_optimizer(llmft.load_config(job_config(tmp_path, "model") | {"optimizer": optimizer}).optimizer)
+
+    assert [(group["foreach"], group["fused"]) for group in built.param_groups] == [(None, None), (True, None)]
+
+
 def test_the_plan_counts_frozen_weights_without_their_state(saved_model, tmp_path):
     def plan(config):
         (tmp_path / "train.yaml").write_text(yaml.safe_dump(config))

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torchmetrics import Metric
 
+from llmft.runtime import ConfigError
+
 Derived = Callable[[dict[str, float]], dict[str, float]]
+_OF_EVERY_RECORD = {"step", "set", "grad_norm", "lr", "examples", "tokens", "tokens_per_second", "world_size"}
 
 
 def totals_of(outputs: Mapping[str, Any]) -> torch.Tensor:
@@ -24,7 +27,10 @@ def means_of(totals: torch.Tensor, names: Sequence[str], derived: Derived) -> di
         "target_tokens": int(targets),
         "_weight": weight,
     }
-    return {name: mean for name, mean in (means | derived(means)).items() if not name.startswith("_")}
+    means |= derived(means)
+    if taken := sorted(_OF_EVERY_RECORD & means.keys() | {"target_tokens"}.intersection(names)):
+        raise ConfigError(f"objective: it logs a figure as {taken[0]}, which metrics.jsonl has already; rename it.")
+    return {name: mean for name, mean in means.items() if not name.startswith("_")}
 
 
 class Loss(Metric):

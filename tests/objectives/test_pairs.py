@@ -10,6 +10,7 @@ from llmft.batches.sample import Sample, trained_on
 from llmft.kernels.cross_entropy import LogitTransform, cross_entropy_and_gradient
 from llmft.model.forward.fast_paths import FastPaths
 from llmft.objectives.simpo import SimPO
+from llmft.objectives.totals import means_of
 from tests.support.models import VOCAB_SIZE, tiny_model
 from tests.support.reference import plain_loss, relative_distance
 
@@ -43,3 +44,9 @@ def test_logits_are_computed_once_where_each_pair_fits_a_chunk(objective, longes
     assert loss.item() == pytest.approx(expected.item(), abs=1e-5)
     gradients = ({name: weight.grad for name, weight in each.named_parameters()} for each in (ours.model, plain))
     assert relative_distance(*gradients) < 1e-5
+
+
+@pytest.mark.parametrize(("term", "derived"), [("step", "margin"), ("target_tokens", "margin"), ("margin", "tokens")])
+def test_a_figure_cannot_take_the_name_of_one_that_every_record_has(term, derived):
+    with pytest.raises(llmft.ConfigError, match=r"logs a figure as (step|\w*tokens), which metrics.jsonl has"):
+        means_of(torch.ones(4), ["loss", term], lambda means: {derived: 1})

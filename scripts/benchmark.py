@@ -21,6 +21,7 @@ TUNED_TRL = ("trl-tuned", "trl-grouped-experts", "trl-recomputing", "trl-padded"
 # Name: the module that trains, and its arguments.
 CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
     "llmft": ("with_llmft", {}),
+    "llmft-short": ("with_llmft", {"job_steps": 100}),
     "llmft-fixed": ("with_llmft", {"measures_budget": False}),
     "llmft-fp8": ("with_llmft", {"precision": "amp_fp8"}),
     "llmft-full-shard": ("with_llmft", {"sharding_strategy": "FULL_SHARD"}),

@@ -17,6 +17,7 @@ _PRODUCTS = (
     "aten::addmm",
     "aten::addmm.out",
     "llmft::adapted_products",
+    "llmft::adapted_mlp",
     "llmft::nf4_product",
     "llmft::grouped_product",
 )

@@ -13,7 +13,7 @@ from llmft.kernels.cards import is_on_hopper
 from llmft.kernels.nf4 import dequantize
 
 # Only for such an output and such a rank does one pass over the gradient beat two.
-_WIDE, _THIN = 4096, 32
+WIDE, _THIN = 4096, 32
 
 Frozen = tuple[torch.Tensor, torch.Tensor | None]
 """A weight and None, or its NF4 codes and scales."""
@@ -42,7 +42,7 @@ def _outputs(
     scales: list[torch.Tensor | None],
 ) -> list[torch.Tensor]:
     layers = zip(_by_layer(low, ups), ups, weights, scales, strict=True)
-    return [(part @ up.T).addmm_(rows, _decoded(weight, own, rows.shape[1]).T) for part, up, weight, own in layers]
+    return [(part @ up.T).addmm_(rows, decoded(weight, own, rows.shape[1]).T) for part, up, weight, own in layers]
 
 
 @_outputs.register_fake
@@ -58,19 +58,17 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 def _backward(ctx: Any, d_outputs: list[torch.Tensor]) -> tuple[Any, ...]:
     (rows, down, low, *lists), count = ctx.saved_tensors, len(d_outputs)
     ups, weights, scales = (lists[start : start + count] for start in range(0, len(lists), count))
-    d_lows, d_ups = zip(*map(_thin_gradients, d_outputs, ups, _by_layer(low, ups)), strict=True)
+    d_lows, d_ups = zip(*map(thin_gradients, d_outputs, ups, _by_layer(low, ups)), strict=True)
     d_low = torch.cat(d_lows, 1)
-    d_rows = _input_gradient(d_low, down, d_outputs, weights, scales)
-    # torch takes a list that holds a None for one constant.
-    d_scales = None if any(own is None for own in scales) else [None] * count
-    return d_rows, d_low.T @ rows, None, list(d_ups), [None] * count, d_scales
+    d_rows = input_gradient(d_low, down, d_outputs, weights, scales)
+    return d_rows, d_low.T @ rows, None, list(d_ups), no_gradients(weights), no_gradients(scales)
 
 
 _outputs.register_autograd(_backward, setup_context=_remember)
 
 
 @torch.library.custom_op("llmft::adapted_products_backward", mutates_args=())
-def _input_gradient(
+def input_gradient(
     d_low: torch.Tensor,
     down: torch.Tensor,
     d_outputs: list[torch.Tensor],
@@ -79,34 +77,39 @@ def _input_gradient(
 ) -> torch.Tensor:
     total = d_low @ down
     for d_output, weight, own_scales in zip(d_outputs, weights, scales, strict=True):
-        total.addmm_(d_output, _decoded(weight, own_scales, down.shape[1]))
+        total.addmm_(d_output, decoded(weight, own_scales, down.shape[1]))
     return total
 
 
-@_input_gradient.register_fake
+@input_gradient.register_fake
 def _input_shape(d_low: torch.Tensor, down: torch.Tensor, *unused: Any) -> torch.Tensor:
     return d_low.new_empty(d_low.shape[0], down.shape[1])
+
+
+def no_gradients(tensors: Sequence[torch.Tensor | None]) -> list[None] | None:
+    """torch takes a list that holds a None for one constant."""
+    return None if any(own is None for own in tensors) else [None] * len(tensors)
 
 
 def _by_layer(low: torch.Tensor, ups: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     return low.split([up.shape[1] for up in ups], 1)
 
 
-def _decoded(weight: torch.Tensor, scales: torch.Tensor | None, columns: int) -> torch.Tensor:
+def decoded(weight: torch.Tensor, scales: torch.Tensor | None, columns: int) -> torch.Tensor:
     return weight if scales is None else dequantize(weight, scales, columns)
 
 
-def _thin_gradients(gradient: torch.Tensor, up: torch.Tensor, low: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    if up.shape[0] >= _WIDE and up.shape[1] <= _THIN and up.dtype != torch.float32 and is_on_hopper(up):
+def thin_gradients(gradient: torch.Tensor, up: torch.Tensor, low: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    if up.shape[0] >= WIDE and up.shape[1] <= _THIN and up.dtype != torch.float32 and is_on_hopper(up):
         return _in_one_pass(gradient, up, low)
     return gradient @ up, gradient.T @ low
 
 
 @torch.library.custom_op("llmft::thin_gradients", mutates_args=())
 def _in_one_pass(gradient: torch.Tensor, up: torch.Tensor, low: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    from llmft.kernels.thin_gradients_triton import thin_gradients
+    from llmft.kernels import thin_gradients_triton
 
-    return thin_gradients(gradient.contiguous(), up.contiguous(), low.contiguous())
+    return thin_gradients_triton.thin_gradients(gradient.contiguous(), up.contiguous(), low.contiguous())
 
 
 @_in_one_pass.register_fake

@@ -36,9 +36,9 @@ def require_room(config: Config, footprint: Footprint) -> None:
                 )
 
 
-def expected_budget(config: Config, footprint: Footprint) -> Budget | None:
-    """From the estimate, and no larger than the start-up checks need. Every rank must call this."""
-    choices = budget_choices(config, footprint, _ENOUGH_TO_TUNE_KERNELS)
+def expected_budget(config: Config, footprint: Footprint, share_tokens: int) -> Budget | None:
+    """From the estimate. Every rank must call this."""
+    choices = budget_choices(config, footprint, share_tokens)
     is_gpu = footprint.device.type == "cuda"
     room = room_within(min(ranks.gather(tensor_limit(footprint.device))), footprint.resident) if is_gpu else math.inf
     return choices.fastest(footprint.training, room)
@@ -47,7 +47,8 @@ def expected_budget(config: Config, footprint: Footprint) -> Budget | None:
 def tokens_for_checks(config: Config, footprint: Footprint) -> int:
     """About the budget to come, which the start-up checks run before."""
     leanest = budget_choices(config, footprint, _ENOUGH_TO_TUNE_KERNELS).leanest
-    budget = expected_budget(config, footprint) or Budget(min(footprint.largest, leanest.tokens))
+    budget = expected_budget(config, footprint, _ENOUGH_TO_TUNE_KERNELS)
+    budget = budget or Budget(min(footprint.largest, leanest.tokens))
     return budget.tokens * footprint.plan.dims.context
 
 

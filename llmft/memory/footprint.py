@@ -45,6 +45,13 @@ class Footprint:
     """An example has a sequence for each."""
     has_tiles: bool = True
     is_packed: bool = True
+    is_on_kernels: bool = False
+    """Whether our kernels leave the compiler little to do in the blocks."""
+
+    @property
+    def is_lean(self) -> bool:
+        """Whether norms, activation functions and the loss keep no intermediate results."""
+        return self.is_compiled or self.is_on_kernels
 
     @property
     def largest(self) -> int:
@@ -146,6 +153,10 @@ class Footprint:
     def _size(self) -> int:
         return self.plan.compute_dtype.itemsize
 
+    @property
+    def _is_frozen(self) -> bool:
+        return self.shapes.block.frozen_bytes > 0
+
     def _block_input(self, budget: Budget) -> float:
         # Autocast alone leaves the stream between blocks in the embedding's own dtype.
         is_fp32 = self.plan.strategy is None and not self.shapes.embedding.frozen_bytes and not self.narrows_stream
@@ -153,9 +164,11 @@ class Footprint:
 
     def _block_activations(self, budget: Budget) -> float:
         saved, redone = self.shapes.saved_values, self.shapes.redone_values
-        values = saved if self.is_compiled else _UNCOMPILED * (saved + redone)
+        values = saved if self.is_compiled else (saved + redone) * (1 if self.is_on_kernels else _UNCOMPILED)
+        # An MLP with LoRA works its last product's input out again.
+        values -= self.shapes.widest_values * (self.is_on_kernels and not self.is_compiled and self._is_frozen)
         # In fp8 a product whose weight trains keeps its input, at a byte a value.
-        rounded = redone + self.shapes.width if self.is_fp8 and not self.shapes.block.frozen_bytes else 0
+        rounded = redone + self.shapes.width if self.is_fp8 and not self._is_frozen else 0
         return budget.tokens * (self._size * values + rounded) + self._block_input(budget) + self._scores(budget)
 
     def _tiled_block(self, budget: Budget) -> float:
@@ -171,7 +184,7 @@ class Footprint:
         return count * (2 * self._size if self.is_compiled else 4 + self._size)
 
     def _block_work(self, budget: Budget) -> float:
-        redone = self.shapes.widest_values * self.is_compiled
+        redone = self.shapes.widest_values * self.is_lean
         gradients = budget.tokens * self._size * (self.shapes.widest_values + redone + 4 * self.shapes.width)
         return gradients + self._scores(budget) / 2 + self._size * self.shapes.decoded_values
 
@@ -180,7 +193,7 @@ class Footprint:
         rows = min(budget.tokens, cross_entropy.chunk_size(vocabulary, budget.tokens, self.device))
         # A GPU's kernel writes the gradient over the logits.
         copies = 1 if self.device.type == "cuda" else 2
-        logits = rows * vocabulary * (copies * size if self.is_compiled else size + 13)
+        logits = rows * vocabulary * (copies * size if self.is_lean else size + 13)
         unfused = 0 if self.has_fused_loss else 3 * budget.tokens * vocabulary * size
         return logits + unfused + 4 * self._block_input(budget)
 

@@ -62,7 +62,7 @@ HAS_RECURRENT_FUNCTIONS = transformers.__version__ >= "5"
 # Earlier ones would leave a block uncompiled within `Intercepting`.
 INTERCEPTS_COMPILED_CODE = torch.__version__ >= "2.11"
 
-RUNS_TORCHAO = torch.__version__ >= "2.11"
+RUNS_TORCHAO = RUNS_OUR_KERNELS = torch.__version__ >= "2.11"
 
 # On torch 2.7, backward may end while a copy that FSDP's reduce hook has started is still under way.
 BACKWARD_AWAITS_REDUCE_HOOKS = torch.__version__ >= "2.11"
@@ -238,6 +238,10 @@ def reduce_scatter_averages(device: torch.device) -> bool:
 def count_edits(tensors: Iterable[torch.Tensor]) -> int:
     """Grows whenever one of the tensors is changed in place."""
     return sum(tensor._version for tensor in tensors)
+
+
+def has_hooks(layer: torch.nn.Module) -> bool:
+    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
 
 
 def use_expandable_segments() -> None:

@@ -13,6 +13,7 @@ from llmft.hardware.gpu_speeds import usual_flops
 from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import expected_footprint, keeps_attention_scores
 from llmft.model.checks.last_mlp import largest_part
+from llmft.model.checks.layer_kinds import cover
 from llmft.objectives.language_model import LanguageModel
 from llmft.optim.optimizers import state_bytes
 from llmft.parallel import ranks
@@ -49,6 +50,7 @@ def build_microbatching(
         first,
         state_bytes=state_bytes(optimizer),
         is_compiled=model.paths.compiled,
+        is_on_kernels=cover(model.paths.layers, first.plan.blocks_of(model.model)),
         has_fused_loss=model.paths.fused_loss,
         keeps_attention_scores=keeps_attention_scores(model.model, model.paths.tiled_attention),
         narrows_stream=model.paths.narrows_stream,

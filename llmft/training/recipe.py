@@ -26,6 +26,7 @@ from llmft.inference.generator import Generator
 from llmft.memory.advice import require_room, tokens_for_checks
 from llmft.memory.footprint import Footprint
 from llmft.model.checks.choose import choose_fast_paths
+from llmft.model.checks.layer_kinds import cover
 from llmft.model.checks.probe import Probe
 from llmft.model.forward.fast_paths import FastPaths
 from llmft.objectives.language_model import OWN_CLASSES, LanguageModel
@@ -70,8 +71,8 @@ from llmft.training.pushing import Push
 from llmft.training.rollouts import Rollouts
 from llmft.training.starting_model import starting_model
 from llmft.training.tasks import Task
-from llmft.training.trainer import Trainer
-from llmft.training.when_to_compile import repays_compiling
+from llmft.training.trainer import Trainer, look_up_the_cpu
+from llmft.training.when_to_compile import layers_to_try, repays_compiling
 
 _EXAMPLES_LOOKED_AT = 32
 
@@ -175,6 +176,7 @@ class Recipe:
         with ranks.together():
             inputs = self.config, self.kind, self.tokenizer, self.steps, self.folder
             samples = Samples(*inputs) if self.config.samples else None
+        look_up_the_cpu()
         model, plan, journal, setup = self._set_up_model(samples)
         require_groups(optimizer := self.build_optimizer(model), self.config.optimizer)
         if plan.offload != "none":
@@ -240,9 +242,11 @@ class Recipe:
         max_tokens, hardware = tokens_for_checks(self.config, self._footprint), self.hardware
         self._until_the_end.enter_context(compat.compiler_settings(min(max_tokens, sum(usual_lengths))))
         plain = FastPaths(plan.compute_dtype, hardware.precision == "amp_fp8", row_multiple=hardware.row_multiple)
+        blocks, layers = plan.blocks_of(model.model), layers_to_try(self.config, model, hardware)
+        footprint = dataclasses.replace(self._footprint, is_on_kernels=cover(layers, blocks))
         return choose_fast_paths(
             Probe(model, hardware.device, plain),
-            plan.blocks_of(model.model),
+            blocks,
             context=plan.dims.context_group(),
             longest=self._footprint.longest,
             usual_lengths=usual_lengths,
@@ -251,7 +255,8 @@ class Recipe:
             share_prefix=self.config.share_prefix if self._has_prefixes_to_share() else None,
             fused_loss=self.config.fused_loss,
             compile=self.config.compile,
-            repays_compiling=repays_compiling(self.config, self._footprint, self.total_steps, sum(usual_lengths)),
+            repays_compiling=repays_compiling(self.config, footprint, self.total_steps, sum(usual_lengths)),
+            layers=layers,
         )
 
     def build_generator(self, model: LanguageModel) -> Generator:

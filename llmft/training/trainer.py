@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ import composer
 import torch
 from composer import Event
 from composer.core import TrainerMode
+from composer.utils import collect_env
 
 from llmft.batches.microbatch import Microbatch
 from llmft.hardware.readback import Readback
@@ -21,6 +23,11 @@ from llmft.runtime.errors import Retry
 from llmft.training.algorithms.auto_microbatching import AutoMicrobatching
 
 Result = TypeVar("Result")
+
+
+def look_up_the_cpu() -> None:
+    """Composer's Trainer asks for its name, which takes another process a second and is then remembered."""
+    threading.Thread(target=collect_env.get_cpu_model, daemon=True).start()
 
 
 class TaskEvaluator(composer.Evaluator):

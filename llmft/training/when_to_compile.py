@@ -1,26 +1,53 @@
-"""Whether a run is long enough to repay compiling."""
+"""Which layers a run puts on our kernels, and whether it is long enough to repay compiling too."""
 
 import dataclasses
+import math
+
+import torch
+from torch import nn
 
 from llmft.config import Config
+from llmft.hardware.precision import Hardware
 from llmft.memory.advice import expected_budget
-from llmft.memory.budget import HOST_SECONDS_A_BLOCK
 from llmft.memory.footprint import Footprint
+from llmft.memory.forecast import budget_choices
+from llmft.model.checks.layer_kinds import layers_for_kernels
+from llmft.model.forward.layer_kernels import Layers
 from llmft.parallel import ranks
+from llmft.runtime import compat
 
-# Compiling takes about 30 s, and a run without it takes about a third longer.
-_SHORTEST_SECONDS = 90
+_SECONDS_TO_COMPILE = 30
+# Of a block's time without the compiler: with the model's own layers, and with all of them on our kernels.
+_OWN_LAYERS, _ON_KERNELS = 1.33, 1.02
+
+
+def layers_to_try(config: Config, model: nn.Module, hardware: Hardware) -> Layers:
+    """`compile: false` leaves a model its own code."""
+    has_kernels = hardware.device.type == "cuda" and hardware.compute_dtype != torch.float32 and compat.RUNS_OUR_KERNELS
+    return layers_for_kernels(model) if has_kernels and config.compile is not False else {}
 
 
 def repays_compiling(config: Config, footprint: Footprint, steps: int, share_tokens: int) -> bool:
-    """Every rank must call this. Where memory is short, any run does: compiled blocks keep less for backward."""
+    """Every rank must call this. Where memory is short, it sooner does: compiled blocks keep less for backward."""
     if footprint.device.type != "cuda":
         return False
     # Without the compiler, its casts take more time than its products save.
     if config.precision == "amp_fp8":
         return True
-    on_device = share_tokens * footprint.flops_a_token / footprint.flops / footprint.plan.dims.context
-    seconds = steps * max(on_device, footprint.shapes.block_count * HOST_SECONDS_A_BLOCK)
-    uncompiled = expected_budget(config, dataclasses.replace(footprint, is_compiled=False))
-    is_tight = uncompiled is None or (uncompiled.recomputed > 0 and not footprint.plan.activation_checkpointing)
-    return any(ranks.gather(seconds >= _SHORTEST_SECONDS or is_tight))
+    share_tokens = math.ceil(share_tokens / footprint.plan.dims.context)
+    compiled, uncompiled = (
+        _time_a_token(config, dataclasses.replace(footprint, is_compiled=each), share_tokens) for each in (True, False)
+    )
+    seconds = steps * share_tokens * footprint.flops_a_token / footprint.flops
+    return any(ranks.gather(uncompiled == math.inf or seconds * (uncompiled - compiled) >= _SECONDS_TO_COMPILE))
+
+
+def _time_a_token(config: Config, footprint: Footprint, share_tokens: int) -> float:
+    """Infinite where so little room is left that a rough estimate should not be relied on."""
+    budget, choices = expected_budget(config, footprint, share_tokens), budget_choices(config, footprint, share_tokens)
+    safe = choices.leanest if footprint.is_lean else choices.roomiest
+    if budget is None or budget.depth[:3] > safe.depth[:3]:
+        return math.inf
+    # A teacher's logits are compared by compiled code too.
+    uncompiled = _ON_KERNELS if footprint.is_on_kernels and not footprint.teacher else _OWN_LAYERS
+    return choices.time_a_token(budget) * (1 if footprint.is_compiled else uncompiled)

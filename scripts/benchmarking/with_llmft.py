@@ -54,8 +54,9 @@ def train(
     saves: bool = False,
     measures_budget: bool = True,
     precision: str = "auto",
+    job_steps: int = 100_000,
 ) -> None:
-    """A long job, stopped early. With `saves`, a background save follows the timed steps, and as many steps again."""
+    """The job is stopped early. With `saves`, a background save follows the timed steps, and as many steps again."""
     total_steps = 2 * steps if saves else steps
 
     class TimedRecipe(llmft.Recipe):
@@ -77,7 +78,7 @@ def train(
         "model": {"pretrained_model_name_or_path": str(folder / "model"), "pretrained": False, **adapter},
         "max_seq_len": work.max_seq_len,
         "train_loader": {"dataset": {"path": str(folder / "train.jsonl"), "shuffle": False}},
-        "max_duration": "100000ba",
+        "max_duration": f"{job_steps}ba",
         "precision": precision,
         "global_train_batch_size": work.examples_per_step,
         "device_train_microbatch_tokens": "auto" if measures_budget else work.microbatch_tokens,

@@ -192,7 +192,7 @@ def test_qlora_is_the_same_on_one_and_two_ranks_and_merges(tmp_path):
 
     assert_gives_the_live_logits(load_plain(exact.folder / "hf"), exact)
     for job in fast:
-        assert job.fast_paths.description == "packed, with flash attention; fused loss; compiled"
+        assert job.fast_paths.description == "packed, with flash attention; fused loss; layer kernels; compiled"
         assert [step["loss"] for step in job.steps] == pytest.approx([step["loss"] for step in exact.steps], rel=5e-3)
 
 

@@ -11,8 +11,8 @@ import transformers
 from llmft import CausalLM, ConfigError
 from llmft.batches.microbatch import Layout
 from llmft.kernels.cross_entropy import LogitTransform
+from llmft.model.checks import blocks as blocks_module
 from llmft.model.checks import choose as choose_module
-from llmft.model.checks import compiler
 from llmft.model.checks.choose import choose_fast_paths
 from llmft.model.checks.probe import Probe
 from llmft.model.experts.layers import use_grouped_products
@@ -104,7 +104,7 @@ def test_experts_that_rounding_picks_otherwise_do_not_count_against_packing():
 
 def _verdict_on_a_compiler_that_never_ends():
     choose_module._SECONDS_TO_COMPILE = 0.2
-    compiler.compiled = lambda forward: lambda *arguments, **options: time.sleep(500)
+    blocks_module.compiled = lambda forward: lambda *arguments, **options: time.sleep(500)
     model = CausalLM(tiny_model("llama"))
     probe, blocks = Probe(model, torch.device("cpu"), FastPaths()), list(find_blocks(model.model).values())
     probe, words = choose_module._choose_compile(probe, "auto", blocks, choose_module._usual(probe, [9], 64))

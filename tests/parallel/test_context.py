@@ -246,7 +246,7 @@ def test_two_nccl_ranks_track_a_cpus_run(family, sizes, name, tmp_path):
 
     assert (
         job.fast_paths.description.replace("; shared prefixes", "")
-        == "packed, with flash attention; fused loss; compiled"
+        == "packed, with flash attention; fused loss; layer kernels; compiled"
     )
     assert job.steps[0]["loss"] == pytest.approx(exact.steps[0]["loss"], rel=5e-3)
     assert relative_distance(job.gradients[0], exact.gradients[0]) < 5e-2

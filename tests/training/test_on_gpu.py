@@ -97,7 +97,7 @@ def test_our_own_attention_kernels_track_the_plain_loop(head_size, ranks, tmp_pa
     job = train(job_config(tmp_path, tmp_path / "model"), COMPILED, ranks=ranks, recipe=ReportsKernels, gpu=True)
 
     assert_close_to_plain_loop(job, tmp_path / "model")
-    assert job.fast_paths.description == "packed, with flash attention; fused loss; compiled"
+    assert job.fast_paths.description == "packed, with flash attention; fused loss; layer kernels; compiled"
     assert job.probe == (torch.cuda.get_device_capability()[0] == 9)
 
 
@@ -148,7 +148,7 @@ def test_every_kind_of_layer_is_packed_and_compiled(family, sizes, ranks, tmp_pa
     model.save_pretrained(tmp_path / "model")
     job = train(job_config(tmp_path, tmp_path / "model"), COMPILED, ranks=ranks, gpu=True)
 
-    assert job.fast_paths.description == "packed, with flash attention; fused loss; compiled"
+    assert job.fast_paths.description == "packed, with flash attention; fused loss; layer kernels; compiled"
     assert_close_to_plain_loop(job, tmp_path / "model")
 
 
@@ -188,7 +188,7 @@ def test_a_mixture_of_experts_tracks_the_plain_loop(tmp_path):
     job = train(job_config(tmp_path, tmp_path / "model"), COMPILED, gpu=True)
 
     assert_close_to_plain_loop(job, tmp_path / "model")
-    assert job.fast_paths.description == "packed, with flash attention; fused loss; compiled"
+    assert job.fast_paths.description == "packed, with flash attention; fused loss; layer kernels; compiled"
 
 
 def test_attention_dropout_trains_packed_with_flash_attention(tmp_path):

@@ -1,6 +1,7 @@
 """Runs the checks in order, and says which fast paths have passed."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Literal
 
@@ -15,13 +16,14 @@ from llmft.batches.microbatch import Layout, Microbatch
 from llmft.batches.sample import Sample
 from llmft.model.checks.adapters import require_adapters_to_run
 from llmft.model.checks.attention_audit import AttentionAudit
+from llmft.model.checks.blocks import check_blocks
 from llmft.model.checks.compile_cache import compile_cache
-from llmft.model.checks.compiler import check_compiler
 from llmft.model.checks.context import check_context
 from llmft.model.checks.experts import require_grouped_products
 from llmft.model.checks.fused_loss import check_fused_loss
 from llmft.model.checks.kernels import check_tiled_attention
 from llmft.model.checks.last_mlp import check_last_mlp, largest_part
+from llmft.model.checks.layer_kernels import check_layer_kernels, start_kernel_checks
 from llmft.model.checks.layout import (
     LONGEST_PROBE,
     SHORT,
@@ -40,8 +42,10 @@ from llmft.model.checks.tiles import check_tiles
 from llmft.model.forward.compiling import MOST_GRAPHS, fast_loss_kernel, kinds_to_compile
 from llmft.model.forward.fast_paths import FastPaths
 from llmft.model.forward.last_mlp import LastMlp
+from llmft.model.forward.layer_kernels import Layers
 from llmft.model.forward.recurrent import recurrent_layers
 from llmft.model.loading.architecture import caps_attention_scores
+from llmft.model.lora.adapter import adapter_of
 from llmft.parallel import ranks
 from llmft.parallel.context import ContextGroup
 from llmft.parallel.dims import CONTEXT
@@ -65,12 +69,14 @@ def choose_fast_paths(
     fused_loss: Switch = "auto",
     compile: Switch = "auto",
     repays_compiling: bool = True,
+    layers: Layers | None = None,
     context: ContextGroup | None = None,
 ) -> FastPaths:
     """Every rank must call this, with the same arguments, after sharding and before building the optimizer.
 
     `probe` has the precision. `usual_lengths` are those in a rank's share of a step.
     A switch that is true is an error if its check fails. `share_prefix` is None where there is nothing to share.
+    `layers` are those to try on our kernels.
     """
     model, is_gpu, short = probe.model, probe.device.type == "cuda", min(longest, SHORT)
     goes_by_length = compile == "auto" and is_gpu
@@ -82,6 +88,7 @@ def choose_fast_paths(
         muted("transformers"),
         torch.random.fork_rng([probe.device] * is_gpu),
         explaining_dtype_errors(probe),
+        ThreadPoolExecutor() as pool,
     ):
         require_grouped_products(probe)
         require_adapters_to_run(probe, short)
@@ -89,7 +96,8 @@ def choose_fast_paths(
             probe = probe.on(narrows_stream=not problem_of(lambda: check_narrow_stream(probe, blocks, short)))
         # The fused loss comes first, as it spares the later checks a long example's logits.
         probe, loss_words = _choose_loss(probe, fused_loss, short)
-        probe, layout_words = _choose_layout(probe, packing, longest, compiles)
+        started = start_kernel_checks(probe, layers, pool) if layers else []
+        probe, layout_words = _choose_layout(probe, packing, longest, compiles or bool(layers))
         probe, prefix_words = _choose_sharing(probe, share_prefix, probe_length(model.config, longest))
         # Padded batches need several compiled graphs, and this would double them.
         has_a_graph_to_spare = 0 < len(kinds_to_compile(blocks)) < MOST_GRAPHS
@@ -101,16 +109,20 @@ def choose_fast_paths(
             probe = _choose_last_mlp(probe, blocks[-1], short)
         probe = _choose_tiles(probe, blocks, short)
         probe = probe if context is None else _require_context(probe, blocks, context, max(short, 2), layout_words)
+        probe, layer_words = _choose_layer_kernels(probe, layers, started, short) if layers else (probe, "")
         compile_words = "not compiled" + " (the run is too short to repay it)" * goes_by_length
         if compiles:
             probe, compile_words = _choose_compile(probe, compile, blocks, _usual(probe, usual_lengths, max_tokens))
+        if probe.paths.layers and not probe.paths.compiled and adapter_of(model) is not None:
+            probe, problem = _try_blocks(probe, blocks, _usual(probe, [short] * 3, max_tokens), None)
+            if problem:
+                probe, layer_words = probe.on(layers={}), f"no layer kernels ({problem})"
     if probe.paths.fp8 and is_gpu and not probe.paths.compiled:
         say("precision: without the compiler, amp_fp8's casts cost more than its products save; use amp_bf16.")
     reshard(model)
     model.train(was_training)
-    return replace(
-        probe.paths, description="; ".join(filter(None, [layout_words, prefix_words, loss_words, compile_words]))
-    )
+    words = layout_words, prefix_words, loss_words, layer_words, compile_words
+    return replace(probe.paths, description="; ".join(filter(None, words)))
 
 
 def _choose_loss(probe: Probe, switch: Switch, length: int) -> tuple[Probe, str]:
@@ -163,7 +175,7 @@ def _require_context(
     return probe.on(context=context)
 
 
-def _choose_layout(probe: Probe, switch: Switch, longest: int, compiles: bool) -> tuple[Probe, str]:
+def _choose_layout(probe: Probe, switch: Switch, longest: int, builds: bool) -> tuple[Probe, str]:
     audit, kernel_words, length = AttentionAudit(), "", probe_length(probe.model.config, longest)
     if probe.model.kind.packs:
         problem = problem_of(lambda: audit.run(probe, length))
@@ -181,8 +193,8 @@ def _choose_layout(probe: Probe, switch: Switch, longest: int, compiles: bool) -
         return probe.on(layout=Layout.SINGLE), f"one example at a time ({words})"
     problem = "turned off" if switch is False else problem
     if problem is None:
-        # Building them takes seconds, which a short run repays only where there is no flash kernel.
-        shapes = list(audit.tiled_shapes) if compiles or audit.flash_obstacle else []
+        # Unless other kernels are being built, ours are worth their seconds only where there is no flash kernel.
+        shapes = list(audit.tiled_shapes) if builds or audit.flash_obstacle else []
         # Ranks on different cards may choose differently, which changes no collective.
         obstacle = problem_of(lambda: check_tiled_attention(probe, shapes, longest))
         probe = probe.on(tiled_attention=bool(shapes) and obstacle is None)
@@ -235,17 +247,31 @@ def _usual(probe: Probe, lengths: Sequence[int], max_tokens: int) -> Microbatch:
     return probe.model.kind.collate(group, paths.layout, paths.row_multiple * count, paths.shares_prefixes)
 
 
+def _choose_layer_kernels(probe: Probe, layers: Layers, started: list[Future[None]], length: int) -> tuple[Probe, str]:
+    if problem := problem_of(lambda: check_layer_kernels(probe, layers, started, length)):
+        return probe, f"no layer kernels ({problem})"
+    return probe.on(layers=layers, loss_kernel=fast_loss_kernel(probe.device)), "layer kernels"
+
+
 def _choose_compile(probe: Probe, switch: Switch, blocks: Sequence[nn.Module], batch: Microbatch) -> tuple[Probe, str]:
-    idle: dict[nn.Module, IdleProducts] = {}
     seconds = None if switch is True else _SECONDS_TO_COMPILE
     with compile_cache(probe):
-        problem = problem_of(lambda: idle.update(check_compiler(probe, blocks, batch, seconds)))
+        passed, problem = _try_blocks(probe.on(compiled=True), blocks, batch, seconds)
     if problem:
         _refuse_if_required("compile", switch, problem)
         return probe, f"not compiled ({problem})"
+    return passed.on(loss_kernel=fast_loss_kernel(probe.device)), "compiled"
+
+
+def _try_blocks(
+    probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch, seconds: float | None
+) -> tuple[Probe, str | None]:
+    idle: dict[nn.Module, IdleProducts] = {}
+    if problem := problem_of(lambda: idle.update(check_blocks(probe, blocks, batch, seconds))):
+        return probe, problem
     shortcuts = {**probe.paths.shortcuts}
     shortcuts |= {block: replace(shortcuts.get(block, Shortcuts()), idle=own) for block, own in idle.items()}
-    return probe.on(compiled=True, shortcuts=shortcuts, loss_kernel=fast_loss_kernel(probe.device)), "compiled"
+    return probe.on(shortcuts=shortcuts), None
 
 
 def _refuse_if_required(key: str, switch: Switch, problem: str) -> None:

@@ -6,15 +6,17 @@ from typing import NamedTuple
 
 import torch
 
+from llmft.kernels import cross_entropy
 from llmft.kernels.attention import LONG, TILE, tiled_attention, tiles_of
 from llmft.kernels.plain_attention import plain_attention
 from llmft.model.checks.probe import Probe, difference, require
+from llmft.model.forward.compiling import fast_loss_kernel
 
 _LENGTHS = [3 * TILE + 5, 2 * TILE + 5, 1, TILE - 6, 2 * TILE]
 # The last example shares a prefix.
 _QUERIES = [*_LENGTHS[:-1], TILE - 9]
 # One layer's rounding, not a whole model's.
-_ROUNDING = 0.02
+LAYERS_ROUNDING = 0.02
 
 
 class AttentionShape(NamedTuple):
@@ -50,7 +52,7 @@ def check_tiled_attention(probe: Probe, shapes: Iterable[AttentionShape], longes
         exact = plain_attention(query, key, value, torch.tensor(_LENGTHS), *scoring, 0, torch.tensor(_QUERIES))
         leaves = states + [sinks] * has_sinks
         actual, expected = ([out, *torch.autograd.grad(out, leaves, direction)] for out in (ours.float(), exact[0]))
-        require(max(map(difference, actual, expected)) <= _ROUNDING, "they differ from torch's")
+        require(max(map(difference, actual, expected)) <= LAYERS_ROUNDING, "they differ from torch's")
 
 
 def check_float8_casts(device: torch.device) -> None:
@@ -63,3 +65,18 @@ def check_float8_casts(device: torch.device) -> None:
         expected = cast(values.to(source), scale, dtype, *outputs)
         for ours, torchs in zip(actual, expected, strict=True):
             require(torch.equal(ours.cpu().float(), torchs.float()), "our fp8 casts differ from torch's")
+
+
+def check_loss_kernel(probe: Probe, num_targets: int) -> None:
+    model, transform = probe.model, probe.paths.logit_transform
+    vocab_size = model.kind.head(model.model).out_features
+    rows = min(num_targets, cross_entropy.chunk_size(vocab_size, num_targets, probe.device))
+    dtype, random = probe.paths.compute_dtype, torch.Generator(probe.device).manual_seed(0)
+    raw = torch.randn(rows, vocab_size, device=probe.device, dtype=dtype, generator=random).mul_(4)
+    labels = torch.randint(vocab_size, (rows,), device=probe.device, generator=random)
+    assert transform is not None
+    expected = cross_entropy.cross_entropy_and_gradient(raw[:16], labels[:16], transform)
+    # As in training, or it would be compiled a second time.
+    with torch.no_grad(), torch.autocast(probe.device.type, dtype, dtype != torch.float32, cache_enabled=False):
+        actual = fast_loss_kernel(probe.device)(raw, labels, transform, True)
+    require(probe.agree([result[:16] for result in actual], expected), "the loss's kernel gives other results")

@@ -10,6 +10,7 @@ from llmft.activations.checkpointing import Shortcuts
 from llmft.batches.microbatch import Layout
 from llmft.kernels.cross_entropy import CrossEntropyKernel, LogitTransform, cross_entropy_and_gradient
 from llmft.model.forward.last_mlp import LastMlp
+from llmft.model.forward.layer_kernels import Layers
 from llmft.model.forward.packed_attention import PACKED_ATTENTION
 from llmft.parallel.context import ContextGroup
 
@@ -37,6 +38,8 @@ class FastPaths:
     """The ranks that each take a part of a packed row."""
     shortcuts: Mapping[nn.Module, Shortcuts] = field(default_factory=dict)
     """Of each block, where memory is short."""
+    layers: Layers = field(default_factory=dict)
+    """Those that run on our kernels."""
     compiled: bool = False
     loss_kernel: CrossEntropyKernel = cross_entropy_and_gradient
     description: str = ""

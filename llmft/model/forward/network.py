@@ -17,11 +17,13 @@ from llmft.kinds import CAUSAL, Kind
 from llmft.model.forward.compiling import compile_blocks
 from llmft.model.forward.fast_paths import FastPaths
 from llmft.model.forward.inner_calls import InnerCalls
+from llmft.model.forward.layer_kernels import put_on_kernels
 from llmft.model.forward.packing import mark_chunked_layers, packing_arguments
 from llmft.model.forward.per_layer_inputs import deal_per_layer_inputs_once
 from llmft.model.forward.predictions import Part, Predictions
 from llmft.model.forward.recurrent import keep_examples_apart
 from llmft.model.lora.adapter import adapter_of
+from llmft.model.lora.fused_layer import fuse_adapters
 from llmft.model.lora.nf4 import NF4Linear, NF4Stack
 from llmft.parallel.context import ContextGroup
 from llmft.runtime import ConfigError, compat, muted
@@ -70,8 +72,11 @@ class Network(ComposerModel):
         """Once, for paths that have passed their checks."""
         self._paths = paths
         allow_shortcuts(paths.shortcuts)
+        put_on_kernels(paths.layers)
+        for block in blocks if paths.compiled or paths.layers else ():
+            fuse_adapters(block)
         if paths.compiled:
-            compile_blocks(self, blocks)
+            compile_blocks(self, blocks, paths.layers)
 
     @contextlib.contextmanager
     def trying(self, paths: FastPaths) -> Iterator[None]:

@@ -8,7 +8,8 @@ import torch
 from peft.tuners import lora
 from torch import nn
 
-from llmft.kernels.adapted_products import adapted_products
+from llmft.kernels.adapted_mlp import HIGHEST_RANK, adapted_mlp
+from llmft.kernels.adapted_products import Frozen, adapted_products
 from llmft.model.lora.adapter import NAME
 from llmft.model.lora.nf4 import NF4Linear
 from llmft.runtime import compat
@@ -49,7 +50,7 @@ def finding_siblings(blocks: Sequence[nn.Module]) -> Iterator[None]:
         for block in blocks:
             stack.enter_context(block.register_forward_pre_hook(forget))
         for layer in (layer for block in blocks for layer in block.modules()):
-            if _can_be_fused(layer) and _joins_products(layer):
+            if joins_products(layer):
                 stack.enter_context(layer.register_forward_pre_hook(watch))
         yield
     called = [layer for group in groups for layer in group]
@@ -58,6 +59,28 @@ def finding_siblings(blocks: Sequence[nn.Module]) -> Iterator[None]:
             siblings = _Siblings(group)
             for place, layer in enumerate(group):
                 layer.siblings, layer.place = siblings, place
+
+
+def joins_products(layer: nn.Module) -> bool:
+    """Once it is fused."""
+    return (type(layer) is FusedLoraLinear or _can_be_fused(layer)) and _has_plain_products(layer)
+
+
+def joint_rank(layers: Sequence[Any]) -> int | None:
+    """That of a gated MLP's three layers, if they can run as one once they are fused."""
+    if not all(joins_products(layer) and layer.base_layer.bias is None for layer in layers):
+        return None
+    rank = layers[0].lora_A[NAME].out_features
+    return rank if rank <= HIGHEST_RANK and all(layer.lora_A[NAME].out_features == rank for layer in layers) else None
+
+
+def is_joined_mlp(layers: Sequence[Any]) -> bool:
+    return all(type(layer) is FusedLoraLinear and _is_active(layer) for layer in layers) and bool(joint_rank(layers))
+
+
+def joined_mlp(layers: Sequence[Any], x: torch.Tensor, is_gelu: bool) -> torch.Tensor:
+    output = adapted_mlp(x.reshape(-1, x.shape[-1]), *_parts(layers), is_gelu)
+    return output.view(*x.shape[:-1], output.shape[1])
 
 
 class FusedLoraLinear(lora.Linear):
@@ -70,7 +93,7 @@ class FusedLoraLinear(lora.Linear):
         if args or kwargs or not _is_active(self):
             return super().forward(x, *args, **kwargs)
         base: Any = self.base_layer
-        if not _joins_products(self):
+        if not _has_plain_products(self):
             down, up = _factors(self)
             return base(x) + nn.functional.linear(nn.functional.linear(self.lora_dropout[NAME](x), down), up)
         output = _products([self], x)[0] if self.siblings is None else self.siblings.product(self.place, x)
@@ -102,7 +125,7 @@ def _is_active(layer: Any) -> bool:
     return not layer.disable_adapters and not layer.merged and layer.active_adapters == [NAME]
 
 
-def _joins_products(layer: Any) -> bool:
+def _has_plain_products(layer: Any) -> bool:
     base = layer.base_layer
     is_frozen = type(base) is NF4Linear or (type(base) is nn.Linear and not base.weight.requires_grad)
     return is_frozen and type(layer.lora_dropout[NAME]) is nn.Identity
@@ -113,6 +136,10 @@ def _factors(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _products(layers: Sequence[Any], x: torch.Tensor) -> Sequence[torch.Tensor]:
+    return adapted_products(x.reshape(-1, x.shape[-1]), *_parts(layers))
+
+
+def _parts(layers: Sequence[Any]) -> tuple[Sequence[Frozen], list[tuple[torch.Tensor, torch.Tensor]]]:
     bases = [layer.base_layer for layer in layers]
     frozen = [(base.codes, base.scales) if type(base) is NF4Linear else (base.weight, None) for base in bases]
-    return adapted_products(x.reshape(-1, x.shape[-1]), frozen, [_factors(layer) for layer in layers])
+    return frozen, [_factors(layer) for layer in layers]

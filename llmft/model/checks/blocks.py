@@ -1,4 +1,4 @@
-"""Compares the outputs and gradients of compiled blocks, and of the loss's kernel, with their own."""
+"""Compares the outputs and gradients of blocks that are compiled, or whose adapters are fused, with their own."""
 
 import contextlib
 import functools
@@ -13,10 +13,10 @@ from torch import nn
 from llmft.activations.checkpointing import Forward, forward_owner, recomputed
 from llmft.activations.second_pass import IdleProducts, Passes
 from llmft.batches.microbatch import Microbatch
-from llmft.kernels import cross_entropy
-from llmft.model.checks.kernels import check_float8_casts
+from llmft.model.checks.kernels import check_float8_casts, check_loss_kernel
 from llmft.model.checks.probe import Probe, difference, require
-from llmft.model.forward.compiling import compiled, fast_loss_kernel, kinds_to_compile, outer_norms
+from llmft.model.forward.compiling import compiled, kinds_to_compile, outer_norms
+from llmft.model.forward.layer_kernels import on_kernels
 from llmft.model.lora.adapter import adapter_of
 from llmft.model.lora.fused_layer import finding_siblings, fuse_adapters, unfuse_adapters
 from llmft.runtime import compat, first_line
@@ -27,12 +27,13 @@ _FP8_ROUNDING = 0.25
 _LAST_PRODUCTS = 4
 
 
-def check_compiler(
+def check_blocks(
     probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch, seconds: float | None
 ) -> dict[nn.Module, IdleProducts]:
     """`batch` should be of the usual size: the compiler tunes its kernels to the first shapes that it sees."""
-    norms = outer_norms(probe.model, blocks)
-    compat.keep_settings_static([*blocks, *norms])
+    compiles = probe.paths.compiled
+    norms = outer_norms(probe.model, blocks, probe.paths.layers) if compiles else []
+    compat.keep_settings_static([*blocks, *norms] if compiles else [])
     rounding = _FP8_ROUNDING if probe.paths.fp8 else probe.rounding
     problems: list[str] = []
     if adapter_of(probe.model) is not None:
@@ -43,10 +44,12 @@ def check_compiler(
     tried = {block for kind in kinds for block in kind if block in (kind[0], blocks[-1])}
     idle = {kind[0]: IdleProducts() for kind in kinds if compat.INTERCEPTS_COMPILED_CODE}
     with contextlib.ExitStack() as stack:
+        stack.enter_context(on_kernels(probe.paths.layers))
         for block in {*tried, *norms}:
             owner = forward_owner(block)
             stack.callback(setattr, owner, "forward", owner.forward)
-            owner.forward = functools.partial(_try_block, block, owner.forward, rounding, seconds, problems, idle)
+            forms = owner.forward, compiled(owner.forward) if compiles else owner.forward
+            owner.forward = functools.partial(_try_block, block, *forms, rounding, seconds, problems, idle)
         stack.callback(probe.model.eval)
         if gc.isenabled():
             # The compiler makes millions of objects, and collecting takes a seventh of its time.
@@ -56,16 +59,17 @@ def check_compiler(
         # A rank whose compiler fails would leave the others of its context waiting within a block.
         probe.on(context=probe.paths.context and probe.paths.context.rehearsing()).run(batch)
     require(not problems, next(iter(problems), ""))
-    if probe.paths.fp8:
+    if probe.paths.fp8 and compiles:
         check_float8_casts(probe.device)
-    if probe.paths.uses_loss_kernel:
-        _check_loss_kernel(probe, len(batch["target_positions"]))
+    if probe.paths.uses_loss_kernel and not probe.paths.layers:
+        check_loss_kernel(probe, len(batch["target_positions"]))
     return {block: idle[kind[0]] for kind in kinds if kind[0] in idle for block in kind}
 
 
 def _try_block(
     block: nn.Module,
     forward: Forward,
+    faster: Forward,
     rounding: float,
     seconds: float | None,
     problems: list[str],
@@ -79,21 +83,22 @@ def _try_block(
     """
     if problems:
         return forward(*args, **kwargs)
+    adjective, doing = ("fused", "fusing") if faster is forward else ("compiled", "compiling")
     try:
         expected, again = (_results(block, forward, args, kwargs) for _ in range(2))
         fuse_adapters(block)
         with time_limit(seconds):
-            actual = _results(block, compiled(forward), args, kwargs)
+            actual = _results(block, faster, args, kwargs)
         # With dropout on, two uncompiled runs differ too.
         allowed = max(rounding, 2 * max(map(difference, again, expected)))
         if max(map(difference, actual, expected)) > allowed:
-            problems.append(f"a compiled {type(block).__name__.removeprefix('FSDP')} gives other results")
+            problems.append(f"a {adjective} {type(block).__name__.removeprefix('FSDP')} gives other results")
         elif block in idle:
-            idle[block] = _idle_products(block, compiled(forward), args, kwargs)
+            idle[block] = _idle_products(block, faster, args, kwargs)
     except OutOfTime:
         problems.append(f"compiling a block took over {seconds:g} s; set compile=true to wait for it")
     except Exception as error:
-        problems.append(f"compiling raised {type(error).__name__}: {first_line(error)}")
+        problems.append(f"{doing} raised {type(error).__name__}: {first_line(error)}")
     unfuse_adapters(block)
     return forward(*args, **kwargs)
 
@@ -144,17 +149,3 @@ def _as_in_training(value: Any, hidden: torch.Tensor) -> Any:
 
 def _with_gradient(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().requires_grad_(tensor.is_floating_point())
-
-
-def _check_loss_kernel(probe: Probe, num_targets: int) -> None:
-    model, transform = probe.model, probe.paths.logit_transform
-    vocab_size = model.kind.head(model.model).out_features
-    rows = min(num_targets, cross_entropy.chunk_size(vocab_size, num_targets, probe.device))
-    raw = torch.randn(rows, vocab_size, device=probe.device, dtype=probe.paths.compute_dtype).mul_(4)
-    labels = torch.randint(vocab_size, (rows,), device=probe.device)
-    assert transform is not None
-    expected = cross_entropy.cross_entropy_and_gradient(raw[:16], labels[:16], transform)
-    # As in training, or it would be compiled a second time.
-    with model.trying(probe.paths), model.autocast(probe.device):
-        actual = fast_loss_kernel(probe.device)(raw, labels, transform, True)
-    require(probe.agree([result[:16] for result in actual], expected), "the compiled loss gives other results")

@@ -1,0 +1,109 @@
+"""A gated MLP whose three layers have LoRA. Its widest values are written once, and the gate's result is not kept."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from llmft.kernels.adapted_products import Frozen, decoded, input_gradient, no_gradients, thin_gradients
+
+# The kernel holds the gradients of three factors in registers.
+HIGHEST_RANK = 32
+
+
+def adapted_mlp(
+    rows: torch.Tensor, frozen: Sequence[Frozen], factors: Sequence[tuple[torch.Tensor, torch.Tensor]], is_gelu: bool
+) -> torch.Tensor:
+    """As for `adapted_products`, the layers being the gate, up and the last, of one rank."""
+    weights, scales = map(list, zip(*frozen, strict=True))
+    downs, ups = zip(*factors, strict=True)
+    dtype = (weights[0] if scales[0] is None else scales[0]).dtype
+    rows, down, inner = rows.to(dtype), torch.cat(downs[:2]).to(dtype), torch.stack([*ups[:2], downs[2].T]).to(dtype)
+    # Outside the last operator, which a recomputed block may leave out.
+    low = rows.detach() @ down.detach().T
+    middle = _middle(rows.detach(), low, inner.detach(), weights[:2], scales[:2], is_gelu)
+    return _output(rows, down, inner, ups[2].to(dtype), low, *middle, weights, scales, is_gelu)
+
+
+@torch.library.custom_op("llmft::adapted_gate", mutates_args=())
+def _middle(
+    rows: torch.Tensor,
+    low: torch.Tensor,
+    inner: torch.Tensor,
+    weights: list[torch.Tensor],
+    scales: list[torch.Tensor | None],
+    is_gelu: bool,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    from llmft.kernels.gating_triton import adapted
+
+    gate, up = (rows @ decoded(*layer, rows.shape[1]).T for layer in zip(weights, scales, strict=True))
+    return gate, up, *adapted(gate, up, low.contiguous(), inner.contiguous(), is_gelu)
+
+
+@_middle.register_fake
+def _middle_shapes(rows: torch.Tensor, low: Any, inner: torch.Tensor, *unused: Any) -> tuple[torch.Tensor, ...]:
+    return tuple(rows.new_empty(rows.shape[0], inner.shape[side]) for side in (1, 1, 1, 2))
+
+
+@torch.library.custom_op("llmft::adapted_mlp", mutates_args=())
+def _output(
+    rows: torch.Tensor,
+    down: torch.Tensor,
+    inner: torch.Tensor,
+    last_up: torch.Tensor,
+    low: torch.Tensor,
+    gate: torch.Tensor,
+    up: torch.Tensor,
+    gated: torch.Tensor,
+    last_low: torch.Tensor,
+    weights: list[torch.Tensor],
+    scales: list[torch.Tensor | None],
+    is_gelu: bool,
+) -> torch.Tensor:
+    """Its backward pass is the whole MLP's."""
+    return (last_low @ last_up.T).addmm_(gated, decoded(weights[2], scales[2], gated.shape[1]).T)
+
+
+@_output.register_fake
+def _output_shape(rows: torch.Tensor, down: Any, inner: Any, last_up: torch.Tensor, *unused: Any) -> torch.Tensor:
+    return rows.new_empty(rows.shape[0], last_up.shape[0])
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    *tensors, _, last_low, weights, scales, ctx.is_gelu = inputs
+    ctx.save_for_backward(*tensors, last_low, *weights, *scales)
+
+
+def _backward(ctx: Any, d_output: torch.Tensor) -> tuple[Any, ...]:
+    rows, down, inner, last_up, low, gate, up, last_low, *frozen = ctx.saved_tensors
+    weights, scales = frozen[:3], frozen[3:]
+    d_last_low, d_last_up = thin_gradients(d_output, last_up, last_low)
+    lows = torch.cat([low, d_last_low], 1)
+    *d_wide, d_low, d_inner = _middle_gradients(gate, up, d_output, lows, inner, weights[2], scales[2], ctx.is_gelu)
+    d_rows = input_gradient(d_low, down, d_wide, weights[:2], scales[:2])
+    return d_rows, d_low.T @ rows, d_inner, d_last_up, *[None] * 5, no_gradients(weights), no_gradients(scales), None
+
+
+_output.register_autograd(_backward, setup_context=_remember)
+
+
+@torch.library.custom_op("llmft::adapted_gate_backward", mutates_args=())
+def _middle_gradients(
+    gate: torch.Tensor,
+    up: torch.Tensor,
+    d_output: torch.Tensor,
+    lows: torch.Tensor,
+    inner: torch.Tensor,
+    weight: torch.Tensor,
+    scales: torch.Tensor | None,
+    is_gelu: bool,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    from llmft.kernels.gating_triton import adapted_gradients
+
+    d_gated = d_output @ decoded(weight, scales, gate.shape[1])
+    return adapted_gradients(gate, up, d_gated, lows.contiguous(), inner.contiguous(), is_gelu)
+
+
+@_middle_gradients.register_fake
+def _gradient_shapes(gate: torch.Tensor, up: Any, d_output: Any, lows: Any, inner: Any, *unused: Any) -> Any:
+    return tuple(map(gate.new_empty, [gate.shape, gate.shape, (gate.shape[0], 2 * inner.shape[2]), inner.shape]))

@@ -77,9 +77,11 @@ class ExportFolder:
 
     def finish(self, name: str) -> None:
         """Of a file of the draft. It is flushed and read for its checksum while the next one is made."""
-        thread = ThreadPoolExecutor(1)
-        self._finished[name] = thread.submit(self._entry_once_flushed, self.storage.draft() / name, name)
-        thread.shutdown(wait=False)
+        threads = ThreadPoolExecutor(2)
+        # An upload would replace the earlier export's file.
+        flush = threads.submit(self.storage.send, name) if self.storage.is_local else None
+        self._finished[name] = threads.submit(self._entry_after, flush, self.storage.draft() / name)
+        threads.shutdown(wait=False)
 
     def publish(self, mark: str) -> None:
         """Put the storage's draft in place of the earlier export."""
@@ -93,11 +95,11 @@ class ExportFolder:
             self._run.put(RECORD, json.dumps(entries).encode())
         self.storage.commit(mark)
 
-    def _entry_once_flushed(self, path: Path, name: str) -> Entry | None:
-        # An upload would replace the earlier export's file.
-        if self.storage.is_local:
-            self.storage.send(name)
-        return None if self._run is None else entry_of(path)
+    def _entry_after(self, flush: Future[None] | None, path: Path) -> Entry | None:
+        entry = None if self._run is None else entry_of(path)
+        if flush is not None:
+            flush.result()
+        return entry
 
     def _make_way(self, entries: dict[str, Entry]) -> None:
         """A file that the user has written or edited is kept under another name, if it is in the way."""

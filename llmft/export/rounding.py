@@ -5,8 +5,11 @@ import hashlib
 import numpy as np
 import torch
 
-# A multiple of 4, so that a value's random bits depend on its position alone.
-_VALUES_AT_ONCE = 2**20
+from llmft.hardware.host_tensors import copied_into
+
+# The random bits repeat after so many values. It is a prime, so no two of a row or a column have the same.
+_PERIOD = 1_048_573
+_PERIODS_AT_ONCE_ON_A_GPU = 16
 
 
 def rounded_without_bias(weight: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
@@ -14,19 +17,26 @@ def rounded_without_bias(weight: torch.Tensor, dtype: torch.dtype, name: str) ->
 
     The choice depends on `name` and the position alone, so every device gives the same bits.
     """
-    if dtype.itemsize != 2 or weight.dtype == dtype:
-        return weight.to(dtype).cpu()
+    if dtype.itemsize != 2 or weight.dtype == dtype or not weight.numel():
+        return rounded_to_nearest(weight, dtype)
     # Unlike its distributions, NumPy promises a bit generator's own stream in every release.
     random = np.random.PCG64(int.from_bytes(hashlib.sha256(name.encode()).digest()))
+    count = min(weight.numel(), _PERIOD)
+    bits = torch.from_numpy(random.random_raw(-(-count // 4)).view(np.int16)[:count]).to(weight.device)
+    periods = min(_PERIODS_AT_ONCE_ON_A_GPU, -(-weight.numel() // count)) if weight.is_cuda else 1
+    chances = bits.float().add_(2**15).mul_(2**-16).repeat(periods)
     result, values = torch.empty(weight.shape, dtype=dtype), weight.reshape(-1)
-    size = _VALUES_AT_ONCE * (8 if weight.is_cuda else 1)
-    for part, target in zip(values.split(size), result.view(-1).split(size), strict=True):
-        bits = random.random_raw(-(-len(part) // 4)).view(np.int16)[: len(part)]
-        chance = torch.from_numpy(bits).to(part.device).float().add_(2**15).mul_(2**-16)
+    for part, target in zip(values.split(len(chances)), result.view(-1).split(len(chances)), strict=True):
         nearest = part.to(dtype)
         error = part.float().abs() - (size_of_nearest := nearest.float().abs())
         other = (nearest.view(torch.int16) + error.sign().nan_to_num_().to(torch.int16)).view(dtype)
         step = other.float().abs_().sub_(size_of_nearest).abs_()
         # An overflow stays one, to be reported.
-        target.copy_(torch.where(chance.mul_(step) < error.abs_(), other, nearest))
+        copied_into(target, torch.where(step.mul_(chances[: len(part)]) < error.abs_(), other, nearest))
     return result
+
+
+def rounded_to_nearest(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """On the host."""
+    weight = weight.detach().to(dtype)
+    return copied_into(torch.empty(weight.shape, dtype=dtype), weight) if weight.is_cuda else weight

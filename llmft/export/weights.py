@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from llmft.checkpoint.tree import Tensors
 from llmft.export.folder import INDEX, MODEL_MARK, WEIGHTS, ExportFolder
 from llmft.export.model_files import ModelFiles, state_dtype
-from llmft.export.rounding import rounded_without_bias
+from llmft.export.rounding import rounded_to_nearest, rounded_without_bias
 from llmft.export.source_weights import SourceWeights
 from llmft.export.stored_names import StoredNames
 from llmft.model.loading.ties import tied_names
@@ -52,7 +52,7 @@ class Precision:
     def narrowed(self, name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """On the host. The nearest values are the trained model only if they are the ones that it computed with."""
         is_exact = dtype == self.computed_in or not tensor.is_floating_point()
-        tensor = tensor.to(dtype).cpu() if is_exact else rounded_without_bias(tensor, dtype, name)
+        tensor = rounded_to_nearest(tensor, dtype) if is_exact else rounded_without_bias(tensor, dtype, name)
         return tensor.detach().contiguous()
 
 

@@ -1,4 +1,4 @@
-"""Makes the tensors that offload keeps on the host: pinned in memory, or mapped from files."""
+"""Tensors on the host that a GPU works with: pinned in memory, or mapped from files."""
 
 import contextlib
 import math
@@ -16,6 +16,7 @@ from llmft.runtime import RunError, explained
 from llmft.runtime.scratch import scratch_folder
 
 Zeros = Callable[[Sequence[int], torch.dtype], torch.Tensor]
+_STAGE_BYTES = 2**26
 
 
 class _Pages(mmap.mmap):
@@ -46,6 +47,17 @@ def pinned_zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         with contextlib.suppress(RuntimeError):
             torch.ones(1, device="cuda")
     return tensor
+
+
+def copied_into(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """To or from a GPU by way of pinned memory, where all threads fault the host's pages in. The driver takes one."""
+    is_plain = source.is_contiguous() and target.is_contiguous() and source.dtype == target.dtype
+    if source.is_cuda == target.is_cuda or not is_plain or source.nbytes < _STAGE_BYTES // 64:
+        return target.copy_(source)
+    stage = torch.empty(_STAGE_BYTES // source.itemsize, dtype=source.dtype, device="cpu", pin_memory=True)
+    for own, given in zip(target.view(-1).split(len(stage)), source.view(-1).split(len(stage)), strict=True):
+        own.copy_(stage[: len(given)].copy_(given))
+    return target
 
 
 def zeros_in_files(path: str) -> Zeros:

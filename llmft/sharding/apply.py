@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from llmft.activations.checkpointing import allow_recomputing, save_memory
 from llmft.hardware.host_memory import give_freed_memory_back
-from llmft.hardware.host_tensors import pinned_zeros, zeros_in_files
+from llmft.hardware.host_tensors import copied_into, pinned_zeros, zeros_in_files
 from llmft.parallel import ranks
 from llmft.runtime import ConfigError, compat
 from llmft.sharding.experts import give_idle_experts_gradients
@@ -134,7 +134,7 @@ def _receive(
     for tensor, dtype in zip(tensors, ranks.from_rank_zero([tensor.dtype for tensor in tensors]), strict=True):
         received = torch.empty(tensor.shape, dtype=dtype, device=device)
         if ranks.rank() == 0 and not is_overwritten:
-            received.copy_(tensor.detach())
+            copied_into(received, tensor.detach())
         if ranks.world_size() > 1 and not is_overwritten:
             # Through an alias: the backend's thread holds its tensor a moment longer, and a held one cannot be swapped.
             dist.broadcast(received.data, src=0)

@@ -42,9 +42,10 @@ def test_every_value_of_the_narrow_type_keeps_its_bits_and_an_overflow_shows(dty
 
 def test_the_bits_depend_on_the_name_and_the_position_alone(monkeypatch):
     weight = torch.randn(37, 51, generator=torch.Generator().manual_seed(0))
+    monkeypatch.setattr(rounding, "_PERIOD", 61)
     first = rounding.rounded_without_bias(weight, torch.bfloat16, "a")
-    monkeypatch.setattr(rounding, "_VALUES_AT_ONCE", 64)
 
+    assert_bit_equal(rounding.rounded_without_bias(weight[:20], torch.bfloat16, "a"), first[:20])
     assert_bit_equal(rounding.rounded_without_bias(weight.T.contiguous().T, torch.bfloat16, "a"), first)
     assert not torch.equal(rounding.rounded_without_bias(weight, torch.bfloat16, "b"), first)
 

@@ -9,6 +9,7 @@ import torch
 
 from llmft.config.units import GIB
 from llmft.hardware.device_memory import outside_the_allocator
+from llmft.hardware.host_tensors import copied_into
 from llmft.kernels import nf4
 from llmft.memory.budget import Budget
 from llmft.memory.trials import TRAINING
@@ -169,6 +170,16 @@ def test_checkpoints_move_between_offloaded_and_plain_runs(optimizer, saved_mode
 
     assert_same_records(second.records, unbroken.records, 1e-5 if optimizer == "adamw" else 1e-3)
     assert_bit_equal(second.probe.first, first.probe.last)
+
+
+def _is_whole_there_and_back():
+    source = torch.randn(9001, 4099)
+    there = copied_into(torch.empty_like(source, device="cuda"), source)
+    return torch.equal(there, source.cuda()) and torch.equal(copied_into(torch.empty_like(source), there), source)
+
+
+def test_a_copy_in_stages_is_whole():
+    assert run_ranks(1, _is_whole_there_and_back, gpu=True) == [True]
 
 
 def _decoded(weight):

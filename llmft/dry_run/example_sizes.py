@@ -3,8 +3,10 @@
 import glob
 import math
 import os
+from typing import NamedTuple
 
 from llmft.config import Config
+from llmft.config.units import Duration
 from llmft.data.sets import build_datasets
 from llmft.data.steps.dealing import longest_sequence
 from llmft.data.tokenize.loading import load_tokenizer
@@ -18,8 +20,16 @@ def has_its_files(config: Config) -> bool:
     return all(os.path.exists(path) or glob.glob(path, recursive=True) for path in paths)
 
 
-def example_sizes(config: Config, blueprint: Blueprint, dims: ParallelDims, reads_data: bool) -> tuple[int, int, bool]:
-    """The longest sequence, a rank's most tokens of a step, and whether those are the data's."""
+class RunLength(NamedTuple):
+    steps: int
+    usual_tokens: int
+    """Of a rank's share of a step."""
+
+
+def example_sizes(
+    config: Config, blueprint: Blueprint, dims: ParallelDims, reads_data: bool
+) -> tuple[int, int, RunLength | None]:
+    """The longest sequence and a rank's most tokens of a step. The run's length is known if those are the data's."""
     if reads_data:
         try:
             tokenizer = load_tokenizer(config, kind=blueprint.kind)
@@ -29,8 +39,14 @@ def example_sizes(config: Config, blueprint: Blueprint, dims: ParallelDims, read
         except ConfigError as error:
             say(f"The plan does without the data. {error}")
         else:
-            share = steps["train_loader"].largest_share(dims.data_ranks)
-            return longest_sequence(steps.values()), math.ceil(share / dims.context), True
+            own, duration = steps["train_loader"], Duration.parse(config.max_duration)
+            assert duration is not None
+            length = RunLength(own.count(duration), sum(own.usual_lengths(dims.data_ranks)))
+            return (
+                longest_sequence(steps.values()),
+                math.ceil(own.largest_share(dims.data_ranks) / dims.context),
+                length,
+            )
     answers = max(len(blueprint.keys.answers), getattr(blueprint.objective, "samples", 1))
     sequences = math.ceil(config.global_train_batch_size / dims.data_ranks) * answers
-    return blueprint.longest, math.ceil(sequences * blueprint.longest / dims.context), False
+    return blueprint.longest, math.ceil(sequences * blueprint.longest / dims.context), None

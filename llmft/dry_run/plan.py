@@ -12,11 +12,12 @@ from llmft.config import Config
 from llmft.config.schema import ParallelismConfig
 from llmft.config.units import shown
 from llmft.data.tokenize.loading import load_tokenizer
-from llmft.dry_run.example_sizes import example_sizes, has_its_files
+from llmft.dry_run.example_sizes import RunLength, example_sizes, has_its_files
 from llmft.dry_run.step_time import Speeds, step_time
 from llmft.hardware.precision import PRECISIONS
 from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import Forecast, Machine, expected_footprint, forecast, longest_example, remedies
+from llmft.model.checks.layer_kinds import cover
 from llmft.model.loading.architecture import length_limit
 from llmft.optim.groups import describe_groups
 from llmft.optim.optimizers import check_optimizer, state_bytes
@@ -26,6 +27,7 @@ from llmft.run.first_adapter import find_first_adapter, take_adapter_as_model
 from llmft.runtime import ConfigError
 from llmft.sharding.plan import build_fsdp_plan
 from llmft.training.blueprint import Blueprint
+from llmft.training.when_to_compile import layers_to_try, repays_compiling
 
 _LORA = {"peft_type": "LORA", "r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 _LORA_OVERRIDES = tuple(f"model.peft_config.{key}={value}" for key, value in _LORA.items())
@@ -44,9 +46,9 @@ def plan_memory(
     blueprint = Blueprint(config, reads_data)
     machine = dataclasses.replace(machine, flops=speeds.usual_flops) if speeds else machine
     model, dims = _empty_model(config, blueprint), ParallelDims(1, gpus, config.parallelism.context)
-    longest, share, has_read = example_sizes(config, blueprint, dims, reads_data)
+    longest, share, length = example_sizes(config, blueprint, dims, reads_data)
     footprint = _footprint(config, blueprint, model, gpus, machine).with_examples_of(longest)
-    given = forecast(config, footprint, machine, share)
+    given = forecast(config, _as_it_runs(config, model, footprint, machine, length), machine, share)
     ways = [] if given.fits else remedies(config, footprint, machine, share)
     if not given.fits and not ways:
         ways = _with_an_adapter(config, blueprint, gpus, machine, share, longest)
@@ -61,7 +63,7 @@ def plan_memory(
         "gpus": gpus,
         "gpu_memory": int(machine.gpu_memory),
         "max_seq_len": config.max_seq_len,
-        "longest_in_the_data": longest if has_read else None,
+        "longest_in_the_data": longest if length else None,
         "longest_that_fits": (most := longest_example(config, footprint, machine)),
         "length_limit": length_limit(blueprint.architecture, blueprint.kind)[0],
         "gpus_to_share_it": _gpus_to_share(config, blueprint, model, gpus, machine, longest)
@@ -132,6 +134,18 @@ def _footprint(config: Config, blueprint: Blueprint, model: Any, gpus: int, mach
     answers = max(1, len(blueprint.keys.answers))
     footprint = dataclasses.replace(footprint, flops=machine.flops, teacher=teacher, answers=answers)
     return footprint.with_context(config.parallelism.context)
+
+
+def _as_it_runs(
+    config: Config, model: Any, footprint: Footprint, machine: Machine, length: RunLength | None
+) -> Footprint:
+    """Compiled, unless it is known to be too short for that."""
+    if length is None or config.compile != "auto":
+        return footprint
+    is_on_kernels = cover(layers_to_try(config, model, footprint), footprint.plan.blocks_of(model))
+    footprint = dataclasses.replace(footprint, is_on_kernels=is_on_kernels)
+    limit = machine.gpu_memory - footprint.outside_the_allocator
+    return dataclasses.replace(footprint, is_compiled=repays_compiling(config, footprint, *length, limit))
 
 
 def _gpus_to_share(

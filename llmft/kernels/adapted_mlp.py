@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from llmft.kernels.adapted_products import Frozen, decoded, input_gradient, no_gradients, thin_gradients
+from llmft.kernels.adapted_products import Frozen, decoded, input_gradient, thin_gradients
 
 # The kernel holds the gradients of three factors in registers.
 HIGHEST_RANK = 32
@@ -21,8 +21,18 @@ def adapted_mlp(
     rows, down, inner = rows.to(dtype), torch.cat(downs[:2]).to(dtype), torch.stack([*ups[:2], downs[2].T]).to(dtype)
     # Outside the last operator, which a recomputed block may leave out.
     low = rows.detach() @ down.detach().T
-    middle = _middle(rows.detach(), low, inner.detach(), weights[:2], scales[:2], is_gelu)
-    return _output(rows, down, inner, ups[2].to(dtype), low, *middle, weights, scales, is_gelu)
+    gate, up, gated, last_low = _middle(rows.detach(), low, inner.detach(), weights[:2], scales[:2], is_gelu)
+    saved = rows, down, inner, ups[2].to(dtype), low, gate, up, last_low, *weights, *scales
+    if torch.compiler.is_compiling():
+        return _output(*saved, gated, is_gelu)
+    output = _ThinOutput.apply(*saved, None, is_gelu)
+    # A recomputed block stops before this, as backward has all that it needs.
+    _finished(output.detach(), gated, weights[2], scales[2])
+    return output
+
+
+def _finished(output: torch.Tensor, gated: torch.Tensor, weight: torch.Tensor, scales: Any) -> torch.Tensor:
+    return output.addmm_(gated, decoded(weight, scales, gated.shape[1]).T)
 
 
 @torch.library.custom_op("llmft::adapted_gate", mutates_args=())
@@ -54,14 +64,18 @@ def _output(
     low: torch.Tensor,
     gate: torch.Tensor,
     up: torch.Tensor,
-    gated: torch.Tensor,
     last_low: torch.Tensor,
-    weights: list[torch.Tensor],
-    scales: list[torch.Tensor | None],
+    gate_weight: torch.Tensor,
+    up_weight: torch.Tensor,
+    last_weight: torch.Tensor,
+    gate_scales: torch.Tensor | None,
+    up_scales: torch.Tensor | None,
+    last_scales: torch.Tensor | None,
+    gated: torch.Tensor,
     is_gelu: bool,
 ) -> torch.Tensor:
     """Its backward pass is the whole MLP's."""
-    return (last_low @ last_up.T).addmm_(gated, decoded(weights[2], scales[2], gated.shape[1]).T)
+    return _finished(last_low @ last_up.T, gated, last_weight, last_scales)
 
 
 @_output.register_fake
@@ -70,8 +84,8 @@ def _output_shape(rows: torch.Tensor, down: Any, inner: Any, last_up: torch.Tens
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    *tensors, _, last_low, weights, scales, ctx.is_gelu = inputs
-    ctx.save_for_backward(*tensors, last_low, *weights, *scales)
+    ctx.save_for_backward(*inputs[:-2])
+    ctx.is_gelu = inputs[-1]
 
 
 def _backward(ctx: Any, d_output: torch.Tensor) -> tuple[Any, ...]:
@@ -81,10 +95,21 @@ def _backward(ctx: Any, d_output: torch.Tensor) -> tuple[Any, ...]:
     lows = torch.cat([low, d_last_low], 1)
     *d_wide, d_low, d_inner = _middle_gradients(gate, up, d_output, lows, inner, weights[2], scales[2], ctx.is_gelu)
     d_rows = input_gradient(d_low, down, d_wide, weights[:2], scales[:2])
-    return d_rows, d_low.T @ rows, d_inner, d_last_up, *[None] * 5, no_gradients(weights), no_gradients(scales), None
+    return d_rows, d_low.T @ rows, d_inner, d_last_up, *[None] * 12
 
 
 _output.register_autograd(_backward, setup_context=_remember)
+
+
+class _ThinOutput(torch.autograd.Function):
+    """As `_output`, but for the frozen weight's product."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
+        _remember(ctx, inputs, None)
+        return inputs[7] @ inputs[3].T
+
+    backward = staticmethod(_backward)  # type: ignore[assignment]
 
 
 @torch.library.custom_op("llmft::adapted_gate_backward", mutates_args=())

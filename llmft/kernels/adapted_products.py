@@ -61,7 +61,9 @@ def _backward(ctx: Any, d_outputs: list[torch.Tensor]) -> tuple[Any, ...]:
     d_lows, d_ups = zip(*map(thin_gradients, d_outputs, ups, _by_layer(low, ups)), strict=True)
     d_low = torch.cat(d_lows, 1)
     d_rows = input_gradient(d_low, down, d_outputs, weights, scales)
-    return d_rows, d_low.T @ rows, None, list(d_ups), no_gradients(weights), no_gradients(scales)
+    # torch takes a list that holds a None for one constant.
+    d_scales = None if any(own is None for own in scales) else [None] * count
+    return d_rows, d_low.T @ rows, None, list(d_ups), [None] * count, d_scales
 
 
 _outputs.register_autograd(_backward, setup_context=_remember)
@@ -84,11 +86,6 @@ def input_gradient(
 @input_gradient.register_fake
 def _input_shape(d_low: torch.Tensor, down: torch.Tensor, *unused: Any) -> torch.Tensor:
     return d_low.new_empty(d_low.shape[0], down.shape[1])
-
-
-def no_gradients(tensors: Sequence[torch.Tensor | None]) -> list[None] | None:
-    """torch takes a list that holds a None for one constant."""
-    return None if any(own is None for own in tensors) else [None] * len(tensors)
 
 
 def _by_layer(low: torch.Tensor, ups: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:

@@ -6,7 +6,10 @@ Scores are in units of log 2, and no sum depends on the order in which programs 
 compiled away.
 """
 
+import functools
+import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -75,32 +78,55 @@ def attend(
 def gradients(
     saved: list[torch.Tensor], sinks: torch.Tensor | None, tiles: torch.Tensor, tile: int, *scoring: Any
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    d_output, query, key, value, output, normalizer = saved
-    d_query, mean = torch.empty_like(query), torch.empty_like(normalizer)
-    shared = normalizer, mean, tiles, scoring[0]
-
-    launch = _launch("queries", query, key, tile, *scoring)
-    inputs = *_readers(launch["ROWS"], query, d_output), *_readers(launch["STEP"], key, value)
-    programs = len(tiles) * tile // launch["ROWS"] * launch["HEADS"]
-    _query_gradient[(programs,)](d_query, output, *inputs, *shared, **launch)
-
-    def gradients_by(kernel: str, *wanted: bool) -> list[torch.Tensor]:
-        launch, sharing = _launch(kernel, query, key, tile, *scoring), query.shape[1] // key.shape[1]
-        inputs = *_readers(launch["STEP"], query, d_output), *_readers(launch["ROWS"], key, value)
-        group = max(count for count in range(1, launch["GROUP"] + 1) if sharing % count == 0)
-        outputs = [key.new_empty(*key.shape[:2], sharing // group, key.shape[2]) if own else None for own in wanted]
-        programs = len(tiles) * tile // launch["ROWS"] * launch["HEADS"] // group
-        _key_gradients[(programs,)](*outputs, *inputs, *shared, **launch | {"GROUP": group})
-        return [each.sum(2) if sharing > group else each.squeeze(2) for each in outputs if each is not None]
-
-    if "values" in _LAUNCHES[query.shape[2]]:
-        [d_key], [d_value] = gradients_by("keys", True, False), gradients_by("values", False, True)
-    else:
-        d_key, d_value = gradients_by("keys", True, True)
+    query, normalizer = saved[1], saved[5]
+    mean = torch.empty_like(normalizer)
+    d_query = _by_queries(saved, mean, tiles, tile, scoring)
+    parts = (_by_keys(kernel, saved, mean, tiles, tile, scoring) for kernel in _for_keys(query))
+    d_key, d_value = itertools.chain(*parts)
     if sinks is None:
         return d_query, d_key, d_value, mean.new_empty(query.shape[1])
     # A sink is a key whose value is zero.
     return d_query, d_key, d_value, -(torch.exp2(sinks[:, None] * _LOG2_E - normalizer) * mean).sum(1)
+
+
+def each_kernel(
+    query: torch.Tensor, key: torch.Tensor, sinks: torch.Tensor | None, tiles: torch.Tensor, tile: int, *scoring: Any
+) -> list[Callable[[], object]]:
+    """A launch of each by itself, to have it built. The results mean nothing."""
+    sums = query.new_zeros(query.shape[1], query.shape[0], dtype=torch.float32)
+    inputs = [query, query, key, key, query, sums], sums.clone(), tiles, tile, scoring
+    return [
+        functools.partial(attend, [query, key, key], sinks, tiles, tile, *scoring),
+        functools.partial(_by_queries, *inputs),
+        *(functools.partial(_by_keys, kernel, *inputs) for kernel in _for_keys(query)),
+    ]
+
+
+def _by_queries(saved: Any, mean: torch.Tensor, tiles: torch.Tensor, tile: int, scoring: Any) -> torch.Tensor:
+    """It fills `mean`, which the keys' gradients need."""
+    d_output, query, key, value, output, normalizer = saved
+    d_query, launch = torch.empty_like(query), _launch("queries", query, key, tile, *scoring)
+    inputs = *_readers(launch["ROWS"], query, d_output), *_readers(launch["STEP"], key, value)
+    programs = len(tiles) * tile // launch["ROWS"] * launch["HEADS"]
+    _query_gradient[(programs,)](d_query, output, *inputs, normalizer, mean, tiles, scoring[0], **launch)
+    return d_query
+
+
+def _for_keys(query: torch.Tensor) -> list[str]:
+    return [kernel for kernel in ("keys", "values") if kernel in _LAUNCHES[query.shape[2]]]
+
+
+def _by_keys(kernel: str, saved: Any, mean: torch.Tensor, tiles: torch.Tensor, tile: int, scoring: Any) -> Any:
+    """The keys' gradient, the values', or both."""
+    d_output, query, key, value, _, normalizer = saved
+    launch, sharing = _launch(kernel, query, key, tile, *scoring), query.shape[1] // key.shape[1]
+    inputs = *_readers(launch["STEP"], query, d_output), *_readers(launch["ROWS"], key, value)
+    group = max(count for count in range(1, launch["GROUP"] + 1) if sharing % count == 0)
+    wanted = kernel == "keys", kernel == _for_keys(query)[-1]
+    outputs = [key.new_empty(*key.shape[:2], sharing // group, key.shape[2]) if own else None for own in wanted]
+    programs = len(tiles) * tile // launch["ROWS"] * launch["HEADS"] // group
+    _key_gradients[(programs,)](*outputs, *inputs, normalizer, mean, tiles, scoring[0], **launch | {"GROUP": group})
+    return [each.sum(2) if sharing > group else each.squeeze(2) for each in outputs if each is not None]
 
 
 def _launch(

@@ -10,11 +10,14 @@ import torch
 import triton
 import triton.language as tl
 
+from llmft.kernels.cards import is_on_hopper
+
 # A program has ROWS x COLUMNS, and takes STEP columns at a time in forward, and STEP rows in backward.
+# Its loads run AHEAD by so many steps. As tuned on an H200.
 _PLAIN_FORWARD = {"ROWS": 4, "COLUMNS": 512, "STEP": 512, "num_warps": 8, "AHEAD": 1}
 _PLAIN_BACKWARD = {"ROWS": 4, "COLUMNS": 512, "STEP": 4, "num_warps": 8, "AHEAD": 1}
 _FORWARD = {"ROWS": 64, "COLUMNS": 1024, "STEP": 64, "num_warps": 4, "AHEAD": 3}
-_BACKWARD = {"ROWS": 1024, "COLUMNS": 64, "STEP": 64, "num_warps": 4, "AHEAD": 3, "THIN": True}
+_BACKWARD = {"ROWS": 1024, "COLUMNS": 64, "STEP": 64, "num_warps": 4, "AHEAD": 3}
 
 
 def gated(gate: torch.Tensor, up: torch.Tensor, is_gelu: bool) -> torch.Tensor:
@@ -37,7 +40,7 @@ class _Gated(torch.autograd.Function):
         d_gate, d_up = torch.empty_like(gate), torch.empty_like(up)
         programs, sizes = _grid(gate, _PLAIN_BACKWARD)
         tensors = gate, up, d_output.contiguous(), d_gate, d_up, None, None, None, None
-        _backward[programs](*tensors, *sizes, ctx.is_gelu, 0, 0, THIN=False, **_PLAIN_BACKWARD)
+        _backward[programs](*tensors, *sizes, ctx.is_gelu, 0, 0, **_PLAIN_BACKWARD)
         return d_gate, d_up, None
 
 
@@ -46,10 +49,8 @@ def adapted(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The output, from the frozen weights' `gate` and `up`, and its product with the last factor."""
     (programs, sizes), ranks = _grid(gate, _FORWARD), _ranks(factors)
-    output, sums = (
-        torch.empty_like(gate),
-        gate.new_empty(-(-sizes[1] // _FORWARD["COLUMNS"]), len(gate), ranks[0], dtype=torch.float32),
-    )
+    output, strips = torch.empty_like(gate), -(-sizes[1] // _FORWARD["COLUMNS"])
+    sums = gate.new_empty(strips, len(gate), ranks[0], dtype=torch.float32)
     _forward[programs](gate, up, output, lows, factors, sums, *sizes, is_gelu, *ranks, **_FORWARD)
     return output, sums.sum(0).to(gate.dtype)
 
@@ -71,13 +72,9 @@ def adapted_gradients(
     d_up, d_lows = torch.empty_like(up), gate.new_empty(strips, tokens, 2 * ranks[0])
     d_factors = gate.new_empty(bands, *factors.shape, dtype=torch.float32)
     tensors = gate, up, d_output, d_output, d_up, lows, factors, d_lows, d_factors
-    _backward[programs](*tensors, tokens, width, is_gelu, *ranks, **_BACKWARD)
-    if not _BACKWARD["THIN"]:
-        from llmft.kernels.thin_gradients_triton import thin_gradients
-
-        own = lows.split(ranks[0], 1)
-        (a, b), (c, d) = (thin_gradients(x, factors[n], own[n].contiguous()) for n, x in enumerate([d_output, d_up]))
-        return d_output, d_up, torch.cat([a, c], 1), torch.stack([b, d, d_factors[:, 2].sum(0).to(gate.dtype)])
+    # Other cards have less shared memory.
+    launch = _BACKWARD if is_on_hopper(gate) else _BACKWARD | {"AHEAD": 2}
+    _backward[programs](*tensors, tokens, width, is_gelu, *ranks, **launch)
     return d_output, d_up, d_lows.sum(0, dtype=gate.dtype), d_factors.sum(0).to(gate.dtype)
 
 
@@ -98,7 +95,9 @@ def _sigmoid(gate: tl.tensor, IS_GELU: tl.constexpr) -> Any:
     if IS_GELU:
         argument = gate * (1.5957691216 + 0.0713548163 * gate * gate)
         slope = 1.5957691216 + 0.2140644488 * gate * gate
-    return tl.sigmoid(argument), slope
+    # Half the instructions of a division.
+    root = tl.rsqrt(1 + tl.exp2(argument * -1.4426950409))
+    return root * root, slope
 
 
 @triton.jit
@@ -172,7 +171,6 @@ def _backward(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     AHEAD: tl.constexpr,
-    THIN: tl.constexpr,
 ) -> None:
     strip, band = tl.program_id(0) % tl.cdiv(WIDTH, COLUMNS), tl.program_id(0) // tl.cdiv(WIDTH, COLUMNS)
     columns = strip * COLUMNS + tl.arange(0, COLUMNS)
@@ -186,7 +184,7 @@ def _backward(
     # Within a band, offsets fit in 32 bits, which spares registers.
     start, count = band.to(tl.int64) * ROWS, tl.minimum(ROWS, tokens - band * ROWS)
     gates, ups, d_outputs = gates + start * WIDTH, ups + start * WIDTH, d_outputs + start * WIDTH
-    d_gates, d_ups = d_gates + start * WIDTH, d_ups + start * WIDTH
+    d_gates, d_ups, first_sum = d_gates + start * WIDTH, d_ups + start * WIDTH, strip.to(tl.int64) * tokens + start
     for first in tl.range(0, count, STEP, num_stages=AHEAD):
         rows = first + tl.arange(0, STEP)
         at, exists = rows[:, None] * WIDTH + columns[None, :], (rows < count)[:, None] & (columns < WIDTH)[None, :]
@@ -206,16 +204,12 @@ def _backward(
         tl.store(d_ups + at, d_up, exists)
         if lows is not None:
             last_total = tl.dot((active * up).to(dtype).T, d_last_low, last_total)
-            if THIN:
-                gate_total, up_total = tl.dot(d_gate.T, gate_low, gate_total), tl.dot(d_up.T, up_low, up_total)
-                own, _ = _thin(
-                    d_lows + (strip.to(tl.int64) * tokens + start) * 2 * RANK, rows, count, 2 * RANK, RANK, RANKS
-                )
-                tl.store(own, tl.dot(d_gate, gate_factor), is_low)
-                tl.store(own + RANK, tl.dot(d_up, up_factor), is_low)
+            gate_total, up_total = tl.dot(d_gate.T, gate_low, gate_total), tl.dot(d_up.T, up_low, up_total)
+            own, _ = _thin(d_lows + first_sum * 2 * RANK, rows, count, 2 * RANK, RANK, RANKS)
+            tl.store(own, tl.dot(d_gate, gate_factor), is_low)
+            tl.store(own + RANK, tl.dot(d_up, up_factor), is_low)
     if lows is not None:
         total, _ = _thin(d_factors + band.to(tl.int64) * 3 * WIDTH * RANK, columns, WIDTH, RANK, RANK, RANKS)
-        if THIN:
-            tl.store(total, gate_total, is_factor)
-            tl.store(total + WIDTH * RANK, up_total, is_factor)
+        tl.store(total, gate_total, is_factor)
+        tl.store(total + WIDTH * RANK, up_total, is_factor)
         tl.store(total + 2 * WIDTH * RANK, last_total, is_factor)

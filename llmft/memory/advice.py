@@ -1,11 +1,12 @@
 """Refuses a model that cannot fit before it is moved, and words the settings that would help."""
 
+import dataclasses
 import math
 
 from composer.utils import dist
 
 from llmft.config import Config
-from llmft.config.units import shown
+from llmft.config.units import parse_size, shown
 from llmft.hardware.device_memory import tensor_limit
 from llmft.memory.budget import Budget, room_within
 from llmft.memory.footprint import Footprint
@@ -36,19 +37,20 @@ def require_room(config: Config, footprint: Footprint) -> None:
                 )
 
 
-def expected_budget(config: Config, footprint: Footprint, share_tokens: int) -> Budget | None:
-    """From the estimate. Every rank must call this."""
-    choices = budget_choices(config, footprint, share_tokens)
-    is_gpu = footprint.device.type == "cuda"
-    room = room_within(min(ranks.gather(tensor_limit(footprint.device))), footprint.resident) if is_gpu else math.inf
-    return choices.fastest(footprint.training, room)
+def is_short_of_memory(config: Config, footprint: Footprint) -> bool:
+    """Whether the largest example may not fit if nothing is recomputed. Every rank must call this."""
+    limit = parse_size(config.max_device_memory or "") or footprint.host_memory
+    limit = tensor_limit(footprint.device) if footprint.device.type == "cuda" else limit
+    wasteful = dataclasses.replace(footprint, is_compiled=False, has_fused_loss=False, keeps_attention_scores=True)
+    return any(ranks.gather(wasteful.training(Budget(footprint.largest)) > room_within(limit, footprint.resident)))
 
 
 def tokens_for_checks(config: Config, footprint: Footprint) -> int:
-    """About the budget to come, which the start-up checks run before."""
-    leanest = budget_choices(config, footprint, _ENOUGH_TO_TUNE_KERNELS).leanest
-    budget = expected_budget(config, footprint, _ENOUGH_TO_TUNE_KERNELS)
-    budget = budget or Budget(min(footprint.largest, leanest.tokens))
+    """About the budget to come, which the start-up checks run before. Every rank must call this."""
+    choices = budget_choices(config, footprint, _ENOUGH_TO_TUNE_KERNELS)
+    is_gpu = footprint.device.type == "cuda"
+    room = room_within(min(ranks.gather(tensor_limit(footprint.device))), footprint.resident) if is_gpu else math.inf
+    budget = choices.fastest(footprint.training, room) or Budget(min(footprint.largest, choices.leanest.tokens))
     return budget.tokens * footprint.plan.dims.context
 
 

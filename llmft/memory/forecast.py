@@ -31,6 +31,8 @@ _MOST_TOKENS_ON_A_CPU = 2048
 _8BIT_STATE_BYTES = 2.07
 # A block with experts takes about twice the launches, and their products run slower.
 _HOST_FACTOR_OF_EXPERTS = 2
+# Without an adapter and with one, whose small tensors each take launches of their own.
+_HOST_FACTOR_UNCOMPILED = 1.3, 2
 _SHARE_OF_THE_HOST = 0.85
 # Of a budget's estimated memory, once that budget is known to fit.
 SURE_SHARE = 0.97
@@ -128,6 +130,8 @@ def budget_choices(config: Config, footprint: Footprint, share_tokens: int) -> C
         least, most = longest, max(longest, min(enough, share_tokens))
     may_recompute = plan.activation_checkpointing or config.fsdp_config.activation_checkpointing == "auto"
     launches = HOST_SECONDS_A_BLOCK * (_HOST_FACTOR_OF_EXPERTS if shapes.has_experts else 1)
+    if is_gpu and not footprint.is_compiled:
+        launches *= _HOST_FACTOR_UNCOMPILED[config.model.peft_config is not None]
     keeps = compat.INTERCEPTS_COMPILED_CODE and footprint.is_packed and not footprint.keeps_attention_scores
     return Choices(
         leanest=Budget(least, blocks if may_recompute else 0, plan.savings.offloaded),

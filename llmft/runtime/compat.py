@@ -240,8 +240,10 @@ def count_edits(tensors: Iterable[torch.Tensor]) -> int:
     return sum(tensor._version for tensor in tensors)
 
 
-def has_hooks(layer: torch.nn.Module) -> bool:
-    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
+def must_be_called(layer: torch.nn.Module) -> bool:
+    """Whether it has been given a hook, or a `forward` of its own."""
+    hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
+    return any(hooks) or "forward" in layer.__dict__
 
 
 def use_expandable_segments() -> None:

@@ -20,15 +20,16 @@ from llmft.config.units import Duration, parse_size
 from llmft.data.sets import Data, build_datasets, masking_of
 from llmft.data.steps.dealing import BaseSteps, StepLoader
 from llmft.data.tokenize.loading import load_tokenizer
-from llmft.hardware.device_memory import host_memory_a_rank, prepare_allocator
+from llmft.hardware.device_memory import host_memory_a_rank, prepare_allocator, tensor_limit
 from llmft.hardware.precision import Hardware
 from llmft.inference.generator import Generator
-from llmft.memory.advice import require_room, tokens_for_checks
+from llmft.memory.advice import is_short_of_memory, require_room, tokens_for_checks
 from llmft.memory.footprint import Footprint
 from llmft.model.checks.choose import choose_fast_paths
 from llmft.model.checks.layer_kinds import cover
 from llmft.model.checks.probe import Probe
 from llmft.model.forward.fast_paths import FastPaths
+from llmft.model.forward.layer_kernels import Layers
 from llmft.objectives.language_model import OWN_CLASSES, LanguageModel
 from llmft.objectives.on_policy import OnPolicy
 from llmft.optim.groups import describe_groups, require_groups, weight_groups
@@ -242,8 +243,13 @@ class Recipe:
         max_tokens, hardware = tokens_for_checks(self.config, self._footprint), self.hardware
         self._until_the_end.enter_context(compat.compiler_settings(min(max_tokens, sum(usual_lengths))))
         plain = FastPaths(plan.compute_dtype, hardware.precision == "amp_fp8", row_multiple=hardware.row_multiple)
-        blocks, layers = plan.blocks_of(model.model), layers_to_try(self.config, model, hardware)
-        footprint = dataclasses.replace(self._footprint, is_on_kernels=cover(layers, blocks))
+        blocks = plan.blocks_of(model.model)
+
+        def repays(layers: Layers) -> bool:
+            footprint = dataclasses.replace(self._footprint, is_on_kernels=cover(layers, blocks))
+            limit = min(ranks.gather(tensor_limit(hardware.device)))
+            return repays_compiling(self.config, footprint, self.total_steps, sum(usual_lengths), limit)
+
         return choose_fast_paths(
             Probe(model, hardware.device, plain),
             blocks,
@@ -255,8 +261,9 @@ class Recipe:
             share_prefix=self.config.share_prefix if self._has_prefixes_to_share() else None,
             fused_loss=self.config.fused_loss,
             compile=self.config.compile,
-            repays_compiling=repays_compiling(self.config, footprint, self.total_steps, sum(usual_lengths)),
-            layers=layers,
+            repays_compiling=repays,
+            layers=layers_to_try(self.config, model, self._footprint),
+            may_need_tiles=is_short_of_memory(self.config, self._footprint),
         )
 
     def build_generator(self, model: LanguageModel) -> Generator:

@@ -7,44 +7,42 @@ import torch
 from torch import nn
 
 from llmft.config import Config
-from llmft.hardware.precision import Hardware
-from llmft.memory.advice import expected_budget
+from llmft.memory.budget import room_within
 from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import budget_choices
 from llmft.model.checks.layer_kinds import layers_for_kernels
 from llmft.model.forward.layer_kernels import Layers
-from llmft.parallel import ranks
 from llmft.runtime import compat
 
 _SECONDS_TO_COMPILE = 30
-# Of a block's time without the compiler: with the model's own layers, and with all of them on our kernels.
-_OWN_LAYERS, _ON_KERNELS = 1.33, 1.02
+# Of a compiled block's time: with the model's own layers, and with all of them on our kernels.
+_OWN_LAYERS, _ON_KERNELS = 1.33, 1.01
 
 
-def layers_to_try(config: Config, model: nn.Module, hardware: Hardware) -> Layers:
+def layers_to_try(config: Config, model: nn.Module, footprint: Footprint) -> Layers:
     """`compile: false` leaves a model its own code."""
-    has_kernels = hardware.device.type == "cuda" and hardware.compute_dtype != torch.float32 and compat.RUNS_OUR_KERNELS
-    return layers_for_kernels(model) if has_kernels and config.compile is not False else {}
+    has_kernels = footprint.device.type == "cuda" and footprint.plan.compute_dtype != torch.float32
+    return layers_for_kernels(model) if has_kernels and compat.RUNS_OUR_KERNELS and config.compile is not False else {}
 
 
-def repays_compiling(config: Config, footprint: Footprint, steps: int, share_tokens: int) -> bool:
-    """Every rank must call this. Where memory is short, it sooner does: compiled blocks keep less for backward."""
-    if footprint.device.type != "cuda":
-        return False
+def repays_compiling(config: Config, footprint: Footprint, steps: int, share_tokens: int, limit: float) -> bool:
+    """On a GPU whose tensors may take `limit`. Compiled blocks keep less for backward, so they may recompute less."""
     # Without the compiler, its casts take more time than its products save.
     if config.precision == "amp_fp8":
         return True
     share_tokens = math.ceil(share_tokens / footprint.plan.dims.context)
     compiled, uncompiled = (
-        _time_a_token(config, dataclasses.replace(footprint, is_compiled=each), share_tokens) for each in (True, False)
+        _time_a_token(config, dataclasses.replace(footprint, is_compiled=each), share_tokens, limit)
+        for each in (True, False)
     )
     seconds = steps * share_tokens * footprint.flops_a_token / footprint.flops
-    return any(ranks.gather(uncompiled == math.inf or seconds * (uncompiled - compiled) >= _SECONDS_TO_COMPILE))
+    return uncompiled == math.inf or seconds * (uncompiled - compiled) >= _SECONDS_TO_COMPILE
 
 
-def _time_a_token(config: Config, footprint: Footprint, share_tokens: int) -> float:
+def _time_a_token(config: Config, footprint: Footprint, share_tokens: int, limit: float) -> float:
     """Infinite where so little room is left that a rough estimate should not be relied on."""
-    budget, choices = expected_budget(config, footprint, share_tokens), budget_choices(config, footprint, share_tokens)
+    choices = budget_choices(config, footprint, share_tokens)
+    budget = choices.fastest(footprint.training, room_within(limit, footprint.resident))
     safe = choices.leanest if footprint.is_lean else choices.roomiest
     if budget is None or budget.depth[:3] > safe.depth[:3]:
         return math.inf

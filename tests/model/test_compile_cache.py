@@ -61,4 +61,4 @@ def test_no_length_is_compiled_anew_with_a_cold_cache_or_a_warm_one(tmp_path):
     for name in ("cold", "warm"):
         job = train(config, f"save_folder={tmp_path / name}", recipe=CountsGraphs, variables=variables, gpu=True)
 
-        assert job.probe == [3, 3], "the last block's, that of the others, and the final norm's"
+        assert job.probe == [2, 2], "the last block's, and that of the others"

@@ -1,6 +1,7 @@
 """Recipes that run with given savings of memory, or count what a pass keeps."""
 
 import functools
+from unittest import mock
 
 import composer
 import torch
@@ -11,6 +12,10 @@ from tests.support.jobs import RecordingRecipe
 
 class Imposing:
     """For a recipe. Every microbatch has all of its `savings`, however small it is."""
+
+    def build_fast_paths(self, model, plan):
+        with mock.patch("llmft.training.recipe.is_short_of_memory", return_value=True):
+            return super().build_fast_paths(model, plan)
 
     def build_callbacks(self):
         recipe = self

@@ -34,7 +34,6 @@ def test_adapters_track_a_cpus_run(quantization, recomputed, ranks, tmp_path):
     exact = train(config, "precision=fp32", f"save_folder={tmp_path / 'exact'}")
 
     assert job.fast_paths.description.endswith(f"; {ON_KERNELS}")
-    assert all(job.probe)
     assert relative_distance(job.gradients[0], exact.gradients[0]) < 5e-2
 
 
@@ -51,6 +50,23 @@ def test_a_faulty_kernel_leaves_the_model_its_own_layers(saved_model, tmp_path):
     job = train(job_config(tmp_path, saved_model("llama")), recipe=WithAFaultyKernel, gpu=True)
 
     assert "no layer kernels (their rotary embeddings differ from torch's)" in job.fast_paths.description
+    assert_close_to_plain_loop(job, saved_model("llama"))
+
+
+class AddsInPlace(RecordingRecipe):
+    def build_model(self):
+        def forward(block, states, **options):
+            states = states + block.self_attn(block.input_layernorm(states), **options)[0]
+            return states.add_(block.mlp(block.post_attention_layernorm(states)))
+
+        type((model := super().build_model()).model.model.layers[0]).forward = forward
+        return model
+
+
+def test_a_block_that_overwrites_a_norms_input_keeps_its_own_layers(saved_model, tmp_path):
+    job = train(job_config(tmp_path, saved_model("llama")), recipe=AddsInPlace, gpu=True)
+
+    assert "no layer kernels (a LlamaDecoderLayer raised RuntimeError" in job.fast_paths.description
     assert_close_to_plain_loop(job, saved_model("llama"))
 
 

@@ -1,4 +1,4 @@
-"""Compares the outputs and gradients of blocks that are compiled, or whose adapters are fused, with their own."""
+"""Compares the outputs and gradients of blocks that are compiled or on our kernels with their own."""
 
 import contextlib
 import functools
@@ -14,8 +14,9 @@ from llmft.activations.checkpointing import Forward, forward_owner, recomputed
 from llmft.activations.second_pass import IdleProducts, Passes
 from llmft.batches.microbatch import Microbatch
 from llmft.model.checks.kernels import check_float8_casts, check_loss_kernel
-from llmft.model.checks.probe import Probe, difference, require
+from llmft.model.checks.probe import ROUNDING, Probe, difference, require
 from llmft.model.forward.compiling import compiled, kinds_to_compile, outer_norms
+from llmft.model.forward.fast_paths import FastPaths
 from llmft.model.forward.layer_kernels import on_kernels
 from llmft.model.lora.adapter import adapter_of
 from llmft.model.lora.fused_layer import finding_siblings, fuse_adapters, unfuse_adapters
@@ -34,7 +35,6 @@ def check_blocks(
     compiles = probe.paths.compiled
     norms = outer_norms(probe.model, blocks, probe.paths.layers) if compiles else []
     compat.keep_settings_static([*blocks, *norms] if compiles else [])
-    rounding = _FP8_ROUNDING if probe.paths.fp8 else probe.rounding
     problems: list[str] = []
     if adapter_of(probe.model) is not None:
         with finding_siblings(blocks):
@@ -42,14 +42,13 @@ def check_blocks(
     # The first of each kind, and the last, whose MLP or adapters may be unlike the others'.
     kinds = kinds_to_compile(blocks)
     tried = {block for kind in kinds for block in kind if block in (kind[0], blocks[-1])}
-    idle = {kind[0]: IdleProducts() for kind in kinds if compat.INTERCEPTS_COMPILED_CODE}
+    idle = {kind[0]: IdleProducts() for kind in kinds if compiles and compat.INTERCEPTS_COMPILED_CODE}
     with contextlib.ExitStack() as stack:
-        stack.enter_context(on_kernels(probe.paths.layers))
         for block in {*tried, *norms}:
             owner = forward_owner(block)
             stack.callback(setattr, owner, "forward", owner.forward)
-            forms = owner.forward, compiled(owner.forward) if compiles else owner.forward
-            owner.forward = functools.partial(_try_block, block, *forms, rounding, seconds, problems, idle)
+            trial = block, owner.forward, probe.paths, seconds, problems, idle
+            owner.forward = functools.partial(_try_block, *trial)
         stack.callback(probe.model.eval)
         if gc.isenabled():
             # The compiler makes millions of objects, and collecting takes a seventh of its time.
@@ -69,8 +68,7 @@ def check_blocks(
 def _try_block(
     block: nn.Module,
     forward: Forward,
-    faster: Forward,
-    rounding: float,
+    paths: FastPaths,
     seconds: float | None,
     problems: list[str],
     idle: dict[nn.Module, IdleProducts],
@@ -83,21 +81,25 @@ def _try_block(
     """
     if problems:
         return forward(*args, **kwargs)
-    adjective, doing = ("fused", "fusing") if faster is forward else ("compiled", "compiling")
+    name = type(block).__name__.removeprefix("FSDP")
+    rounding = _FP8_ROUNDING if paths.fp8 else ROUNDING[paths.compute_dtype]
+    faster = compiled(forward) if paths.compiled else forward
     try:
         expected, again = (_results(block, forward, args, kwargs) for _ in range(2))
         fuse_adapters(block)
-        with time_limit(seconds):
-            actual = _results(block, faster, args, kwargs)
-        # With dropout on, two uncompiled runs differ too.
-        allowed = max(rounding, 2 * max(map(difference, again, expected)))
-        if max(map(difference, actual, expected)) > allowed:
-            problems.append(f"a {adjective} {type(block).__name__.removeprefix('FSDP')} gives other results")
-        elif block in idle:
-            idle[block] = _idle_products(block, faster, args, kwargs)
+        with on_kernels({part: paths.layers[part] for part in block.modules() if part in paths.layers}):
+            with time_limit(seconds):
+                actual = _results(block, faster, args, kwargs)
+            # With dropout on, two uncompiled runs differ too.
+            allowed = max(rounding, 2 * max(map(difference, again, expected)))
+            if max(map(difference, actual, expected)) > allowed:
+                problems.append(f"a {'compiled ' * paths.compiled}{name} gives other results")
+            elif block in idle:
+                idle[block] = _idle_products(block, faster, args, kwargs)
     except OutOfTime:
         problems.append(f"compiling a block took over {seconds:g} s; set compile=true to wait for it")
     except Exception as error:
+        doing = "compiling" if paths.compiled else f"a {name}"
         problems.append(f"{doing} raised {type(error).__name__}: {first_line(error)}")
     unfuse_adapters(block)
     return forward(*args, **kwargs)

@@ -1,7 +1,7 @@
 """Runs the checks in order, and says which fast paths have passed."""
 
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -17,13 +17,14 @@ from llmft.batches.sample import Sample
 from llmft.model.checks.adapters import require_adapters_to_run
 from llmft.model.checks.attention_audit import AttentionAudit
 from llmft.model.checks.blocks import check_blocks
+from llmft.model.checks.building import Builders
 from llmft.model.checks.compile_cache import compile_cache
 from llmft.model.checks.context import check_context
 from llmft.model.checks.experts import require_grouped_products
 from llmft.model.checks.fused_loss import check_fused_loss
-from llmft.model.checks.kernels import check_tiled_attention
+from llmft.model.checks.kernels import attention_trials, check_loss_kernel, check_tiled_attention
 from llmft.model.checks.last_mlp import check_last_mlp, largest_part
-from llmft.model.checks.layer_kernels import check_layer_kernels, start_kernel_checks
+from llmft.model.checks.layer_kernels import check_layer_kernels, kernel_checks
 from llmft.model.checks.layout import (
     LONGEST_PROBE,
     SHORT,
@@ -45,7 +46,6 @@ from llmft.model.forward.last_mlp import LastMlp
 from llmft.model.forward.layer_kernels import Layers
 from llmft.model.forward.recurrent import recurrent_layers
 from llmft.model.loading.architecture import caps_attention_scores
-from llmft.model.lora.adapter import adapter_of
 from llmft.parallel import ranks
 from llmft.parallel.context import ContextGroup
 from llmft.parallel.dims import CONTEXT
@@ -68,19 +68,19 @@ def choose_fast_paths(
     share_prefix: Switch | None = None,
     fused_loss: Switch = "auto",
     compile: Switch = "auto",
-    repays_compiling: bool = True,
+    repays_compiling: Callable[[Layers], bool] = lambda layers: True,
     layers: Layers | None = None,
+    may_need_tiles: bool = True,
     context: ContextGroup | None = None,
 ) -> FastPaths:
     """Every rank must call this, with the same arguments, after sharding and before building the optimizer.
 
-    `probe` has the precision. `usual_lengths` are those in a rank's share of a step.
+    `probe` has the precision. `usual_lengths` are those in a rank's share of a step. `layers` are for our kernels.
     A switch that is true is an error if its check fails. `share_prefix` is None where there is nothing to share.
-    `layers` are those to try on our kernels.
     """
     model, is_gpu, short = probe.model, probe.device.type == "cuda", min(longest, SHORT)
     goes_by_length = compile == "auto" and is_gpu
-    compiles = repays_compiling if goes_by_length else compile is True
+    compiles = repays_compiling if goes_by_length else lambda layers: compile is True
     was_training = model.training
     model.eval()
     with (
@@ -88,16 +88,18 @@ def choose_fast_paths(
         muted("transformers"),
         torch.random.fork_rng([probe.device] * is_gpu),
         explaining_dtype_errors(probe),
-        ThreadPoolExecutor() as pool,
+        Builders(probe.device) as builders,
     ):
         require_grouped_products(probe)
         require_adapters_to_run(probe, short)
+        builders.start(kernel_checks(probe, layers or {}))
         if probe.paths.compute_dtype == torch.bfloat16 and not isinstance(model, FSDPModule):
             probe = probe.on(narrows_stream=not problem_of(lambda: check_narrow_stream(probe, blocks, short)))
         # The fused loss comes first, as it spares the later checks a long example's logits.
         probe, loss_words = _choose_loss(probe, fused_loss, short)
-        started = start_kernel_checks(probe, layers, pool) if layers else []
-        probe, layout_words = _choose_layout(probe, packing, longest, compiles or bool(layers))
+        if layers and probe.paths.uses_loss_kernel:
+            builders.start([functools.partial(check_loss_kernel, probe, short)])
+        probe, layout_words = _choose_layout(probe, packing, longest, builders, bool(layers) or compiles({}))
         probe, prefix_words = _choose_sharing(probe, share_prefix, probe_length(model.config, longest))
         # Padded batches need several compiled graphs, and this would double them.
         has_a_graph_to_spare = 0 < len(kinds_to_compile(blocks)) < MOST_GRAPHS
@@ -107,16 +109,13 @@ def choose_fast_paths(
             and probe.paths.layout is Layout.PACKED
         ):
             probe = _choose_last_mlp(probe, blocks[-1], short)
-        probe = _choose_tiles(probe, blocks, short)
+        probe = _choose_tiles(probe, blocks, short) if may_need_tiles else probe
         probe = probe if context is None else _require_context(probe, blocks, context, max(short, 2), layout_words)
-        probe, layer_words = _choose_layer_kernels(probe, layers, started, short) if layers else (probe, "")
+        builders.wait()
+        probe, layer_words = _choose_layer_kernels(probe, blocks, layers, short) if layers else (probe, "")
         compile_words = "not compiled" + " (the run is too short to repay it)" * goes_by_length
-        if compiles:
+        if compiles(probe.paths.layers):
             probe, compile_words = _choose_compile(probe, compile, blocks, _usual(probe, usual_lengths, max_tokens))
-        if probe.paths.layers and not probe.paths.compiled and adapter_of(model) is not None:
-            probe, problem = _try_blocks(probe, blocks, _usual(probe, [short] * 3, max_tokens), None)
-            if problem:
-                probe, layer_words = probe.on(layers={}), f"no layer kernels ({problem})"
     if probe.paths.fp8 and is_gpu and not probe.paths.compiled:
         say("precision: without the compiler, amp_fp8's casts cost more than its products save; use amp_bf16.")
     reshard(model)
@@ -175,7 +174,7 @@ def _require_context(
     return probe.on(context=context)
 
 
-def _choose_layout(probe: Probe, switch: Switch, longest: int, builds: bool) -> tuple[Probe, str]:
+def _choose_layout(probe: Probe, switch: Switch, longest: int, builders: Builders, builds: bool) -> tuple[Probe, str]:
     audit, kernel_words, length = AttentionAudit(), "", probe_length(probe.model.config, longest)
     if probe.model.kind.packs:
         problem = problem_of(lambda: audit.run(probe, length))
@@ -185,6 +184,10 @@ def _choose_layout(probe: Probe, switch: Switch, longest: int, builds: bool) -> 
     else:
         audit.has_softcap = caps_attention_scores(probe.model.config)
         problem = f"{probe.model.kind.words} models are not packed"
+    # Unless other kernels are being built, ours are worth their seconds only where there is no flash kernel.
+    builds = (builds or audit.flash_obstacle is not None) and problem is None and switch is not False
+    shapes = list(audit.tiled_shapes) if builds else []
+    builders.start(attention_trials(probe, shapes))
     probe = _choose_padded_attention(probe, audit, min(length, SHORT))
 
     if unseen := [reach for reach in reaches_within(probe.model.config, longest) - audit.reaches if reach >= length]:
@@ -193,8 +196,7 @@ def _choose_layout(probe: Probe, switch: Switch, longest: int, builds: bool) -> 
         return probe.on(layout=Layout.SINGLE), f"one example at a time ({words})"
     problem = "turned off" if switch is False else problem
     if problem is None:
-        # Unless other kernels are being built, ours are worth their seconds only where there is no flash kernel.
-        shapes = list(audit.tiled_shapes) if builds or audit.flash_obstacle else []
+        builders.wait()
         # Ranks on different cards may choose differently, which changes no collective.
         obstacle = problem_of(lambda: check_tiled_attention(probe, shapes, longest))
         probe = probe.on(tiled_attention=bool(shapes) and obstacle is None)
@@ -247,31 +249,25 @@ def _usual(probe: Probe, lengths: Sequence[int], max_tokens: int) -> Microbatch:
     return probe.model.kind.collate(group, paths.layout, paths.row_multiple * count, paths.shares_prefixes)
 
 
-def _choose_layer_kernels(probe: Probe, layers: Layers, started: list[Future[None]], length: int) -> tuple[Probe, str]:
-    if problem := problem_of(lambda: check_layer_kernels(probe, layers, started, length)):
+def _choose_layer_kernels(probe: Probe, blocks: Sequence[nn.Module], layers: Layers, length: int) -> tuple[Probe, str]:
+    trial, batch = probe.on(layers=layers), _usual(probe, [length] * 3, 3 * length)
+    problem = problem_of(lambda: check_layer_kernels(probe, layers, length))
+    if problem := problem or problem_of(lambda: check_blocks(trial.steady, blocks, batch, None)):
         return probe, f"no layer kernels ({problem})"
-    return probe.on(layers=layers, loss_kernel=fast_loss_kernel(probe.device)), "layer kernels"
+    return trial.on(loss_kernel=fast_loss_kernel(probe.device)), "layer kernels"
 
 
 def _choose_compile(probe: Probe, switch: Switch, blocks: Sequence[nn.Module], batch: Microbatch) -> tuple[Probe, str]:
-    seconds = None if switch is True else _SECONDS_TO_COMPILE
+    idle: dict[nn.Module, IdleProducts] = {}
+    trial, seconds = probe.on(compiled=True), None if switch is True else _SECONDS_TO_COMPILE
     with compile_cache(probe):
-        passed, problem = _try_blocks(probe.on(compiled=True), blocks, batch, seconds)
+        problem = problem_of(lambda: idle.update(check_blocks(trial, blocks, batch, seconds)))
     if problem:
         _refuse_if_required("compile", switch, problem)
         return probe, f"not compiled ({problem})"
-    return passed.on(loss_kernel=fast_loss_kernel(probe.device)), "compiled"
-
-
-def _try_blocks(
-    probe: Probe, blocks: Sequence[nn.Module], batch: Microbatch, seconds: float | None
-) -> tuple[Probe, str | None]:
-    idle: dict[nn.Module, IdleProducts] = {}
-    if problem := problem_of(lambda: idle.update(check_blocks(probe, blocks, batch, seconds))):
-        return probe, problem
     shortcuts = {**probe.paths.shortcuts}
     shortcuts |= {block: replace(shortcuts.get(block, Shortcuts()), idle=own) for block, own in idle.items()}
-    return probe.on(shortcuts=shortcuts), None
+    return trial.on(shortcuts=shortcuts, loss_kernel=fast_loss_kernel(probe.device)), "compiled"
 
 
 def _refuse_if_required(key: str, switch: Switch, problem: str) -> None:

@@ -1,8 +1,9 @@
 """Compares our Triton kernels with torch's. In a whole block's results, rounding would hide a fault."""
 
+import contextlib
 import itertools
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,24 +29,39 @@ class AttentionShape(NamedTuple):
     has_sinks: bool
 
 
+def attention_trials(probe: Probe, shapes: Iterable[AttentionShape]) -> Iterator[Callable[[], object]]:
+    # Without Triton the check says so.
+    with contextlib.suppress(ImportError):
+        for shape in shapes:
+            from llmft.kernels.attention_triton import each_kernel
+
+            query, key = (
+                torch.zeros(TILE, count, shape.size, device=probe.device, dtype=probe.paths.compute_dtype)
+                for count in (shape.heads, shape.key_heads)
+            )
+            *scoring, sinks = _scoring(shape, torch.zeros(shape.heads, device=probe.device))
+            yield from each_kernel(query, key, sinks, tiles_of([TILE], probe.device).table, TILE, *scoring)
+
+
+def _scoring(shape: AttentionShape, sinks: torch.Tensor) -> Any:
+    """With a window and a cap that are small enough to matter. The kernels are the same for any."""
+    traits = zip((TILE + 9, 2.0, sinks), (shape.has_window, shape.has_softcap, shape.has_sinks), strict=True)
+    return shape.size**-0.5, *(value if has_it else None for value, has_it in traits)
+
+
 @torch.enable_grad()
 def check_tiled_attention(probe: Probe, shapes: Iterable[AttentionShape], longest: int) -> None:
-    """With a window and a cap that are small enough to matter. The kernels are the same for any."""
     device, dtype = probe.device, probe.paths.compute_dtype
     # Where the run has long examples, the first one here counts as such.
     tiles = tiles_of(_LENGTHS, device, _QUERIES, _LENGTHS[0] if longest >= LONG else LONG)
-    for heads, key_heads, size, has_window, has_softcap, has_sinks in shapes:
+    for shape in shapes:
+        heads, key_heads, size, *_, has_sinks = shape
         direction, *states = (
             torch.randn(sum(lengths), count, size, device=device).to(dtype).float().requires_grad_()
             for lengths, count in [(_QUERIES, heads)] * 2 + [(_LENGTHS, key_heads)] * 2
         )
         sinks = torch.randn(heads, device=device, requires_grad=True)
-        scoring = (
-            size**-0.5,
-            TILE + 9 if has_window else None,
-            2.0 if has_softcap else None,
-            sinks if has_sinks else None,
-        )
+        scoring = _scoring(shape, sinks)
         query, key, value = (part.to(dtype) for part in states)
         ours = tiled_attention(query, key, value, tiles, *scoring)
         query, key, value = (part.transpose(0, 1).unsqueeze(0) for part in states)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, Future
 from typing import Any
 
 import torch
@@ -18,65 +17,58 @@ from llmft.model.lora.fused_layer import joint_rank
 _TOKENS, _NARROW = 75, 64
 
 
-def start_kernel_checks(probe: Probe, layers: Layers, pool: Executor) -> list[Future[None]]:
-    """Side by side, since Triton builds each kernel for a second or so, most of that outside Python."""
-    dtype = probe.paths.compute_dtype
+def kernel_checks(probe: Probe, layers: Layers) -> list[Callable[[], None]]:
+    """They do not touch the model, so they may run in other threads."""
     needed = dict.fromkeys(check for layer, kind in layers.items() for check in _checks_of(layer, kind))
-    checks = [functools.partial(check, probe.device, dtype, *sizes) for check, *sizes in needed]
-    checks += [functools.partial(check_loss_kernel, probe, _TOKENS)] * probe.paths.uses_loss_kernel
-    return [pool.submit(_in_this_thread, probe.device, check) for check in checks]
+    return [functools.partial(check, probe.device, probe.paths.compute_dtype, *sizes) for check, *sizes in needed]
 
 
-def check_layer_kernels(probe: Probe, layers: Layers, started: Sequence[Future[None]], length: int) -> None:
-    for check in started:
-        check.result()
+def check_layer_kernels(probe: Probe, layers: Layers, length: int) -> None:
+    for check in kernel_checks(probe, layers):
+        check()
+    if probe.paths.uses_loss_kernel:
+        check_loss_kernel(probe, _TOKENS)
     probe, example = probe.steady, probe.example(length)
     expected = probe.logits([example], probe.paths.layout)
     with on_kernels(layers):
         require(probe.agree(probe.logits([example], probe.paths.layout), expected), "they change its logits")
 
 
-def _in_this_thread(device: torch.device, check: Callable[[], None]) -> None:
-    """Backward passes would else queue for the device's one thread."""
-    with torch.cuda.device(device), torch.autograd.set_multithreading_enabled(False):
-        check()
-
-
 def _checks_of(layer: Any, kind: object) -> Iterator[tuple[Any, ...]]:
     if isinstance(kind, Norm):
-        yield check_norm, len(layer.weight), layer.weight.requires_grad
+        yield _check_norm, len(layer.weight), layer.weight.requires_grad
     elif isinstance(kind, GatedMlp):
         parts = [getattr(layer, name) for name in kind.names]
-        yield check_gated, parts[0].out_features, kind.is_gelu
+        yield _check_gated, parts[0].out_features, kind.is_gelu
         if rank := joint_rank(parts):
-            yield check_adapted_mlp, parts[0].out_features, kind.is_gelu, rank
-            yield check_thin_gradients, rank
+            yield _check_adapted_mlp, parts[0].out_features, kind.is_gelu, rank
+            yield _check_thin_gradients, rank
     else:
-        yield check_rotary, layer.head_dim
+        yield _check_rotary, layer.head_dim
 
 
-def check_norm(device: torch.device, dtype: torch.dtype, width: int, trains: bool) -> None:
+def _check_norm(device: torch.device, dtype: torch.dtype, width: int, trains: bool) -> None:
     from llmft.kernels.rms_norm_triton import rms_norm
 
     states, weight = _made_up(device, dtype, [_TOKENS, width], [width])
     _compare("norms", rms_norm, plain_norm, [states.requires_grad_(), weight.requires_grad_(trains)], 0.1, 1)
 
 
-def check_rotary(device: torch.device, dtype: torch.dtype, size: int) -> None:
+def _check_rotary(device: torch.device, dtype: torch.dtype, size: int) -> None:
     from llmft.kernels.rotary_triton import rotary
 
     states, *angles = _made_up(device, dtype, [2, 3, _TOKENS, size], *[[1, _TOKENS, size]] * 2)
     _compare("rotary embeddings", rotary, plain_rotary, [states.requires_grad_(), *angles])
 
 
-def check_gated(device: torch.device, dtype: torch.dtype, width: int, is_gelu: bool) -> None:
+def _check_gated(device: torch.device, dtype: torch.dtype, width: int, is_gelu: bool) -> None:
     from llmft.kernels.gating_triton import gated
 
     inputs = [part.requires_grad_() for part in _made_up(device, dtype, *[[_TOKENS, width]] * 2)]
     _compare("gates", gated, plain_gated, inputs, is_gelu)
 
 
-def check_adapted_mlp(device: torch.device, dtype: torch.dtype, width: int, is_gelu: bool, rank: int) -> None:
+def _check_adapted_mlp(device: torch.device, dtype: torch.dtype, width: int, is_gelu: bool, rank: int) -> None:
     def ours(rows: torch.Tensor, *parts: torch.Tensor) -> torch.Tensor:
         factors = list(zip(parts[1::3], parts[2::3], strict=True))
         return adapted_mlp(rows, [(weight, None) for weight in parts[::3]], factors, is_gelu)
@@ -92,12 +84,13 @@ def check_adapted_mlp(device: torch.device, dtype: torch.dtype, width: int, is_g
     _compare("MLPs with LoRA", ours, plain, [rows.requires_grad_(), *parts])
 
 
-def check_thin_gradients(device: torch.device, dtype: torch.dtype, rank: int) -> None:
+def _check_thin_gradients(device: torch.device, dtype: torch.dtype, rank: int) -> None:
     gradient, up, low = parts = _made_up(device, dtype, [_TOKENS, WIDE], [WIDE, rank], [_TOKENS, rank])
     expected = gradient.float() @ up.float(), gradient.float().T @ low.float()
     _require_alike("adapters' gradients", thin_gradients(*parts), expected)
 
 
+@torch.enable_grad()
 def _compare(what: str, ours: Any, plain: Any, inputs: list[torch.Tensor], *settings: Any) -> None:
     outputs = ours(*inputs, *settings).float(), plain(*(part.float() for part in inputs), *settings)
     [direction] = _made_up(inputs[0].device, inputs[0].dtype, list(outputs[1].shape), seed=1)

@@ -15,17 +15,19 @@ from torch import nn
 from llmft.model.checks.last_mlp import largest_part
 from llmft.model.checks.probe import difference
 from llmft.model.forward.layer_kernels import ROTARY_FUNCTION, GatedMlp, Layers, Norm, Rotary
-from llmft.model.lora.fused_layer import joins_products
+from llmft.model.lora.fused_layer import joins_products, joint_rank
 from llmft.model.lora.nf4 import NF4Linear
 
 _SAME = 1e-6
 _OFFSETS = (0, 1)
+_LIBRARIES = ("transformers.", "torch.nn.")
 _PRODUCTS = nn.Linear | NF4Linear | lora.Linear
 
 
 def layers_for_kernels(model: nn.Module) -> Layers:
-    """One that has been given a `forward` of its own stays as it is."""
-    layers = (layer for layer in model.modules() if "forward" not in vars(layer))
+    """Other code than the libraries' stays as it is. It may do more than a trial shows, such as keep a value."""
+    layers = (layer for layer in model.modules() if getattr(layer.forward, "__module__", "").startswith(_LIBRARIES))
+    layers = (layer for layer in layers if "forward" not in vars(layer))
     return find_layers(layers, [as_norm, _as_rotary, _as_gated_mlp])
 
 
@@ -41,12 +43,17 @@ def find_layers(layers: Iterable[nn.Module], finders: Sequence[Callable[[Any], A
 
 def cover(layers: Layers, blocks: Sequence[nn.Module]) -> bool:
     """Whether the blocks have little else to them than these layers, attention and plain products."""
-    return all(
-        largest_part(block) in layers
-        and any(isinstance(layers.get(part), Rotary) for part in block.modules())
-        and all(part in layers or _is_plain(part) for part in block.modules())
-        for block in blocks
-    ) and bool(blocks)
+    return bool(blocks) and all(_covers(layers, block) for block in blocks)
+
+
+def _covers(layers: Layers, block: nn.Module) -> bool:
+    if not isinstance(kind := layers.get(mlp := largest_part(block)), GatedMlp):
+        return False
+    products = [getattr(mlp, name) for name in kind.names]
+    if any(isinstance(part, lora.LoraLayer) for part in products) and not joint_rank(products):
+        return False
+    has_rotary = any(isinstance(layers.get(part), Rotary) for part in block.modules())
+    return has_rotary and all(part in layers or _is_plain(part) for part in block.modules())
 
 
 def _is_plain(part: nn.Module) -> bool:
@@ -113,12 +120,12 @@ def _as_gated_mlp(layer: nn.Module) -> GatedMlp | None:
     vars(double).update({name: copy.deepcopy(part).train() for name, part in others.items()}, training=True)
     vars(double).update({name: functools.partial(product, name) for name in names})
     output = type(layer).forward(double, rows.clone())
-    (first, first_input), (second, second_input), (last, gated) = heard
-    if not (torch.equal(first_input, rows) and torch.equal(second_input, rows) and torch.equal(output, given[last])):
+    (gate, gate_input), (up, up_input), (last, gated) = heard
+    if not (torch.equal(gate_input, rows) and torch.equal(up_input, rows) and torch.equal(output, given[last])):
         return None
-    for (gate, up), is_gelu in itertools.product([(first, second), (second, first)], [False, True]):
+    for is_gelu in (False, True):
         if max(map(difference, gated[0], plain_gated(given[gate], given[up], is_gelu)[0])) <= _SAME:
-            return GatedMlp((gate, up, last), is_gelu)
+            return GatedMlp((gate, up, last), is_gelu, tuple((name, type(part)) for name, part in others.items()))
     return None
 
 

@@ -39,6 +39,8 @@ class GatedMlp:
     names: tuple[str, ...]
     """Of the gate, the layer that it multiplies, and the last."""
     is_gelu: bool
+    others: tuple[tuple[str, type], ...] = ()
+    """Its other parts, such as the activation, which the kernel stands in for."""
 
 
 Layers = Mapping[nn.Module, Norm | Rotary | GatedMlp]
@@ -104,8 +106,9 @@ class _GatedMlp(nn.Module):
     layer_kind: GatedMlp
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
-        # A hook is owed its call.
-        if options or not _suit(inputs) or any(compat.has_hooks(part) for part in self.children()):
+        others: Any = [(getattr(self, name), own) for name, own in self.layer_kind.others]
+        is_changed = any(type(part) is not own or compat.must_be_called(part) for part, own in others)
+        if options or is_changed or not _suit(inputs):
             return super().forward(*inputs, **options)
         gate, up, last = layers = [getattr(self, name) for name in self.layer_kind.names]
         if is_joined_mlp(layers):

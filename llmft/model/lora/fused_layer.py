@@ -75,7 +75,8 @@ def joint_rank(layers: Sequence[Any]) -> int | None:
 
 
 def is_joined_mlp(layers: Sequence[Any]) -> bool:
-    return all(type(layer) is FusedLoraLinear and _is_active(layer) for layer in layers) and bool(joint_rank(layers))
+    are_fused = (type(layer) is FusedLoraLinear and not compat.must_be_called(layer) for layer in layers)
+    return all(are_fused) and all(_is_active(layer) for layer in layers) and bool(joint_rank(layers))
 
 
 def joined_mlp(layers: Sequence[Any], x: torch.Tensor, is_gelu: bool) -> torch.Tensor:
@@ -122,7 +123,9 @@ def _can_be_fused(layer: Any) -> bool:
 
 
 def _is_active(layer: Any) -> bool:
-    return not layer.disable_adapters and not layer.merged and layer.active_adapters == [NAME]
+    if layer.disable_adapters or layer.merged or layer.active_adapters != [NAME]:
+        return False
+    return not any(compat.must_be_called(part) for part in (layer.base_layer, layer.lora_A[NAME], layer.lora_B[NAME]))
 
 
 def _has_plain_products(layer: Any) -> bool:

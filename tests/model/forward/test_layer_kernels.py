@@ -3,12 +3,15 @@
 import copy
 import inspect
 import types
+from unittest import mock
 
 import peft
 import pytest
 import torch
 from torch import nn
 
+from llmft.activations.checkpointing import recomputed
+from llmft.kernels import adapted_mlp
 from llmft.model.checks.layer_kinds import cover, layers_for_kernels
 from llmft.model.forward import layer_kernels
 from llmft.model.forward.layer_kernels import GatedMlp, Norm, Rotary, put_on_kernels
@@ -19,34 +22,41 @@ from tests.support.models import needs_current, tiny_model
 from tests.support.reference import relative_distance
 
 pytestmark = needs_current
-MLP = ("gate_proj", "up_proj", "down_proj")
 
 
-def with_adapter(model, **settings):
-    config = peft.LoraConfig(r=4, lora_alpha=7, target_modules="all-linear", init_lora_weights=False, **settings)
+def _in_short(kind):
+    if isinstance(kind, GatedMlp):
+        assert kind.names == ("gate_proj", "up_proj", "down_proj")
+        return "gelu" if kind.is_gelu else "silu"
+    return "rotary" if isinstance(kind, Rotary) else kind
+
+
+def with_adapter(model, r=4, **settings):
+    config = peft.LoraConfig(r=r, lora_alpha=7, target_modules="all-linear", init_lora_weights=False, **settings)
     return peft.inject_adapter_in_model(config, model)
 
 
 @pytest.mark.parametrize(
     ("family", "kinds", "is_covered"),
     [
-        ("llama", {Norm(1e-6, 0), Rotary, GatedMlp(MLP, is_gelu=False)}, True),
-        ("gemma2", {Norm(1e-6, 1), Rotary, GatedMlp(MLP, is_gelu=True)}, True),
-        ("mixtral", {Norm(1e-5, 0), Rotary}, False),
+        ("llama", {Norm(1e-6, 0), "rotary", "silu"}, True),
+        ("gemma2", {Norm(1e-6, 1), "rotary", "gelu"}, True),
+        ("mixtral", {Norm(1e-5, 0), "rotary"}, False),
         # Its norms subtract the mean, and it turns neighbouring values.
-        ("cohere", {GatedMlp(MLP, is_gelu=False)}, False),
+        ("cohere", {"silu"}, False),
         ("opt", set(), False),
     ],
 )
 def test_layers_are_told_by_what_they_compute(family, kinds, is_covered):
     layers = layers_for_kernels(model := tiny_model(family))
 
-    assert {Rotary if isinstance(kind, Rotary) else kind for kind in layers.values()} == kinds
+    assert set(map(_in_short, layers.values())) == kinds
     assert cover(layers, list(find_blocks(model).values())) == is_covered
 
 
 @pytest.mark.parametrize(
-    ("settings", "is_covered"), [({}, True), ({"lora_dropout": 0.1}, False), ({"use_dora": True}, False)]
+    ("settings", "is_covered"),
+    [({}, True), ({"lora_dropout": 0.1}, False), ({"use_dora": True}, False), ({"r": 64}, False)],
 )
 def test_adapters_that_the_compiler_would_speed_up_are_not_covered(settings, is_covered):
     model = with_adapter(tiny_model("llama"), **settings)
@@ -70,7 +80,7 @@ SILU = nn.functional.silu
 @pytest.mark.parametrize(
     ("formula", "kind"),
     [
-        (lambda m, x: m.c(m.a(x) * SILU(m.b(x))), GatedMlp(("b", "a", "c"), is_gelu=False)),
+        (lambda m, x: m.c(SILU(m.b(x)) * m.a(x)), GatedMlp(("b", "a", "c"), False, (("drop", nn.Dropout),))),
         (lambda m, x: m.c(SILU(m.a(x).clamp(max=1000)) * m.b(x)), None),
         (lambda m, x: m.c(nn.functional.gelu(m.a(x)) * m.b(x)), None),
         (lambda m, x: m.c(SILU(m.a(x)) * m.b(x)).mul_(1.001), None),
@@ -79,24 +89,38 @@ SILU = nn.functional.silu
         (lambda m, x: nn.functional.dropout(m.c(SILU(m.a(x)) * m.b(x)), 0.01, m.training), None),
     ],
 )
-def test_an_mlp_that_differs_even_slightly_or_in_training_alone_stays_as_it_is(formula, kind):
+def test_an_mlp_that_differs_even_slightly_or_in_training_alone_stays_as_it_is(formula, kind, monkeypatch):
+    monkeypatch.setattr(Mlp.forward, "__module__", "transformers.models.novel")
     mlp = Mlp(formula).eval()
 
     assert layers_for_kernels(mlp).get(mlp) == kind
     assert not any(part.training for part in mlp.modules())
 
 
-def test_a_layer_with_a_forward_of_its_own_stays_as_it_is():
+def test_a_users_own_code_stays_as_it_is():
     mlp = tiny_model("llama").model.layers[0].mlp
     mlp.forward = types.MethodType(type(mlp).forward, mlp)
 
     assert not layers_for_kernels(mlp)
+    assert not layers_for_kernels(Mlp(lambda m, x: m.c(SILU(m.a(x)) * m.b(x))))
 
 
 def _gradients(model):
     ids = torch.randint(3, 50, (2, 9), generator=torch.Generator().manual_seed(0))
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     return dict(zip(weights, torch.autograd.grad(model(ids, labels=ids).loss, list(weights.values())), strict=True))
+
+
+def _doubled(layer):
+    layer.register_forward_hook(lambda layer, inputs, output: 2 * output)
+
+
+LATER_CHANGES = {
+    "hooked activation": lambda mlp: _doubled(mlp.act_fn),
+    "hooked base": lambda mlp: _doubled(mlp.up_proj.base_layer),
+    "other activation": lambda mlp: setattr(mlp, "act_fn", nn.ReLU()),
+    "other forward": lambda mlp: setattr(mlp.up_proj, "forward", lambda x, own=mlp.up_proj.forward: 2 * own(x)),
+}
 
 
 def _on_a_cpu(family, has_adapter, variant):
@@ -108,9 +132,9 @@ def _on_a_cpu(family, has_adapter, variant):
     fuse_adapters(ours)
     for block in ours.model.layers if variant == "compiled" else ():
         block.forward = torch.compile(block.forward, dynamic=True, fullgraph=True)
-    for model in (own, ours) if variant == "hooked" else ():
+    for model in (own, ours) if variant in LATER_CHANGES else ():
         for block in model.model.layers:
-            block.mlp.act_fn.register_forward_hook(lambda layer, inputs, output: 2 * output)
+            LATER_CHANGES[variant](block.mlp)
     with torch.profiler.profile() as profile:
         actual = _gradients(ours)
     assert inspect.getmodule(own).apply_rotary_pos_emb is function
@@ -124,7 +148,10 @@ def _on_a_cpu(family, has_adapter, variant):
     [
         ("gemma2", False, None, {"_Norm", "_Rotary", "_Gated"}),
         ("llama", True, None, {"_Norm", "_Rotary", "llmft::adapted_gate_backward"}),
-        ("llama", True, "hooked", {"_Norm", "_Rotary"}),
+        ("llama", True, "hooked activation", {"_Norm", "_Rotary"}),
+        ("llama", True, "other activation", {"_Norm", "_Rotary"}),
+        ("llama", True, "hooked base", {"_Norm", "_Rotary", "_Gated"}),
+        ("llama", True, "other forward", {"_Norm", "_Rotary", "_Gated"}),
         ("llama", True, "compiled", {"_Norm", "llmft::adapted_gate_backward"}),
     ],
 )
@@ -133,3 +160,21 @@ def test_a_model_on_kernels_has_its_own_gradients(family, has_adapter, variant, 
 
     assert distance < 1e-5
     assert taken == steps
+
+
+def _last_products_of_a_recomputed_mlp():
+    layer_kernels._suit = lambda inputs: True
+    mlp = with_adapter(tiny_model("llama")).model.layers[0].mlp
+    put_on_kernels(layers_for_kernels(mlp))
+    fuse_adapters(mlp)
+    states = torch.randn(5, mlp.hidden_size, requires_grad=True)
+    [expected] = torch.autograd.grad(mlp(states).square().sum(), states)
+    with mock.patch.object(adapted_mlp, "_finished", wraps=adapted_mlp._finished) as finished:
+        [actual] = torch.autograd.grad(recomputed(mlp, None, states).square().sum(), states)
+    assert torch.equal(actual, expected)
+    return finished.call_count
+
+
+@pytest.mark.slow
+def test_a_recomputed_mlp_leaves_its_last_product_out(monkeypatch):
+    assert interpreted(monkeypatch, _last_products_of_a_recomputed_mlp) == 1

@@ -157,4 +157,4 @@ def test_the_rows_train_on_the_compiled_bf16_path_as_in_fp32(family, ranks, tmp_
     )
     assert len(theirs) == (2 if family == "mistral" else 1)
     assert relative_distance(ours, theirs) < 5e-2
-    assert job.fast_paths.description.endswith("fused loss; compiled")
+    assert job.fast_paths.description.endswith("fused loss; layer kernels; compiled")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from llmft.config import Config
 from llmft.config.units import Duration
 from llmft.data.sets import build_datasets
-from llmft.data.steps.dealing import longest_sequence
+from llmft.data.steps.dealing import BaseSteps, longest_sequence
 from llmft.data.tokenize.loading import load_tokenizer
 from llmft.parallel.dims import ParallelDims
 from llmft.runtime import ConfigError, say
@@ -39,14 +39,17 @@ def example_sizes(
         except ConfigError as error:
             say(f"The plan does without the data. {error}")
         else:
-            own, duration = steps["train_loader"], Duration.parse(config.max_duration)
-            assert duration is not None
-            length = RunLength(own.count(duration), sum(own.usual_lengths(dims.data_ranks)))
-            return (
-                longest_sequence(steps.values()),
-                math.ceil(own.largest_share(dims.data_ranks) / dims.context),
-                length,
-            )
+            share = steps["train_loader"].largest_share(dims.data_ranks)
+            length = _length_of(config, steps["train_loader"], dims)
+            return longest_sequence(steps.values()), math.ceil(share / dims.context), length
     answers = max(len(blueprint.keys.answers), getattr(blueprint.objective, "samples", 1))
     sequences = math.ceil(config.global_train_batch_size / dims.data_ranks) * answers
     return blueprint.longest, math.ceil(sequences * blueprint.longest / dims.context), None
+
+
+def _length_of(config: Config, steps: BaseSteps, dims: ParallelDims) -> RunLength:
+    duration, tokens = Duration.parse(config.max_duration), max(1, sum(steps.usual_lengths(dims.data_ranks)))
+    assert duration is not None
+    # An exact count would go through every step.
+    count = math.ceil(duration.amount / (tokens * dims.data_ranks)) if duration.unit == "tok" else steps.count(duration)
+    return RunLength(count, tokens)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -48,10 +49,11 @@ def plan_memory(
     model, dims = _empty_model(config, blueprint), ParallelDims(1, gpus, config.parallelism.context)
     longest, share, length = example_sizes(config, blueprint, dims, reads_data)
     footprint = _footprint(config, blueprint, model, gpus, machine).with_examples_of(longest)
-    given = forecast(config, _as_it_runs(config, model, footprint, machine, length), machine, share)
-    ways = [] if given.fits else remedies(config, footprint, machine, share)
+    outlook_of = functools.partial(_as_it_runs, length)
+    given = outlook_of(config, footprint, machine, share)
+    ways = [] if given.fits else remedies(config, footprint, machine, share, outlook_of)
     if not given.fits and not ways:
-        ways = _with_an_adapter(config, blueprint, gpus, machine, share, longest)
+        ways = _with_an_adapter(config, blueprint, gpus, machine, share, longest, outlook_of)
     fitting = [given] if given.fits else ways
     return _summary(given) | {
         "modelled_step_seconds": step_time(fitting[0], share, speeds) if speeds and fitting else None,
@@ -133,19 +135,18 @@ def _footprint(config: Config, blueprint: Blueprint, model: Any, gpus: int, mach
     teacher = other.footprint(dtype, footprint.device, config.max_seq_len, **where) if other else None
     answers = max(1, len(blueprint.keys.answers))
     footprint = dataclasses.replace(footprint, flops=machine.flops, teacher=teacher, answers=answers)
-    return footprint.with_context(config.parallelism.context)
+    is_on_kernels = cover(layers_to_try(config, model, footprint), plan.blocks_of(model))
+    return dataclasses.replace(footprint, is_on_kernels=is_on_kernels).with_context(config.parallelism.context)
 
 
 def _as_it_runs(
-    config: Config, model: Any, footprint: Footprint, machine: Machine, length: RunLength | None
-) -> Footprint:
-    """Compiled, unless it is known to be too short for that."""
-    if length is None or config.compile != "auto":
-        return footprint
-    is_on_kernels = cover(layers_to_try(config, model, footprint), footprint.plan.blocks_of(model))
-    footprint = dataclasses.replace(footprint, is_on_kernels=is_on_kernels)
-    limit = machine.gpu_memory - footprint.outside_the_allocator
-    return dataclasses.replace(footprint, is_compiled=repays_compiling(config, footprint, *length, limit))
+    length: RunLength | None, config: Config, footprint: Footprint, machine: Machine, *rest: Any
+) -> Forecast:
+    """As `forecast`. The run is compiled, unless it is known to be too short for that."""
+    if length is not None and config.compile == "auto":
+        limit = machine.gpu_memory - footprint.outside_the_allocator
+        footprint = dataclasses.replace(footprint, is_compiled=repays_compiling(config, footprint, *length, limit))
+    return forecast(config, footprint, machine, *rest)
 
 
 def _gpus_to_share(
@@ -162,7 +163,7 @@ def _gpus_to_share(
 
 
 def _with_an_adapter(
-    config: Config, blueprint: Blueprint, gpus: int, machine: Machine, share: int, longest: int
+    config: Config, blueprint: Blueprint, gpus: int, machine: Machine, share: int, longest: int, outlook_of: Any
 ) -> list[Forecast]:
     """The last resort, since it changes what is trained."""
     ways, lora = [], () if config.model.peft_config else _LORA_OVERRIDES
@@ -173,8 +174,8 @@ def _with_an_adapter(
             with contextlib.suppress(ConfigError):
                 footprint = _footprint(changed, blueprint, _empty_model(changed, blueprint), gpus, machine)
                 footprint = footprint.with_examples_of(longest)
-                alone = forecast(changed, footprint, machine, share)
-                for way in [alone] if alone.fits else remedies(changed, footprint, machine, share)[:1]:
+                alone = outlook_of(changed, footprint, machine, share)
+                for way in [alone] if alone.fits else remedies(changed, footprint, machine, share, outlook_of)[:1]:
                     ways.append(dataclasses.replace(way, overrides=(*overrides, *way.overrides)))
     return ways
 

@@ -39,7 +39,7 @@ def require_room(config: Config, footprint: Footprint) -> None:
 
 def is_short_of_memory(config: Config, footprint: Footprint) -> bool:
     """Whether the largest example may not fit if nothing is recomputed. Every rank must call this."""
-    limit = parse_size(config.max_device_memory or "") or footprint.host_memory
+    limit = min(parse_size(config.max_device_memory or "") or math.inf, footprint.host_memory)
     limit = tensor_limit(footprint.device) if footprint.device.type == "cuda" else limit
     wasteful = dataclasses.replace(footprint, is_compiled=False, has_fused_loss=False, keeps_attention_scores=True)
     return any(ranks.gather(wasteful.training(Budget(footprint.largest)) > room_within(limit, footprint.resident)))

@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -177,7 +177,13 @@ def longest_example(config: Config, footprint: Footprint, machine: Machine) -> i
     return _LENGTHS.step * bisect.bisect_left(_LENGTHS, True, key=is_too_long)
 
 
-def remedies(config: Config, footprint: Footprint, machine: Machine, share_tokens: int) -> list[Forecast]:
+def remedies(
+    config: Config,
+    footprint: Footprint,
+    machine: Machine,
+    share_tokens: int,
+    outlook_of: Callable[..., Forecast] = forecast,
+) -> list[Forecast]:
     """The sets of overrides that fit and hold nothing needless, the fastest first."""
     found: list[Forecast] = []
     levers = list(_levers(config, footprint))
@@ -187,7 +193,8 @@ def remedies(config: Config, footprint: Footprint, machine: Machine, share_token
             settings = dict(override.split("=") for override in overrides)
             if len(settings) < len(overrides) or any(_kinds(known.overrides) <= _kinds(overrides) for known in found):
                 continue
-            if (outlook := forecast(*_overridden(config, footprint, settings), machine, share_tokens, overrides)).fits:
+            outlook = outlook_of(*_overridden(config, footprint, settings), machine, share_tokens, overrides)
+            if outlook.fits:
                 found.append(outlook)
     offloads = ["none", "cpu", "nvme"]
     return sorted(found, key=lambda outlook: (offloads.index(outlook.footprint.plan.offload), outlook.time_a_token))

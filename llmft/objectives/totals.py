@@ -9,7 +9,17 @@ from torchmetrics import Metric
 from llmft.runtime import ConfigError
 
 Derived = Callable[[dict[str, float]], dict[str, float]]
-_OF_EVERY_RECORD = {"step", "set", "grad_norm", "lr", "examples", "tokens", "tokens_per_second", "world_size"}
+_OF_EVERY_RECORD = {
+    "step",
+    "set",
+    "grad_norm",
+    "lr",
+    "examples",
+    "tokens",
+    "tokens_per_second",
+    "peak_memory_bytes",
+    "world_size",
+}
 
 
 def totals_of(outputs: Mapping[str, Any]) -> torch.Tensor:

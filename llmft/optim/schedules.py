@@ -1,10 +1,9 @@
 """Builds the learning-rate schedule that a config names, from Composer's schedulers."""
 
-import re
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
-from composer import optim
+from composer import Time, TimeUnit, optim
 
 from llmft.config import checked
 from llmft.config.components import instantiate, resolve
@@ -18,8 +17,6 @@ _SCHEDULERS = {
     "cosine_with_warmup": optim.CosineAnnealingWithWarmupScheduler,
     "linear_decay_with_warmup": optim.LinearWithWarmupScheduler,
 }
-_Time = Annotated[str, Rule("a duration such as 100ba", re.compile(r"[\d._e+-]+(ep|ba|sp|tok|dur)").fullmatch)]
-_OTHER_TIMES = {"step_size": _Time, "t_0": _Time, "decay_period": _Time, "milestones": list[_Time]}
 
 
 def require_warmup_to_end(config: Component, total_steps: int, count_steps: Callable[[Duration], int]) -> None:
@@ -53,10 +50,28 @@ def build_schedule(
         arguments[name] = f"{steps}ba"
     for name in sorted(arguments.keys() & {"alpha", "alpha_i", "alpha_f"}):
         checked(arguments[name], Margin, f"scheduler.{name}")
-    # Composer's other schedulers read these only at the first step.
-    for name in sorted(arguments.keys() & _OTHER_TIMES if config.name.startswith("composer.") else ()):
-        checked(arguments[name], _OTHER_TIMES[name], f"scheduler.{name}")
+    if config.name.startswith("composer."):
+        _check_other_times(arguments)
     return instantiate(resolve(config.name, "scheduler.name", _SCHEDULERS), "scheduler", arguments)
+
+
+def _check_other_times(arguments: dict[str, Any]) -> None:
+    """Composer's other schedulers read these only at the first step."""
+
+    def rule(words: str, may_be_zero: bool) -> Any:
+        def holds(text: str) -> bool:
+            try:
+                time = Time.from_timestring(text)
+            except (TypeError, ValueError):
+                return False
+            return time.unit != TimeUnit.SECOND and (time.value > 0 or may_be_zero)
+
+        return Annotated[str, Rule(f"a duration{words} such as 100ba", holds)]
+
+    kinds = dict.fromkeys(("step_size", "t_0", "decay_period"), rule(" above 0,", False))
+    for name, kind in (kinds | {"milestones": list[rule("", True)]}).items():  # type: ignore[misc]
+        if name in arguments:
+            checked(arguments[name], kind, f"scheduler.{name}")
 
 
 def _steps(duration: Duration, total_steps: int, count_steps: Callable[[Duration], int]) -> int:

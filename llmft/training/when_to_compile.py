@@ -43,9 +43,9 @@ def _time_a_token(config: Config, footprint: Footprint, share_tokens: int, limit
     """Infinite where so little room is left that a rough estimate should not be relied on."""
     choices = budget_choices(config, footprint, share_tokens)
     budget = choices.fastest(footprint.training, room_within(limit, footprint.resident))
-    safe = choices.leanest if footprint.is_lean else choices.roomiest
+    # A teacher's logits are compared by compiled code too.
+    is_covered = footprint.is_on_kernels and not footprint.teacher
+    safe = choices.leanest if footprint.is_compiled or is_covered else choices.roomiest
     if budget is None or budget.depth[:3] > safe.depth[:3]:
         return math.inf
-    # A teacher's logits are compared by compiled code too.
-    uncompiled = _ON_KERNELS if footprint.is_on_kernels and not footprint.teacher else _OWN_LAYERS
-    return choices.time_a_token(budget) * (1 if footprint.is_compiled else uncompiled)
+    return choices.time_a_token(budget) * (1 if footprint.is_compiled else _ON_KERNELS if is_covered else _OWN_LAYERS)

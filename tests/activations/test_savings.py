@@ -1,17 +1,22 @@
 """Whatever a block keeps, the gradients are the same, and each saving does save."""
 
+import dataclasses
 import weakref
 
 import numpy as np
 import pytest
 import torch
 
+from llmft import load_config
 from llmft.activations import offload
 from llmft.activations.checkpointing import Savings, allow_recomputing, allow_shortcuts, save_memory
 from llmft.batches.sample import Sample, TokenSequence
 from llmft.kernels import plain_attention
+from llmft.memory.advice import is_short_of_memory
+from llmft.memory.forecast import expected_footprint
 from llmft.runtime import compat
 from llmft.sharding.blocks import find_blocks
+from llmft.sharding.plan import build_fsdp_plan
 from tests.model.lora.test_lora import with_lora
 from tests.model.test_fast_paths import choose
 from tests.support.jobs import assert_equals_plain_loop, job_config, train
@@ -73,6 +78,16 @@ def test_a_budget_counts_on_tiles_only_where_the_mlp_takes_them(family, has_tile
     job = train(job_config(tmp_path, saved_model(family)), "max_device_memory=1KiB")
 
     assert ("MLPs in tiles" in job.output) == has_tiles
+
+
+@pytest.mark.parametrize(
+    ("host", "limit", "is_short"), [(2**40, None, False), (2**40, "1KiB", True), (1, "80GiB", True)]
+)
+def test_tiles_are_tried_where_the_host_or_the_limit_is_short(host, limit, is_short, tmp_path):
+    config, model = load_config(job_config(tmp_path, "model") | {"max_device_memory": limit}), tiny_model("llama")
+    footprint = expected_footprint(config, model, build_fsdp_plan(model), torch.device("cpu"), 0, 100)
+
+    assert is_short_of_memory(config, dataclasses.replace(footprint, host_memory=host)) == is_short
 
 
 def test_dropout_draws_the_same_masks_when_a_tile_is_computed_again():

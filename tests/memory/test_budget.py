@@ -313,6 +313,24 @@ def test_plan_goes_by_the_datas_own_steps(saved_model, tmp_path):
     assert (assumed["longest_in_the_data"], assumed["microbatch_tokens"]) == (None, 7 * 256)
 
 
+@needs_current
+@pytest.mark.sweep
+def test_plan_counts_a_short_run_as_uncompiled_and_so_do_its_overrides(tmp_path):
+    def plan_of(memory, *overrides):
+        arguments = tmp_path / "train.yaml", "--gpu-memory", memory, "--json", *overrides
+        return json.loads(run_ranks(1, _plan, *arguments)[0][1])
+
+    WORKS["1b-full"].architecture().save_pretrained(tmp_path / "model")
+    config = job_config(tmp_path, tmp_path / "model", WORKS["1b-full"].rows(1))
+    (tmp_path / "train.yaml").write_text(json.dumps(config | {"global_train_batch_size": 64, "optimizer": {}}))
+    short, compiled, long = (plan_of("80GiB", *more) for more in ([], ["compile=true"], [f"max_duration={10**12}tok"]))
+    way = plan_of("16GiB")["ways_to_fit"][0]
+
+    assert short["gpu"]["total"] > 1.2 * compiled["gpu"]["total"]
+    assert long["gpu"] == compiled["gpu"]
+    assert plan_of("16GiB", *way["overrides"])["gpu"]["activations"] == way["gpu"]["activations"]
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("path", ["DIR/train.jsonl", "DIR/t*.jsonl", "~/train.jsonl"])
 def test_plan_reads_a_classifiers_data_and_classes_wherever_training_would(path, tmp_path):

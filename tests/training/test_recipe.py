@@ -213,6 +213,8 @@ class NeverLoads(llmft.Recipe):
         ("scheduler.alpha=-1", "scheduler.alpha: -1 is not valid; use a number from 0"),
         ("scheduler={name: composer.optim.StepScheduler, step_size: 2}", "scheduler.step_size: .* such as 100ba"),
         ("scheduler={name: composer.optim.MultiStepScheduler, milestones: [1ba, '2']}", r"scheduler.milestones\[1\]"),
+        ("scheduler={name: composer.optim.StepScheduler, step_size: 1.5ba}", "scheduler.step_size"),
+        ("scheduler={name: composer.optim.StepScheduler, step_size: 0ba}", "scheduler.step_size: .* above 0"),
         ("scheduler.t_max=1ba", "scheduler.t_max: 1 steps end before the run's 3"),
         ("algorithms.gradient_clipping={clipping_type: adaptive, clipping_threshold: 1}", "use norm or value"),
         ("algorithms={gradient_cliping: {}}", "Did you mean gradient_clipping"),

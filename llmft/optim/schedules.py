@@ -1,7 +1,7 @@
 """Builds the learning-rate schedule that a config names, from Composer's schedulers."""
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 from composer import Time, TimeUnit, optim
 
@@ -17,6 +17,20 @@ _SCHEDULERS = {
     "cosine_with_warmup": optim.CosineAnnealingWithWarmupScheduler,
     "linear_decay_with_warmup": optim.LinearWithWarmupScheduler,
 }
+
+
+def _is_a_time(text: str, may_be_zero: bool = False) -> bool:
+    try:
+        time = Time.from_timestring(text)
+    except (TypeError, ValueError):
+        return False
+    return time.unit != TimeUnit.SECOND and (time.value > 0 or may_be_zero)
+
+
+_Period = Annotated[str, Rule("a duration above 0, such as 100ba", _is_a_time)]
+_Milestone = Annotated[str, Rule("a duration such as 100ba", lambda text: _is_a_time(text, may_be_zero=True))]
+# Composer's other schedulers read these only at the first step.
+_OTHER_TIMES = {"step_size": _Period, "t_0": _Period, "decay_period": _Period, "milestones": list[_Milestone]}
 
 
 def require_warmup_to_end(config: Component, total_steps: int, count_steps: Callable[[Duration], int]) -> None:
@@ -51,27 +65,9 @@ def build_schedule(
     for name in sorted(arguments.keys() & {"alpha", "alpha_i", "alpha_f"}):
         checked(arguments[name], Margin, f"scheduler.{name}")
     if config.name.startswith("composer."):
-        _check_other_times(arguments)
+        for name in filter(arguments.__contains__, _OTHER_TIMES):
+            checked(arguments[name], _OTHER_TIMES[name], f"scheduler.{name}")
     return instantiate(resolve(config.name, "scheduler.name", _SCHEDULERS), "scheduler", arguments)
-
-
-def _check_other_times(arguments: dict[str, Any]) -> None:
-    """Composer's other schedulers read these only at the first step."""
-
-    def rule(words: str, may_be_zero: bool) -> Any:
-        def holds(text: str) -> bool:
-            try:
-                time = Time.from_timestring(text)
-            except (TypeError, ValueError):
-                return False
-            return time.unit != TimeUnit.SECOND and (time.value > 0 or may_be_zero)
-
-        return Annotated[str, Rule(f"a duration{words} such as 100ba", holds)]
-
-    kinds = dict.fromkeys(("step_size", "t_0", "decay_period"), rule(" above 0,", False))
-    for name, kind in (kinds | {"milestones": list[rule("", True)]}).items():  # type: ignore[misc]
-        if name in arguments:
-            checked(arguments[name], kind, f"scheduler.{name}")
 
 
 def _steps(duration: Duration, total_steps: int, count_steps: Callable[[Duration], int]) -> int:

@@ -9,7 +9,7 @@ import torch
 from llmft.kernels.adapted_mlp import adapted_mlp
 from llmft.kernels.adapted_products import WIDE, thin_gradients
 from llmft.model.checks.kernels import LAYERS_ROUNDING, check_loss_kernel
-from llmft.model.checks.layer_kinds import plain_gated, plain_norm, plain_rotary
+from llmft.model.checks.layer_kinds import made_up, plain_gated, plain_norm, plain_rotary
 from llmft.model.checks.probe import Probe, difference, require
 from llmft.model.forward.layer_kernels import GatedMlp, Layers, Norm, on_kernels
 from llmft.model.lora.fused_layer import joint_rank
@@ -50,21 +50,21 @@ def _checks_of(layer: Any, kind: object) -> Iterator[tuple[Any, ...]]:
 def _check_norm(device: torch.device, dtype: torch.dtype, width: int, trains: bool) -> None:
     from llmft.kernels.rms_norm_triton import rms_norm
 
-    states, weight = _made_up(device, dtype, [_TOKENS, width], [width])
+    states, weight = made_up(device, dtype, [_TOKENS, width], [width])
     _compare("norms", rms_norm, plain_norm, [states.requires_grad_(), weight.requires_grad_(trains)], 0.1, 1)
 
 
 def _check_rotary(device: torch.device, dtype: torch.dtype, size: int) -> None:
     from llmft.kernels.rotary_triton import rotary
 
-    states, *angles = _made_up(device, dtype, [2, 3, _TOKENS, size], *[[1, _TOKENS, size]] * 2)
+    states, *angles = made_up(device, dtype, [2, 3, _TOKENS, size], *[[1, _TOKENS, size]] * 2)
     _compare("rotary embeddings", rotary, plain_rotary, [states.requires_grad_(), *angles])
 
 
 def _check_gated(device: torch.device, dtype: torch.dtype, width: int, is_gelu: bool) -> None:
     from llmft.kernels.gating_triton import gated
 
-    inputs = [part.requires_grad_() for part in _made_up(device, dtype, *[[_TOKENS, width]] * 2)]
+    inputs = [part.requires_grad_() for part in made_up(device, dtype, *[[_TOKENS, width]] * 2)]
     _compare("gates", gated, plain_gated, inputs, is_gelu)
 
 
@@ -79,13 +79,13 @@ def _check_adapted_mlp(device: torch.device, dtype: torch.dtype, width: int, is_
 
     sides = (width, _NARROW), (width, _NARROW), (_NARROW, width)
     shapes = [shape for rows, columns in sides for shape in ([rows, columns], [rank, columns], [rows, rank])]
-    rows, *parts = _made_up(device, dtype, [_TOKENS, _NARROW], *shapes)
+    rows, *parts = made_up(device, dtype, [_TOKENS, _NARROW], *shapes)
     parts = [(part / part.shape[1] ** 0.5).requires_grad_(at % 3 > 0) for at, part in enumerate(parts)]
     _compare("MLPs with LoRA", ours, plain, [rows.requires_grad_(), *parts])
 
 
 def _check_thin_gradients(device: torch.device, dtype: torch.dtype, rank: int) -> None:
-    gradient, up, low = parts = _made_up(device, dtype, [_TOKENS, WIDE], [WIDE, rank], [_TOKENS, rank])
+    gradient, up, low = parts = made_up(device, dtype, [_TOKENS, WIDE], [WIDE, rank], [_TOKENS, rank])
     expected = gradient.float() @ up.float(), gradient.float().T @ low.float()
     _require_alike("adapters' gradients", thin_gradients(*parts), expected)
 
@@ -93,15 +93,10 @@ def _check_thin_gradients(device: torch.device, dtype: torch.dtype, rank: int) -
 @torch.enable_grad()
 def _compare(what: str, ours: Any, plain: Any, inputs: list[torch.Tensor], *settings: Any) -> None:
     outputs = ours(*inputs, *settings).float(), plain(*(part.float() for part in inputs), *settings)
-    [direction] = _made_up(inputs[0].device, inputs[0].dtype, list(outputs[1].shape), seed=1)
+    [direction] = made_up(inputs[0].device, inputs[0].dtype, list(outputs[1].shape), seed=1)
     leaves = [part for part in inputs if part.requires_grad]
     _require_alike(what, *([output, *torch.autograd.grad(output, leaves, direction.float())] for output in outputs))
 
 
 def _require_alike(what: str, actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> None:
     require(max(map(difference, actual, expected)) <= LAYERS_ROUNDING, f"their {what} differ from torch's")
-
-
-def _made_up(device: torch.device, dtype: torch.dtype, *shapes: list[int], seed: int = 0) -> list[torch.Tensor]:
-    random = torch.Generator(device).manual_seed(seed)
-    return [torch.randn(shape, generator=random, device=device).to(dtype) for shape in shapes]

@@ -79,7 +79,7 @@ def as_norm(layer: Any) -> Norm | None:
     eps = getattr(layer, "eps", getattr(layer, "variance_epsilon", None))
     if not isinstance(eps, float) or {name: weight.ndim for name, weight in layer.named_parameters()} != {"weight": 1}:
         return None
-    weight, rows = _made_up([len(layer.weight)], [1, 3, len(layer.weight)])
+    weight, rows = _on_the_host([len(layer.weight)], [1, 3, len(layer.weight)])
     # The last row is so small that the epsilon counts.
     rows[0, -1] *= eps**0.5
     own = torch.func.functional_call(layer, {"weight": weight}, rows)
@@ -95,7 +95,7 @@ def _as_rotary(layer: Any) -> Rotary | None:
 
 @functools.cache
 def _turns_halves(function: Callable[..., Any]) -> bool:
-    *states, cos, sin = _made_up([2, 4, 3, 8], [2, 2, 3, 8], [2, 3, 8], [2, 3, 8])
+    *states, cos, sin = _on_the_host([2, 4, 3, 8], [2, 2, 3, 8], [2, 3, 8], [2, 3, 8])
     pairs = zip(function(*states, cos, sin), states, strict=True)
     return all(difference(own, plain_rotary(part, cos, sin)) <= _SAME for own, part in pairs)
 
@@ -107,7 +107,7 @@ def _as_gated_mlp(layer: nn.Module) -> GatedMlp | None:
     others = {name: part for name, part in children.items() if name not in names}
     if len(names) != 3 or sum(map(_weight_count, map(children.get, names))) != _weight_count(layer):
         return None
-    rows, *results = _made_up([1, 3, 5], *[[1, 3, 400]] * 3)
+    rows, *results = _on_the_host([1, 3, 5], *[[1, 3, 400]] * 3)
     # So wide that a clamp or a sparse activation shows, and so narrow that another form of GELU does.
     given = {name: result * torch.tensor([[0.1], [1], [1000]]) for name, result in zip(names, results, strict=True)}
     heard: list[tuple[str, torch.Tensor]] = []
@@ -133,6 +133,9 @@ def _weight_count(layer: Any) -> int:
     return len(list(layer.parameters()))
 
 
-def _made_up(*shapes: list[int]) -> list[torch.Tensor]:
-    random = torch.Generator().manual_seed(0)
-    return [torch.randn(shape, generator=random, device="cpu") for shape in shapes]
+def made_up(device: torch.device, dtype: torch.dtype, *shapes: list[int], seed: int = 0) -> list[torch.Tensor]:
+    random = torch.Generator(device).manual_seed(seed)
+    return [torch.randn(shape, generator=random, device=device).to(dtype) for shape in shapes]
+
+
+_on_the_host = functools.partial(made_up, torch.device("cpu"), torch.float32)

@@ -218,6 +218,8 @@ def _resume(
     if isinstance(config, Config) and config.keeps_best and sections_of(before):
         refused += _changes_of_the_watched(monitor_of(config).section, config, before, identity)
     is_data = all(change.key.endswith(".dataset") for change in refused)
+    if is_data and isinstance(config, Config) and config.train_loader.dataset.holdout:
+        _require_the_same_holdout(checkpoint, changed)
     if refused and not (is_data and config.resume_on_changed_data):
         raise _refusal(checkpoint, refused, is_data)
     if checkpoint.step > total_steps:
@@ -239,6 +241,16 @@ def _resume(
     damaged = own_steps[len(saved) :]
     compares_after = comparable_after(checkpoint.state, checkpoint.step, identity)
     return Start(identity, False, checkpoint, checkpoint, damaged, metrics, saved, compares_after=compares_after)
+
+
+def _require_the_same_holdout(checkpoint: Checkpoint, changed: list[Change]) -> None:
+    """While the training part stays as it was, nothing can have moved out of it."""
+    if {_TRAINING_DATA, "eval_loader.dataset"} <= {change.key for change in changed}:
+        raise ConfigError(
+            f"{_TRAINING_DATA}.holdout: both the training and the held-out examples differ from those of {checkpoint}, "
+            "so the run could evaluate on examples that it has trained on; undo the change, or go on with "
+            f"resume_on_changed_data=true {_TRAINING_DATA}.holdout=0 and an eval_loader of rows that it has not seen."
+        )
 
 
 def _changes_of_the_watched(key: str, config: Config, before: Identity, now: Identity) -> list[Change]:

@@ -108,3 +108,33 @@ def test_the_best_loss_is_sought_anew_on_other_evaluation_data(saved_model, tmp_
     lowest = min(losses[step] for step in (5, 6, 7, 8))
     assert losses[3] < lowest
     assert plain_loss(load_plain(job.folder / "hf"), other)[0].item() == pytest.approx(lowest, abs=1e-5)
+
+
+@pytest.mark.sweep(ci="5")
+@pytest.mark.parametrize("first_holdout", [5, 0])
+def test_a_resumed_run_never_holds_out_what_it_has_trained_on(first_holdout, saved_model, tmp_path):
+    config = job_config(tmp_path, saved_model("llama"), ROWS[:19]) | {"max_duration": "3ba"}
+    train_until(2, config, f"train_loader.dataset.holdout={first_holdout}")
+    write_rows(tmp_path / "train.jsonl", ROWS)
+
+    for overrides in ([], [GO_ON]):
+        with pytest.raises(ConfigError, match=r"dataset\.holdout: .*has trained on; .*holdout=0 and an eval_loader"):
+            train(config, "train_loader.dataset.holdout=5", *overrides)
+    unseen = token_rows(5, seed=2)
+    job = train(config, GO_ON, f"eval_loader.dataset.path={write_rows(tmp_path / 'eval.jsonl', unseen)}")
+
+    expected = plain_loss(load_plain(job.folder / "hf"), unseen)[0].item()
+    assert job.evaluations[-1]["eval_loss"] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.sweep
+def test_a_mended_training_row_leaves_the_holdout_as_it_was(saved_model, tmp_path):
+    config = job_config(tmp_path, saved_model("llama"), rows := ROWS[:19]) | {"max_duration": "3ba"}
+    config["train_loader"]["dataset"]["holdout"] = 5
+    trained = [ids for step in train_until(2, config).probe.examples.values() for ids in step]
+    held = [row for row in rows if row["input_ids"] not in trained]
+    write_rows(tmp_path / "train.jsonl", [ROWS[-1] if row["input_ids"] == trained[0] else row for row in rows])
+    job = train(config, GO_ON)
+
+    expected = plain_loss(load_plain(job.folder / "hf"), held)[0].item()
+    assert job.evaluations[-1]["eval_loss"] == pytest.approx(expected, abs=1e-5)

@@ -21,7 +21,7 @@ from llmft.model.forward.predictions import Predictions
 from llmft.model.lora.adapter import adapter_of
 from llmft.objectives.base import Objective
 from llmft.objectives.supervised import Supervised, cross_entropy
-from llmft.objectives.totals import Loss
+from llmft.objectives.totals import Loss, require_free_names
 from llmft.parallel import ranks
 from llmft.runtime import ConfigError
 
@@ -143,6 +143,7 @@ class LanguageModel(Network):
         }
         if "loss" not in sums:
             raise ConfigError(f"objective: {type(objective).__name__}.terms gives no loss; add that key.")
+        require_free_names(sums)
         loss = sums.get("objective", sums["loss"]).float() / (weight or 1)
         if predictions.balancing is not None:
             factor, aux_loss = predictions.balancing

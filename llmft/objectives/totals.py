@@ -1,6 +1,6 @@
 """Exact means over a step or an evaluation: sums over all microbatches and ranks, divided once at the end."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,10 +16,16 @@ _OF_EVERY_RECORD = {
     "lr",
     "examples",
     "tokens",
+    "target_tokens",
     "tokens_per_second",
     "peak_memory_bytes",
     "world_size",
 }
+
+
+def require_free_names(names: Iterable[str]) -> None:
+    if taken := sorted(_OF_EVERY_RECORD.intersection(names)):
+        raise ConfigError(f"objective: it logs a figure as {taken[0]}, which metrics.jsonl has already; rename it.")
 
 
 def totals_of(outputs: Mapping[str, Any]) -> torch.Tensor:
@@ -37,9 +43,10 @@ def means_of(totals: torch.Tensor, names: Sequence[str], derived: Derived) -> di
         "target_tokens": int(targets),
         "_weight": weight,
     }
-    means |= derived(means)
-    if taken := sorted(_OF_EVERY_RECORD & means.keys() | {"target_tokens"}.intersection(names)):
-        raise ConfigError(f"objective: it logs a figure as {taken[0]}, which metrics.jsonl has already; rename it.")
+    figures = derived(means)
+    # An objective may correct that count, as GRPO does.
+    require_free_names(figures.keys() - {"target_tokens"})
+    means |= figures
     return {name: mean for name, mean in means.items() if not name.startswith("_")}
 
 

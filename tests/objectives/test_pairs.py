@@ -46,7 +46,20 @@ def test_logits_are_computed_once_where_each_pair_fits_a_chunk(objective, longes
     assert relative_distance(*gradients) < 1e-5
 
 
-@pytest.mark.parametrize(("term", "derived"), [("step", "margin"), ("target_tokens", "margin"), ("margin", "tokens")])
-def test_a_figure_cannot_take_the_name_of_one_that_every_record_has(term, derived):
-    with pytest.raises(llmft.ConfigError, match=r"logs a figure as (step|\w*tokens), which metrics.jsonl has"):
-        means_of(torch.ones(4), ["loss", term], lambda means: {derived: 1})
+@pytest.mark.parametrize("name", ["step", "target_tokens"])
+def test_a_term_with_a_name_that_every_record_has_is_refused_in_the_first_forward_pass(name):
+    class Named(SimPO):
+        def terms(self, predictions):
+            terms = super().terms(predictions)
+            return terms | {name: terms["loss"]}
+
+    model = llmft.CausalLM(tiny_model("llama"))
+    model.train_for(Named())
+
+    with pytest.raises(llmft.ConfigError, match=f"logs a figure as {name}, which metrics.jsonl has"):
+        model(model.collate([]))
+
+
+def test_a_derived_figure_cannot_take_the_name_of_one_that_every_record_has():
+    with pytest.raises(llmft.ConfigError, match=r"logs a figure as tokens, which metrics\.jsonl has"):
+        means_of(torch.ones(4), ["loss", "margin"], lambda means: {"tokens": 1})

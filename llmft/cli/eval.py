@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if os.path.isdir(arguments.config):
         raise ConfigError(f"{arguments.config}: it is a folder; run `llmft eval CONFIG --model {arguments.config}`.")
-    config, model = load_config(arguments.config, arguments.overrides), arguments.model
+    config, model = load_config(arguments.config, arguments.overrides, trains=False), arguments.model
     if not config.evaluations():
         raise ConfigError("eval_loader: there is nothing to evaluate on; set it, or eval_tasks, or a holdout.")
     if arguments.answers and (not config.eval_tasks or arguments.answers.exists()):
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     with _only_results_on_standard_output():
         if model is not None and (os.path.exists(model) or "://" in model):
             model = str(local_result(model, "--model", None, config.model.trust_remote_code)[0])
-        if status := train.start_ranks(arguments, "llmft.launch.evaluating_rank", str(folder), model):
+        if status := train.start_ranks(arguments, "llmft.launch.evaluating_rank", str(folder), model, trains=False):
             return status
     records = read_records((folder / METRICS).read_bytes())[0]
     print(json.dumps(records) if arguments.json else "\n".join(map(described, records)))

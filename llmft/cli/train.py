@@ -23,12 +23,12 @@ def run(arguments: argparse.Namespace) -> int:
     return start_ranks(arguments, "llmft.launch.rank")
 
 
-def start_ranks(arguments: argparse.Namespace, module: str, *others: Any) -> int:
+def start_ranks(arguments: argparse.Namespace, module: str, *others: Any, trains: bool = True) -> int:
     """Each gets a JSON list of the `others`, the config and its overrides."""
     if arguments.nproc is not None and arguments.nproc < 1:
         raise ConfigError(f"-n {arguments.nproc}: a job needs at least one rank; use -n 1 or more.")
     signals.stop_at_once()
-    load_config(arguments.config, arguments.overrides)
+    load_config(arguments.config, arguments.overrides, trains=trains)
     # The launcher expands $NAME and ~ in a rank's arguments; as JSON with no dollar signs they arrive intact.
     command = ["-m", module, json.dumps([*others, arguments.config, *arguments.overrides]).replace("$", "\\u0024")]
     if is_alone(arguments.nproc):

@@ -1,7 +1,7 @@
 """Rules for the sets and tasks to evaluate on, and for keeping the best weights."""
 
 from llmft.config.monitor import monitor_of, scorer_names
-from llmft.config.schema import Config, DatasetConfig
+from llmft.config.schema import SUPERVISED, Config, DatasetConfig
 from llmft.config.sources import check_sources
 from llmft.runtime import ConfigError
 
@@ -10,13 +10,15 @@ _NOT_FOR_PROMPTS = ("local", "remote", "target_responses", "whole_chats", "mlm_p
 
 def check_evaluation(config: Config) -> None:
     _check_labels(config)
-    holdout, sets = config.train_loader.dataset.holdout, list(config.loaders().items())[1:]
-    for key, loader in sets:
-        if holdout or loader.dataset.holdout:
+    holdout = config.train_loader.dataset.holdout
+    for key, loader in config.loaders().items():
+        if key != "train_loader" and (holdout or loader.dataset.holdout):
             raise ConfigError(
                 f"{'train_loader' if holdout else key}.dataset.holdout: eval_loader is the evaluation set already; "
                 "remove holdout, or set it in train_loader with eval_loader=null."
             )
+    if config.objective.name != SUPERVISED and not config.loaders():
+        raise ConfigError("objective.name: no set is there to compute it on; set eval_loader, or remove objective.")
     for key, task in config.tasks().items():
         check_sources(task.dataset, f"{key}.dataset")
         refuse_for_prompts(task.dataset, f"{key}.dataset", "streams", "holdout")

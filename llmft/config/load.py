@@ -20,8 +20,12 @@ from llmft.config.validate import validate
 from llmft.runtime import ConfigError, first_line
 
 
-def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
-    """The checked config of a YAML file or a mapping. Raises `ConfigError` at the first fault."""
+def load_config(
+    source: str | Path | Mapping[str, Any], overrides: Sequence[str] = (), *, trains: bool = True
+) -> Config:
+    """The checked config of a YAML file or a mapping. Raises `ConfigError` at the first fault.
+
+    Unless it `trains`, it needs no `train_loader` and no `save_folder`."""
     try:
         tree = OmegaConf.create(dict(source)) if isinstance(source, Mapping) else read_yaml(Path(source))
         for number, override in enumerate(overrides, start=1):
@@ -34,12 +38,12 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str]
     hide_secrets_of(values, references)
     try:
         notices = foundry.adopt(values) if foundry.is_from_foundry(values) else []
-        config = convert(values, Config)
+        config = convert(values if trains else {"save_folder": "eval"} | values, Config)
         rate, is_built_in = USUAL_RATES.get(config.objective.name), config.optimizer.name.isidentifier()
         if rate and is_built_in and (values.get("optimizer") or {}).get("lr") is None:
             config.optimizer.arguments["lr"] = rate
         config.notices, config.references = notices, references
-        validate(config)
+        validate(config, trains)
     except ConfigError as error:
         message = str(error)
         for reference in references.values():

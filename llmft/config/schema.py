@@ -268,10 +268,15 @@ class Config(SavingConfig, TrainingConfig):
         self.first_adapter: Path | None = None
         """The files of `model.pretrained_lora_id_or_path`, on this machine."""
 
+    @property
+    def has_training_data(self) -> bool:
+        """Only `llmft eval` does without."""
+        return self.train_loader != LoaderConfig(dataset=DatasetConfig())
+
     def loaders(self) -> dict[str, LoaderConfig]:
         """The loaders that are set, by their keys. One of several has its label in its key."""
         sets = self.eval_loader if isinstance(self.eval_loader, list) else list(filter(None, [self.eval_loader]))
-        return {"train_loader": self.train_loader} | {
+        return ({"train_loader": self.train_loader} if self.has_training_data else {}) | {
             f"eval_loader[{each.label}]" if sets[1:] else "eval_loader": each for each in sets
         }
 

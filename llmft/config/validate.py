@@ -12,14 +12,14 @@ from llmft.runtime import ConfigError
 from llmft.runtime.redaction import is_secret
 
 
-def validate(config: Config) -> None:
+def validate(config: Config, trains: bool) -> None:
     _check_offload(config.fsdp_config)
     if config.parallelism.context > 1 and config.packing is False:
         raise ConfigError("parallelism.context: ranks can only share a packed row; set packing to auto.")
     check_adapter(config)
     frozen_patterns(config.optimizer)
     group_settings(config.optimizer)
-    for key, loader in config.loaders().items():
+    for key, loader in (({"train_loader": config.train_loader} if trains else {}) | config.loaders()).items():
         check_sources(loader.dataset, f"{key}.dataset")
     for name, value in config.tokenizer.kwargs.items():
         if name != "token" and is_secret(name, value):

@@ -1,11 +1,11 @@
-"""Finds a classifier's classes in its training data."""
+"""Finds a classifier's classes in its training data, or else in its head."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from llmft.config import DatasetConfig
 from llmft.data.pipeline import records_of
 from llmft.data.shape.answers import Answered, Columns, Parser, Record, taken_out
-from llmft.data.shape.labels import SINGLE, Classes, Label
+from llmft.data.shape.labels import REGRESSION, SINGLE, Classes, Label
 from llmft.data.tokenize.samples import SampleMaker
 from llmft.runtime import ConfigError
 
@@ -37,3 +37,16 @@ def settle_classes(classes: Classes, dataset: DatasetConfig) -> Classes:
         for place, record in records_of(maker):
             maker.row(place, record)
     return classes.settled(keys.found)
+
+
+def classes_of_a_head(classes: Classes, names: tuple[str, ...], problem_type: str | None) -> Classes:
+    """The objective's own settings come first. A head that states no problem has the one that transformers assumes."""
+    labels = classes.labels or names
+    if not labels and not classes.is_settled:
+        raise ConfigError(
+            f"objective.labels: neither a {_KEY} nor a head of the model tells the classes; "
+            "name a classifier with --model, or list them."
+        )
+    usual = problem_type or (SINGLE if labels[1:] else REGRESSION)
+    problem = usual if classes.problem_type == "auto" else classes.problem_type
+    return replace(classes, labels=labels * (problem != REGRESSION), problem_type=problem)

@@ -83,7 +83,7 @@ def build_datasets(config: Config, build: Callable[[LoaderConfig, str], Data]) -
     for key, dataset in datasets.items():
         say(summary_line(key, dataset))
         dataset.summary.warn(f"{key}.dataset")
-        if key != "train_loader":
+        if key != "train_loader" and config.has_training_data:
             _warn_about_overlap(datasets["train_loader"], dataset)
     return datasets
 

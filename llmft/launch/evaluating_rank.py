@@ -15,4 +15,4 @@ if __name__ == "__main__":
 
         return Evaluation(config, folder, model)
 
-    main(evaluation, arguments)
+    main(evaluation, arguments, trains=False)

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from llmft.batches.request import room_for_an_answer
 from llmft.config import Config, LoaderConfig, ModelConfig
 from llmft.config.components import resolve
-from llmft.data.classes import settle_classes
+from llmft.data.classes import classes_of_a_head, settle_classes
 from llmft.data.sets import Data, known_parts, numbers_of, read_dataset, steps_of, vocabulary_of
 from llmft.data.shape.prompts import Prompts
 from llmft.data.steps.dealing import BaseSteps
@@ -71,7 +71,7 @@ class Blueprint:
             say(f"model.peft_config.lora_dropout has no effect, since {config.objective.name} trains without dropout.")
 
     def steps_of(self, datasets: Mapping[str, Data]) -> dict[str, BaseSteps]:
-        training, *evaluations = map(numbers_of, datasets.values())
+        training, *evaluations = map(numbers_of, datasets.values()) if self.config.has_training_data else [None]
         for evaluation in (evaluations or [numbers_of(None)]) if training is not None else ():
             self.objective.check_numbers(training, training if evaluation is None else evaluation)  # type: ignore[arg-type]
         steps = {key: steps_of(self.config, data, key, self.architecture) for key, data in datasets.items()}
@@ -145,7 +145,11 @@ class Blueprint:
         source = (
             config.model.pretrained_lora_id_or_path if of_the_adapter else config.model.pretrained_model_name_or_path
         )
-        if isinstance(objective, Classify) and reads_data:
+        if isinstance(objective, Classify) and not config.has_training_data:
+            stated = overrides_in(config.first_adapter) if config.first_adapter else {}
+            problem = stated.get("problem_type") or self.architecture.problem_type
+            objective.use(classes_of_a_head(objective.keys(), self.names_of_the_source, problem))
+        elif isinstance(objective, Classify) and reads_data:
             classes = settle_classes(objective.keys(), config.train_loader.dataset)
             keeps_order = not objective.keys().labels and set(own) == set(classes.labels)
             objective.use(dataclasses.replace(classes, labels=own) if keeps_order else classes)

@@ -3,17 +3,22 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import json
 import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from rich.console import Console
 
+from llmft.batches.sample import Sample
 from llmft.config import Config
 from llmft.config.adapter import is_adapter_folder
 from llmft.config.optimizer import FROZEN
 from llmft.config.types import Component
+from llmft.data.steps.dealing import BaseSteps
+from llmft.data.store.dataset import Dataset
 from llmft.objectives.choosing import build_objective
 from llmft.objectives.language_model import LanguageModel
 from llmft.other_models.frozen import FrozenModel
@@ -50,6 +55,14 @@ class Evaluation(Recipe):
             trainer = self.build_trainer()
             trainer.eval()
             trainer.close()
+
+    @functools.cached_property
+    def steps(self) -> dict[str, BaseSteps]:
+        """A trainer is set up for some training data. Without any, the first set stands in, or a made-up example."""
+        if steps := super().steps:
+            return {"train_loader": next(iter(steps.values()))} | steps
+        example = Sample((self.kind.made_up(np.full(16, 3, np.int32), self.blueprint.longest),))
+        return self.blueprint.steps_of({"train_loader": Dataset.of([example])})
 
     def build_model(self) -> LanguageModel:
         """With all but one weight frozen, so that a model needs no more memory than its weights take."""

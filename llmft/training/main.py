@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from llmft.training.recipe import Recipe
 
 
-def main(recipe_class: "Callable[[Config], Recipe] | None" = None, argv: Sequence[str] | None = None) -> None:
+def main(
+    recipe_class: "Callable[[Config], Recipe] | None" = None, argv: Sequence[str] | None = None, *, trains: bool = True
+) -> None:
     """Train as `CONFIG [key=value ...]` on the command line says."""
     arguments = sys.argv[1:] if argv is None else argv
     if not arguments or arguments[0] in ("-h", "--help"):
@@ -26,7 +28,7 @@ def main(recipe_class: "Callable[[Config], Recipe] | None" = None, argv: Sequenc
     lifetime.end_with_launcher()
     with lifetime.ending_promptly():
         try:
-            _run(recipe_class, load_config(arguments[0], arguments[1:]))
+            _run(recipe_class, load_config(arguments[0], arguments[1:], trains=trains))
         except Exception as error:
             if lifetime.is_lost_contact(error):
                 lifetime.end_as_bystander()

@@ -9,7 +9,7 @@ import torch
 import llmft
 from llmft.training.evaluation import Evaluation
 from tests.model.lora.test_lora import with_lora
-from tests.objectives.test_equalities import config_for, save_another
+from tests.objectives.test_equalities import config_for, rows_for, save_another
 from tests.objectives.test_grpo import grpo_config
 from tests.objectives.test_scoring import texts
 from tests.support.jobs import train, write_rows
@@ -17,7 +17,7 @@ from tests.support.models import CHATML, save_with_tokenizer
 from tests.support.objectives import pairs
 from tests.support.ranks import run_ranks
 from tests.support.reference import load_plain
-from tests.support.resuming import train_until
+from tests.support.resuming import assert_same_records, train_until
 
 pytestmark = pytest.mark.sweep
 
@@ -49,7 +49,7 @@ def test_an_encoder_decoders_own_answers_end_at_max_seq_len(tmp_path):
 
 
 def _evaluate(config, folder, model):
-    Evaluation(llmft.load_config(config), str(folder), str(model)).run()
+    Evaluation(llmft.load_config(config, trains=False), str(folder), str(model)).run()
     return json.loads((folder / "metrics.jsonl").read_text())
 
 
@@ -80,6 +80,29 @@ def test_a_classifier_is_never_evaluated_with_a_new_head(is_adapter, source, tmp
     [line] = run_ranks(1, _evaluate, config, tmp_path / "evaluation", job.folder / "hf")
 
     assert line["eval_loss"] == pytest.approx(job.evaluations[-1]["eval_loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize(("problem", "is_adapter"), [("single", False), ("multiple", True), ("regression", False)])
+def test_without_training_data_a_classifier_has_the_classes_of_its_head(problem, is_adapter, source, tmp_path):
+    # The first row alone would suggest other classes, or another problem.
+    config = config_for(tmp_path, source, {"name": "classify"}, texts(problem), texts(problem)[:1])
+    config = with_lora(config) | {"export": {"merge_adapter": False}} if is_adapter else config
+    job = train(config, "max_duration=1ba")
+    del config["train_loader"]
+    lines = run_ranks(1, _evaluate, config, tmp_path / "evaluation", job.folder / "hf")
+
+    assert_same_records(lines, [job.evaluations[-1] | {"step": 0}])
+    with pytest.raises(llmft.ConfigError, match=r"objective\.labels: neither .* tells the classes"):
+        run_ranks(1, _evaluate, config, tmp_path / "refused", source)
+
+
+def test_a_set_of_good_answers_alone_is_not_refused_as_training_data(source, tmp_path):
+    good = [row | {"label": True} for row in rows_for("kto", 7, 1)]
+    job = train(config := config_for(tmp_path, source, {"name": "kto"}, evaluation=good), "max_duration=1ba")
+    del config["train_loader"]
+    lines = run_ranks(1, _evaluate, config, tmp_path / "evaluation", job.folder / "hf")
+
+    assert_same_records(lines, [job.evaluations[-1] | {"step": 0}], near_zero=1e-5)
 
 
 def test_weights_that_eval_mode_rescales_train_as_they_are(tmp_path):

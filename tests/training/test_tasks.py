@@ -192,6 +192,23 @@ def test_the_eval_command_gives_a_runs_own_lines(tmp_path):
     assert (tmp_path / "kept/say-ba0.jsonl").read_text() == (job.folder / "answers/say-ba4.jsonl").read_text()
 
 
+@pytest.mark.sweep(ci="eval_tasks")
+@pytest.mark.parametrize(("key", "labels"), [("eval_loader", ["first", "second"]), ("eval_tasks", ["say"])])
+def test_only_training_needs_training_data(key, labels, tmp_path):
+    job = train(config := evaluated_config(tmp_path))
+    (file := tmp_path / "job.yaml").write_text(yaml.safe_dump({"model": config["model"], key: config[key]}))
+    arguments = "eval", file, "--json", "--model", job.folder
+    result = subprocess.run([sys.executable, "-m", "llmft", *arguments], capture_output=True, text=True)
+
+    assert result.returncode == 0, result.stderr
+    assert_same_records(json.loads(result.stdout), [lines_of(job, each)[-1] | {"step": 0} for each in labels], 1e-4)
+    assert "training data" not in result.stderr.lower()
+    with pytest.raises(llmft.ConfigError, match=r"train_loader\.dataset\.path: missing"):
+        llmft.load_config(file, ["save_folder=run"])
+    with pytest.raises(llmft.ConfigError, match=r"objective\.name: no set is there"):
+        llmft.load_config(file, ["eval_loader=null", "objective.name=dpo"], trains=False)
+
+
 @pytest.mark.sweep
 def test_the_eval_command_prints_its_lines_although_it_cannot_keep_the_answers(tmp_path):
     (file := tmp_path / "job.yaml").write_text(yaml.safe_dump(evaluated_config(tmp_path)))

@@ -245,7 +245,8 @@ def _resume(
 
 def _require_the_same_holdout(checkpoint: Checkpoint, changed: list[Change]) -> None:
     """While the training part stays as it was, nothing can have moved out of it."""
-    if {_TRAINING_DATA, "eval_loader.dataset"} <= {change.key for change in changed}:
+    are_both_changed = {_TRAINING_DATA, "eval_loader.dataset"} <= {change.key for change in changed}
+    if are_both_changed and not _may_predate_corrections(checkpoint):
         raise ConfigError(
             f"{_TRAINING_DATA}.holdout: both the training and the held-out examples differ from those of {checkpoint}, "
             "so the run could evaluate on examples that it has trained on; undo the change, or go on with "
@@ -270,12 +271,17 @@ def _refusal(checkpoint: Checkpoint, refused: list[Change], is_data: bool) -> Co
     if any(change.key == "model" for change in refused) and (checkpoint.state.get("origin") or {}).get("is_on_hub"):
         ways.append("name the commit that it started from in model.revision")
     anew = f"load_path={shlex.quote(str(checkpoint))} load_weights_only=true and another save_folder"
-    is_from_before = is_data and "last_examples" not in checkpoint.state
+    is_from_before = is_data and _may_predate_corrections(checkpoint)
     return ConfigError(
         f"cannot resume from {checkpoint}, because this run differs in {listed(refused, 'and')}"
         f"{', perhaps because llmft has since corrected how it reads such data' * is_from_before}; "
         f"{', '.join(ways)}, or start anew from its weights with {anew}."
     )
+
+
+def _may_predate_corrections(checkpoint: Checkpoint) -> bool:
+    """Its examples may then differ although its files do not, and the run must be able to go on."""
+    return "last_examples" not in checkpoint.state
 
 
 def _is_load_key(change: Change) -> bool:

@@ -127,6 +127,13 @@ def test_a_stored_run_whose_targets_are_corrected_says_so_and_can_go_on(stored):
     assert list(job.probe.examples) == [3, 4]
 
 
+@pytest.mark.usefixtures("stored")
+def test_a_stored_run_can_go_on_although_its_held_out_examples_differ_too():
+    job = train_until(None, "train.yaml", "resume_on_changed_data=true", "train_loader.dataset.holdout=1")
+
+    assert job.evaluations[-1]["step"] == job.steps[-1]["step"] > 2
+
+
 @pytest.mark.parametrize("stored", ["v1-chats"], indirect=True)
 def test_a_stored_run_on_raw_shards_whose_targets_were_right_just_resumes(stored):
     job = train_until(None, "train.yaml", "tokenizer.chat_template=right.jinja", "save_folder=right")

@@ -1,9 +1,12 @@
 """The short convolution, against torch's own on each example alone, in fp64."""
 
+import types
+
 import pytest
 import torch
 
 from llmft.kernels.convolution import convolution, plain_convolution
+from llmft.model.forward import recurrent_kernels
 from tests.support.interpreter import interpreted
 from tests.support.ranks import run_ranks
 from tests.support.reference import relative_distance
@@ -46,3 +49,14 @@ def test_the_kernels_are_exact_in_the_interpreter(monkeypatch):
 @pytest.mark.gpu
 def test_the_kernels_are_right_to_rounding_on_a_gpu():
     assert max(run_ranks(1, _all_errors, convolution, "cuda", torch.bfloat16, gpu=True)[0]) < 5e-3
+
+
+def test_a_layers_gradient_lies_in_memory_as_its_input_does(monkeypatch):
+    """Token by token, as the product before it gives the one and takes the other."""
+    monkeypatch.setattr(recurrent_kernels, "plain_convolution", lambda rows, *unused: rows.flip(0).contiguous())
+    rows, scan = torch.randn(1, 7, 4, requires_grad=True), types.SimpleNamespace(positions=[None])
+    output = recurrent_kernels._convolution(rows.transpose(1, 2), None, scan=scan).transpose(1, 2)
+
+    [gradient] = torch.autograd.grad(output, rows, torch.ones(1, 7, 4))
+
+    assert gradient.is_contiguous()

@@ -38,7 +38,8 @@ def _convolution(
         function = convolution if rows.is_cuda else plain_convolution
         return function(rows, weight, bias, scan.positions[0], dilation, _HAS_SILU[activation])
 
-    rows = states[0].T
+    # Indexing would give the gradient a transposed layout, and each of its readers would copy it.
+    rows = states.squeeze(0).T
     output = convolve(rows, weight, bias) if context is None else context.by_heads(convolve, [rows], (), [weight, bias])
     return output.T.unsqueeze(0)
 

@@ -6,8 +6,9 @@ import mmap
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -58,6 +59,11 @@ def copied_into(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     for own, given in zip(target.view(-1).split(len(stage)), source.view(-1).split(len(stage)), strict=True):
         own.copy_(stage[: len(given)].copy_(given))
     return target
+
+
+def pinned(batch: Mapping[str, Any]) -> Any:
+    """A large copy from other memory waits until the GPU is idle, even if it is told not to block."""
+    return {name: each.pin_memory() if torch.is_tensor(each) and each.is_cpu else each for name, each in batch.items()}
 
 
 def zeros_in_files(path: str) -> Zeros:

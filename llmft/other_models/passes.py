@@ -9,6 +9,7 @@ import torch
 
 from llmft.batches.microbatch import Microbatch
 from llmft.batches.sample import Sample
+from llmft.hardware.host_tensors import pinned
 from llmft.model.forward.predictions import Predictions
 from llmft.objectives.language_model import LanguageModel
 from llmft.sharding.apply import abandon_passes
@@ -61,7 +62,7 @@ class Pass:
             begin(on_host := self.model.collate(group))
             batch: Any = {
                 name: value.to(self.device, non_blocking=True) if torch.is_tensor(value) else value
-                for name, value in on_host.items()
+                for name, value in (pinned(on_host) if self.device.type == "cuda" else on_host).items()
             }
             with torch.set_grad_enabled(self.trains):
                 results.append((group, self.model.read(batch, torch.no_grad()(self.read))))

@@ -15,6 +15,7 @@ from composer.core import TrainerMode
 from composer.utils import collect_env
 
 from llmft.batches.microbatch import Microbatch
+from llmft.hardware.host_tensors import pinned
 from llmft.hardware.readback import Readback
 from llmft.parallel import ranks
 from llmft.parallel.dims import ParallelDims
@@ -103,7 +104,7 @@ class Trainer(composer.Trainer):
         [weight] = self._dims.over_the_step([sum(microbatch["weight"] for microbatch in microbatches)])
         losses: dict[str, torch.Tensor] = {}
         for number, microbatch in enumerate(microbatches, 1):
-            state.batch = state.device.batch_to_device(microbatch)
+            state.batch = state.device.batch_to_device(pinned(microbatch) if state.device.name == "gpu" else microbatch)
             # FSDP's average over the ranks cancels their number.
             weighted = self._train_microbatch(False, weight / self._dims.data_ranks, number == len(microbatches))
             losses |= {name: loss.float() + losses.get(name, 0) for name, loss in weighted.items()}

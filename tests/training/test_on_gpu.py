@@ -237,6 +237,16 @@ class NoWaiting(RecordingRecipe):
                 if state.batch["is_last"]:
                     torch.cuda.set_sync_debug_mode("default")
 
+            def fit_start(self, state, logger):
+                send = state.device.tensor_to_device
+
+                def checked(tensor):
+                    # The debug mode misses that a large copy from other memory waits.
+                    assert tensor.numel() == 1 or tensor.is_pinned()
+                    return send(tensor)
+
+                state.device.tensor_to_device = checked
+
         return [*super().build_callbacks(), Forbid()]
 
 

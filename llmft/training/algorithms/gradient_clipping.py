@@ -6,6 +6,7 @@ import torch
 from composer import Algorithm, Event, Logger, State
 from composer.utils import map_collection
 
+from llmft.hardware.readback import Readback
 from llmft.parallel import ranks
 from llmft.runtime import RunError, compat
 from llmft.sharding.gradients import gradient_norm, gradients_of
@@ -40,10 +41,9 @@ class GradientClipping(Algorithm):
 
     @torch.no_grad()
     def _clip(self, state: State, logger: Logger) -> None:
-        gradients = gradients_of(state.optimizers[0])
+        gradients, losses = gradients_of(state.optimizers[0]), Readback(torch.stack(self._losses))
         norm, limit = gradient_norm(gradients), self.clipping_threshold
-        # After the norm, which has waited for the GPU already.
-        has_bad_loss = not all(map(math.isfinite, torch.stack(self._losses).tolist()))
+        has_bad_loss = not all(map(math.isfinite, losses.result().tolist()))
         if ranks.largest(has_bad_loss, within_step=True) or not math.isfinite(norm):
             problem = "the loss is not finite" if math.isfinite(norm) else f"the gradient norm is {norm}"
             raise RunError(

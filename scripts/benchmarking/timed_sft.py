@@ -14,6 +14,8 @@ import trl
 from benchmarking.stopwatch import Stopwatch
 from benchmarking.work import LEARNING_RATE, Rows, Work
 
+_TILE = 128
+
 
 def packed_steps(work: Work, rows: Rows) -> dict[str, Any]:
     tokens_per_step = work.examples_per_step * statistics.fmean(len(row["input_ids"]) for row in rows)
@@ -24,6 +26,18 @@ def packed_steps(work: Work, rows: Rows) -> dict[str, Any]:
         # Rounded up, in the peer's favour: it spreads the optimizer's time over more tokens.
         "gradient_accumulation_steps": math.ceil(tokens_per_step / work.microbatch_tokens),
     }
+
+
+def even_steps(work: Work, rows: Rows) -> tuple[Rows, dict[str, Any]]:
+    """For a peer that cannot pack. In its favour the same tokens are cut into rows of one length, with no padding."""
+    columns = {name: [value for row in rows for value in row[name]] for name in rows[0]}
+    count = len(columns["input_ids"])
+    length = math.ceil(count / len(rows) / _TILE) * _TILE
+    starts = range(0, count - length + 1, length)
+    microbatch = work.microbatch_tokens // length
+    settings = {"packing": False, "padding_free": False, "per_device_train_batch_size": microbatch}
+    even = [{name: values[start : start + length] for name, values in columns.items()} for start in starts]
+    return even, packed_steps(work, rows) | settings
 
 
 def timed_trainer(

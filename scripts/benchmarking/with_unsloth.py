@@ -6,7 +6,7 @@ from typing import Any
 import unsloth
 
 from benchmarking.stopwatch import Stopwatch
-from benchmarking.timed_sft import packed_steps, timed_trainer
+from benchmarking.timed_sft import even_steps, packed_steps, timed_trainer
 from benchmarking.work import Rows, Work
 
 _PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
@@ -40,8 +40,9 @@ def whole_job(
             use_gradient_checkpointing=checkpointing,
             **({"checkpoint_skip_layers": "auto"} if recomputes else {}),
         )
-    settings = {"num_train_epochs": 1, "optim": "adamw_torch_fused", "gradient_checkpointing": recomputes}
-    settings |= packed_steps(work, rows)
+    packs = work.shape["model_type"] != "gpt_oss"
+    rows, settings = (rows, packed_steps(work, rows)) if packs else even_steps(work, rows)
+    settings |= {"num_train_epochs": 1, "optim": "adamw_torch_fused", "gradient_checkpointing": recomputes}
     timed_trainer(work, rows, folder, stopwatch, settings, model=model, processing_class=tokenizer).train()
     if work.trains_adapter:
         model.save_pretrained_merged(str(folder / "hf"), tokenizer, save_method="merged_16bit")

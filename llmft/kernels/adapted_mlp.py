@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from llmft.kernels.adapted_products import Frozen, decoded, input_gradient, thin_gradients
+from llmft.kernels.adapted_products import input_gradient, thin_gradients
+from llmft.kernels.frozen_products import Frozen, add_forward_product, backward_product, dtype_of, forward_products
 
 # The kernel holds the gradients of three factors in registers.
 HIGHEST_RANK = 32
@@ -17,7 +18,7 @@ def adapted_mlp(
     """As for `adapted_products`, the layers being the gate, up and the last, of one rank."""
     weights, scales = map(list, zip(*frozen, strict=True))
     downs, ups = zip(*factors, strict=True)
-    dtype = (weights[0] if scales[0] is None else scales[0]).dtype
+    dtype = dtype_of(frozen[0])
     rows, down, inner = rows.to(dtype), torch.cat(downs[:2]).to(dtype), torch.stack([*ups[:2], downs[2].T]).to(dtype)
     # Outside the last operator, which a recomputed block may leave out.
     low = rows.detach() @ down.detach().T
@@ -27,12 +28,8 @@ def adapted_mlp(
         return _output(*saved, gated, is_gelu)
     output = _ThinOutput.apply(*saved, None, is_gelu)
     # A recomputed block stops before this, as backward has all that it needs.
-    _finished(output.detach(), gated, weights[2], scales[2])
+    add_forward_product(output.detach(), gated, frozen[2])
     return output
-
-
-def _finished(output: torch.Tensor, gated: torch.Tensor, weight: torch.Tensor, scales: Any) -> torch.Tensor:
-    return output.addmm_(gated, decoded(weight, scales, gated.shape[1]).T)
 
 
 @torch.library.custom_op("llmft::adapted_gate", mutates_args=())
@@ -46,7 +43,7 @@ def _middle(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     from llmft.kernels.gating_triton import adapted
 
-    gate, up = (rows @ decoded(*layer, rows.shape[1]).T for layer in zip(weights, scales, strict=True))
+    gate, up = forward_products(rows, list(zip(weights, scales, strict=True)), [None, None])
     return gate, up, *adapted(gate, up, low.contiguous(), inner.contiguous(), is_gelu)
 
 
@@ -75,7 +72,7 @@ def _output(
     is_gelu: bool,
 ) -> torch.Tensor:
     """Its backward pass is the whole MLP's."""
-    return _finished(last_low @ last_up.T, gated, last_weight, last_scales)
+    return forward_products(gated, [(last_weight, last_scales)], [(last_low, last_up.T)])[0]
 
 
 @_output.register_fake
@@ -125,7 +122,7 @@ def _middle_gradients(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     from llmft.kernels.gating_triton import adapted_gradients
 
-    d_gated = d_output @ decoded(weight, scales, gate.shape[1])
+    d_gated = backward_product([d_output], [(weight, scales)], gate.shape[1], None)
     return adapted_gradients(gate, up, d_gated, lows.contiguous(), inner.contiguous(), is_gelu)
 
 

@@ -10,13 +10,10 @@ from typing import Any
 import torch
 
 from llmft.kernels.cards import is_on_hopper
-from llmft.kernels.nf4 import dequantize
+from llmft.kernels.frozen_products import Frozen, backward_product, dtype_of, forward_products
 
 # Only for such an output and such a rank does one pass over the gradient beat two.
 WIDE, _THIN = 4096, 32
-
-Frozen = tuple[torch.Tensor, torch.Tensor | None]
-"""A weight and None, or its NF4 codes and scales."""
 
 
 def adapted_products(
@@ -25,7 +22,7 @@ def adapted_products(
     """`rows @ (weight + up @ down).T` for each layer's weight and its factors `down, up`."""
     weights, scales = map(list, zip(*frozen, strict=True))
     downs, ups = zip(*factors, strict=True)
-    dtype = (weights[0] if scales[0] is None else scales[0]).dtype
+    dtype = dtype_of(frozen[0])
     rows, down = rows.to(dtype), torch.cat(downs).to(dtype)
     # Outside the operator, which a recomputed block may leave out.
     low = rows.detach() @ down.detach().T
@@ -41,8 +38,8 @@ def _outputs(
     weights: list[torch.Tensor],
     scales: list[torch.Tensor | None],
 ) -> list[torch.Tensor]:
-    layers = zip(_by_layer(low, ups), ups, weights, scales, strict=True)
-    return [(part @ up.T).addmm_(rows, decoded(weight, own, rows.shape[1]).T) for part, up, weight, own in layers]
+    thins = [(part, up.T) for part, up in zip(_by_layer(low, ups), ups, strict=True)]
+    return forward_products(rows, list(zip(weights, scales, strict=True)), thins)
 
 
 @_outputs.register_fake
@@ -77,10 +74,7 @@ def input_gradient(
     weights: list[torch.Tensor],
     scales: list[torch.Tensor | None],
 ) -> torch.Tensor:
-    total = d_low @ down
-    for d_output, weight, own_scales in zip(d_outputs, weights, scales, strict=True):
-        total.addmm_(d_output, decoded(weight, own_scales, down.shape[1]))
-    return total
+    return backward_product(d_outputs, list(zip(weights, scales, strict=True)), down.shape[1], (d_low, down))
 
 
 @input_gradient.register_fake
@@ -90,10 +84,6 @@ def _input_shape(d_low: torch.Tensor, down: torch.Tensor, *unused: Any) -> torch
 
 def _by_layer(low: torch.Tensor, ups: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     return low.split([up.shape[1] for up in ups], 1)
-
-
-def decoded(weight: torch.Tensor, scales: torch.Tensor | None, columns: int) -> torch.Tensor:
-    return weight if scales is None else dequantize(weight, scales, columns)
 
 
 def thin_gradients(gradient: torch.Tensor, up: torch.Tensor, low: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -35,7 +35,6 @@ class Footprint:
     has_fused_loss: bool = True
     keeps_attention_scores: bool = False
     narrows_stream: bool = False
-    is_fp8: bool = False
     flops: float = H100_FLOPS
     """The slowest rank's."""
     host_memory: float = math.inf
@@ -167,9 +166,7 @@ class Footprint:
         values = saved if self.is_compiled else (saved + redone) * (1 if self.is_on_kernels else _UNCOMPILED)
         # An MLP with LoRA works its last product's input out again.
         values -= self.shapes.widest_values * (self.is_on_kernels and not self.is_compiled and self._is_frozen)
-        # In fp8 a product whose weight trains keeps its input, at a byte a value.
-        rounded = redone + self.shapes.width if self.is_fp8 and not self._is_frozen else 0
-        return budget.tokens * (self._size * values + rounded) + self._block_input(budget) + self._scores(budget)
+        return budget.tokens * self._size * values + self._block_input(budget) + self._scores(budget)
 
     def _tiled_block(self, budget: Budget) -> float:
         """It is not compiled. Its peak is in attention's backward pass, or in that of a tile."""

@@ -105,7 +105,6 @@ def expected_footprint(
         keeps_attention_scores=keeps_attention_scores(model, has_own_attention),
         narrows_stream=plan.compute_dtype == torch.bfloat16 and not has_experts,
         is_packed=is_packed,
-        is_fp8=config.precision == "amp_fp8",
     )
 
 

@@ -37,6 +37,8 @@ def _gains(name: str, layer: nn.Module) -> bool:
 
 
 class _TrainsInFloat8(Float8Linear):
+    trains_in_float8 = True
+
     def forward(self, states: torch.Tensor) -> torch.Tensor:
         # Evaluation and generation see the model as it will be exported. An idle expert has no values to scale.
         if not torch.is_grad_enabled() or states.numel() == 0:

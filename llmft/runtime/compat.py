@@ -134,15 +134,14 @@ def _flash_attention_with_dropout(inputs: tuple, scale: float | None, behind: in
 def float8_product(
     left: torch.Tensor,
     right: torch.Tensor,
-    left_scale: torch.Tensor,
-    right_scale: torch.Tensor,
+    left_units: torch.Tensor,
+    right_units: torch.Tensor,
     dtype: torch.dtype,
     sums_coarsely: bool = False,
 ) -> torch.Tensor:
-    """`left @ right.T`, of factors that were multiplied by their scales."""
-    scales = left_scale.reciprocal(), right_scale.reciprocal()
+    """`left @ right.T`, of factors in which 1 stands for their units."""
     # Not `.T`: the compiler would move that of a saved tensor to the forward pass, and hold it past backward.
-    return torch._scaled_mm(left, right.t(), *scales, out_dtype=dtype, use_fast_accum=sums_coarsely)
+    return torch._scaled_mm(left, right.t(), left_units, right_units, out_dtype=dtype, use_fast_accum=sums_coarsely)
 
 
 def keep_settings_static(blocks: Iterable[torch.nn.Module]) -> None:

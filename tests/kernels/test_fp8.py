@@ -8,12 +8,16 @@ import sys
 import pytest
 import torch
 import transformers
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils.checkpoint import checkpoint
+from transformers.models.llama.modeling_llama import LlamaMLP
 
+from llmft.kernels import float8_casts
 from llmft.model.checks.kernels import check_float8_casts
+from llmft.model.checks.layer_kinds import layers_for_kernels
 from llmft.model.checks.probe import CheckFailed
-from llmft.runtime import ConfigError
+from llmft.model.forward.layer_kernels import put_on_kernels
+from llmft.model.lora.fused_layer import finding_siblings, fuse_adapters
+from llmft.runtime import ConfigError, compat
+from tests.model.forward.test_layer_kernels import with_adapter
 from tests.model.lora.test_lora import with_lora
 from tests.support.jobs import LR, RecordingRecipe, batches_of, job_config, token_rows, train, write_rows
 from tests.support.models import tiny_config
@@ -109,68 +113,140 @@ def test_the_compiled_product_is_torchaos_to_bf16s_rounding(trains, gpu):
     assert max(distances) < 5e-3
 
 
-@needs_torchao
-@pytest.mark.parametrize("recomputes", [False, True])
-def test_fp8_inputs_are_freed_by_backward_and_not_kept_by_a_recomputed_block(recomputes, monkeypatch):
-    from llmft.kernels import float8_product
-    from llmft.model import float8
+class GatedMlp(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = (torch.nn.Linear(512, 512, bias=False) for _ in range(3))
 
-    storages, allocate = [], float8_product._empty_results
-
-    def watched(*arguments):
-        results = allocate(*arguments)
-        storages.extend(StorageWeakRef(result.untyped_storage()) for result in results)
-        return results
-
-    def held():
-        return sum(not storage.expired() for storage in storages)
-
-    monkeypatch.setattr(float8_product, "_empty_results", watched)
-    block, rows = torch.nn.Sequential(torch.nn.Linear(512, 512)), torch.randn(16, 512, requires_grad=True)
-    float8.train_in_float8([block], torch.device("cpu"))
-    compiled = torch.compile(block, backend="aot_eager")
-
-    output = checkpoint(compiled, rows, use_reentrant=False) if recomputes else compiled(rows)
-    assert held() == (0 if recomputes else 1)
-    output.sum().backward()
-    assert held() == 0
+    def forward(self, states):
+        return self.down(torch.nn.functional.silu(self.gate(states)) * self.up(states))
 
 
 @needs_torchao
-def test_the_start_up_check_catches_a_cast_that_garbles_one_value(monkeypatch):
-    from llmft.kernels import float8_product
+def test_a_compiled_block_keeps_no_more_for_backward_than_in_bf16():
+    from llmft.model.float8 import train_in_float8
 
-    cast, calls = float8_product.cast, itertools.count()
+    def kept_bytes(block):
+        kept, rows = {}, torch.randn(48, 512, dtype=torch.bfloat16, requires_grad=True)
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda each: kept.setdefault(id(each), each), lambda x: x)
+        with compat.compiler_settings(48), torch.autocast("cpu", torch.bfloat16), hooks:
+            torch.compile(block, backend="aot_eager", fullgraph=True)(rows)
+        return sum(each.nbytes for each in kept.values() if 48 in each.shape)
+
+    train_in_float8([block := GatedMlp()], torch.device("cpu"))
+
+    # The input, the gate and what it multiplies.
+    assert kept_bytes(block) <= kept_bytes(GatedMlp()) == 3 * 48 * 512 * 2
+
+
+class ThreeReaders(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wide, self.narrow, self.wider = (torch.nn.Linear(512, width, bias=False) for width in (512, 48, 1040))
+
+    def forward(self, states):
+        return torch.cat([self.wide(states), self.narrow(states), self.wider(states)], -1)
+
+
+def _adapted(kind, device):
+    """In fp32, and fused on a base in fp8."""
+    from llmft.model.float8 import train_in_float8
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 512, "intermediate_size": 1040, "num_attention_heads": 8}
+    layer = LlamaMLP(transformers.LlamaConfig(**sizes)) if kind == "mlp" else ThreeReaders()
+    exact = with_adapter(layer).to(device, torch.bfloat16)
+    train_in_float8([ours := copy.deepcopy(exact)], torch.device(device))
+    with finding_siblings([ours]), torch.no_grad():
+        ours(torch.randn(2, 512).to(device, torch.bfloat16))
+    put_on_kernels(layers_for_kernels(ours))
+    fuse_adapters(ours)
+    return exact.float(), ours
+
+
+def _errors_on_a_frozen_base(kind, device, compiles):
+    exact, ours = _adapted(kind, device)
+    # Under one scale for all, the quiet tokens would round to zero.
+    loudness = torch.logspace(-8, 0, 75, device=device)[:, None]
+    rows, direction = (torch.randn(75, 512, device=device) * loudness).bfloat16(), None
+    results = []
+    for model, states in ((exact, rows.float()), (torch.compile(ours, fullgraph=True) if compiles else ours, rows)):
+        output = model(states.requires_grad_())
+        direction = torch.randn_like(output) * loudness if direction is None else direction
+        leaves = [states, *(weight for weight in model.parameters() if weight.requires_grad)]
+        results.append([output, *torch.autograd.grad(output, leaves, direction.to(output))])
+    by_token = [((a - b).norm(dim=1) / b.norm(dim=1)).tolist() for b, a, _ in zip(*results, range(2), strict=False)]
+    whole = [relative_distance({0: a.float()}, {0: b}) for b, a in zip(*results, strict=True)]
+    with torch.no_grad():
+        return list(itertools.chain(*by_token)), whole, relative_distance({0: ours(rows).float()}, {0: results[0][0]})
+
+
+@needs_torchao
+@pytest.mark.parametrize(
+    ("kind", "gpu", "compiles"),
+    [
+        ("readers", False, False),
+        *(pytest.param(*case, marks=pytest.mark.gpu) for case in itertools.product(["readers", "mlp"], [True], [0, 1])),
+    ],
+)
+def test_on_a_frozen_base_each_token_is_right_to_fp8s_rounding_and_evaluation_to_bf16s(kind, gpu, compiles):
+    [errors] = run_ranks(1, _errors_on_a_frozen_base, kind, "cuda" if gpu else "cpu", compiles, gpu=gpu)
+    by_token, whole, in_evaluation = errors
+
+    assert 0.015 < min(by_token) <= max(by_token + whole) < 0.1
+    assert in_evaluation < 0.01
+
+
+@needs_torchao
+def test_on_a_frozen_base_a_token_is_rounded_alike_in_any_microbatch():
+    _, model = _adapted("readers", "cpu")
+    rows = torch.randn(32, 512, dtype=torch.bfloat16)
+
+    assert torch.equal(model(rows)[:16], model(torch.cat([rows[:16], 77 * rows[16:]]))[:16])
+
+
+@pytest.mark.parametrize("name", ["cast", "rounded_rows"])
+def test_the_start_up_check_catches_a_cast_that_garbles_one_value(name, monkeypatch):
+    cast, calls = getattr(float8_casts, name), itertools.count()
 
     def garbling(*arguments):
         results = cast(*arguments)
         if next(calls) == 0:
-            results[-1].view(torch.uint8)[5, 3] ^= 1
+            results[0].view(torch.uint8)[5, 3] ^= 1
         return results
 
     check_float8_casts(torch.device("cpu"))
-    monkeypatch.setattr(float8_product, "cast", garbling)
+    monkeypatch.setattr(float8_casts, name, garbling)
     with pytest.raises(CheckFailed, match="our fp8 casts differ"):
         check_float8_casts(torch.device("cpu"))
 
 
 def _casts_equal_torchs():
-    from llmft.kernels.float8_product import cast
+    def assert_same(actual, expected):
+        for ours, theirs in zip(actual, expected, strict=True):
+            torch.testing.assert_close(ours.float().cpu(), theirs.float(), rtol=0, atol=0, equal_nan=True)
 
     torch.manual_seed(0)
-    values, scale = torch.randn(272, 144).exp() * torch.randn(272, 144), torch.tensor(100.0)
+    for widths in [(16,), (4096, 1024, 1024), (14_336, 14_336)]:
+        parts = [(torch.randn(9, width).exp() * torch.randn(9, width)).bfloat16() for width in widths]
+        for part in parts:
+            part[4] = 0
+        ours, theirs = (float8_casts.rounded_rows([part.to(place) for part in parts]) for place in ("cuda", "cpu"))
+        assert_same(ours[:2], theirs[:2])
+    for fault in (torch.nan, torch.inf):
+        values, units, _ = float8_casts.rounded_rows([torch.tensor([[1.0] * 15 + [fault]]).cuda().bfloat16()])
+        assert not (values.float() * units).isfinite().all()
+    cast, scale = float8_casts.cast, torch.tensor(100.0)
+    values = torch.randn(272, 144).exp() * torch.randn(272, 144)
     values[3, 5] = torch.nan
     for source, dtype in itertools.product((values, values.bfloat16()), (torch.float8_e4m3fn, torch.float8_e5m2)):
         for wanted in ((True, True), (True, False), (False, True)):
-            actual, expected = cast(source.cuda(), scale.cuda(), dtype, *wanted), cast(source, scale, dtype, *wanted)
-            for ours, theirs in zip(actual, expected, strict=True):
-                torch.testing.assert_close(ours.float().cpu(), theirs.float(), rtol=0, atol=0, equal_nan=True)
+            assert_same(cast(source.cuda(), scale.cuda(), dtype, *wanted), cast(source, scale, dtype, *wanted))
     return True
 
 
-@needs_torchao
 @pytest.mark.gpu
-def test_the_cast_kernel_gives_torchs_own_bits():
+def test_the_cast_kernels_give_torchs_own_bits():
     assert run_ranks(1, _casts_equal_torchs, gpu=True) == [True]
 
 

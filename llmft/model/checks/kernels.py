@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from llmft.kernels import cross_entropy
+from llmft.kernels import cross_entropy, float8_casts
 from llmft.kernels.attention import LONG, TILE, tiled_attention, tiles_of
+from llmft.kernels.float8_casts import GRADIENTS, VALUES
 from llmft.kernels.plain_attention import plain_attention
 from llmft.model.checks.probe import Probe, difference, require
 from llmft.model.forward.compiling import fast_loss_kernel
@@ -72,15 +73,20 @@ def check_tiled_attention(probe: Probe, shapes: Iterable[AttentionShape], longes
 
 
 def check_float8_casts(device: torch.device) -> None:
-    from llmft.kernels.float8_product import GRADIENTS, VALUES, cast
-
     values, scale = torch.randn(272, 144) * torch.randn(272, 144).exp(), torch.tensor(100.0)
     kinds = (torch.float32, VALUES), (torch.bfloat16, VALUES), (torch.bfloat16, GRADIENTS)
     for (source, dtype), outputs in itertools.product(kinds, [(True, True), (True, False), (False, True)]):
-        actual = cast(values.to(device, source), scale.to(device), dtype, *outputs)
-        expected = cast(values.to(source), scale, dtype, *outputs)
-        for ours, torchs in zip(actual, expected, strict=True):
-            require(torch.equal(ours.cpu().float(), torchs.float()), "our fp8 casts differ from torch's")
+        actual = float8_casts.cast(values.to(device, source), scale.to(device), dtype, *outputs)
+        expected = float8_casts.cast(values.to(source), scale, dtype, *outputs)
+        _require_same_casts(actual, expected)
+    parts = values.bfloat16().split([112, 32], 1)
+    by_row = (float8_casts.rounded_rows([part.to(place) for part in parts])[:2] for place in (device, "cpu"))
+    _require_same_casts(*by_row)
+
+
+def _require_same_casts(actual: Iterable[torch.Tensor], expected: Iterable[torch.Tensor]) -> None:
+    for ours, torchs in zip(actual, expected, strict=True):
+        require(torch.equal(ours.cpu().float(), torchs.float()), "our fp8 casts differ from torch's")
 
 
 def check_loss_kernel(probe: Probe, num_targets: int) -> None:

@@ -9,7 +9,9 @@ from peft.tuners import lora
 from torch import nn
 
 from llmft.kernels.adapted_mlp import HIGHEST_RANK, adapted_mlp
-from llmft.kernels.adapted_products import Frozen, adapted_products
+from llmft.kernels.adapted_products import adapted_products
+from llmft.kernels.float8_frozen import shared_scale
+from llmft.kernels.frozen_products import Frozen
 from llmft.model.lora.adapter import NAME
 from llmft.model.lora.nf4 import NF4Linear
 from llmft.runtime import compat
@@ -130,8 +132,14 @@ def _is_active(layer: Any) -> bool:
 
 def _has_plain_products(layer: Any) -> bool:
     base = layer.base_layer
-    is_frozen = type(base) is NF4Linear or (type(base) is nn.Linear and not base.weight.requires_grad)
+    is_linear = type(base) is nn.Linear or _is_float8(base)
+    is_frozen = type(base) is NF4Linear or (is_linear and not base.weight.requires_grad)
     return is_frozen and type(layer.lora_dropout[NAME]) is nn.Identity
+
+
+def _is_float8(base: nn.Module) -> bool:
+    """Its class is not imported, as that needs torchao."""
+    return getattr(base, "trains_in_float8", False)
 
 
 def _factors(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -144,5 +152,11 @@ def _products(layers: Sequence[Any], x: torch.Tensor) -> Sequence[torch.Tensor]:
 
 def _parts(layers: Sequence[Any]) -> tuple[Sequence[Frozen], list[tuple[torch.Tensor, torch.Tensor]]]:
     bases = [layer.base_layer for layer in layers]
-    frozen = [(base.codes, base.scales) if type(base) is NF4Linear else (base.weight, None) for base in bases]
+    # As in the layer itself, evaluation and generation stay in 16 bits.
+    in_float8 = [base.weight for base in bases if _is_float8(base) and torch.is_grad_enabled()]
+    scale = shared_scale(in_float8) if in_float8 else None
+    frozen = [
+        (base.codes, base.scales) if type(base) is NF4Linear else (base.weight, scale if _is_float8(base) else None)
+        for base in bases
+    ]
     return frozen, [_factors(layer) for layer in layers]

@@ -169,7 +169,7 @@ def _last_products_of_a_recomputed_mlp():
     fuse_adapters(mlp)
     states = torch.randn(5, mlp.hidden_size, requires_grad=True)
     [expected] = torch.autograd.grad(mlp(states).square().sum(), states)
-    with mock.patch.object(adapted_mlp, "_finished", wraps=adapted_mlp._finished) as finished:
+    with mock.patch.object(adapted_mlp, "add_forward_product", wraps=adapted_mlp.add_forward_product) as finished:
         [actual] = torch.autograd.grad(recomputed(mlp, None, states).square().sum(), states)
     assert torch.equal(actual, expected)
     return finished.call_count

@@ -38,7 +38,7 @@ def load_config(
     hide_secrets_of(values, references)
     try:
         notices = foundry.adopt(values) if foundry.is_from_foundry(values) else []
-        config = convert(values if trains else {"save_folder": "eval"} | values, Config)
+        config = convert(values if trains else values | {"save_folder": values.get("save_folder") or "eval"}, Config)
         rate, is_built_in = USUAL_RATES.get(config.objective.name), config.optimizer.name.isidentifier()
         if rate and is_built_in and (values.get("optimizer") or {}).get("lr") is None:
             config.optimizer.arguments["lr"] = rate

@@ -63,7 +63,9 @@ def copied_into(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
 
 def pinned(batch: Mapping[str, Any]) -> Any:
     """A large copy from other memory waits until the GPU is idle, even if it is told not to block."""
-    return {name: each.pin_memory() if torch.is_tensor(each) and each.is_cpu else each for name, each in batch.items()}
+    on_host = {name: each for name, each in batch.items() if torch.is_tensor(each) and each.is_cpu}
+    # torch cannot pin an expanded tensor.
+    return {**batch, **{name: each.contiguous().pin_memory() for name, each in on_host.items()}}
 
 
 def zeros_in_files(path: str) -> Zeros:

@@ -39,9 +39,9 @@ class _Norm(torch.autograd.Function):
 
 def _launch(states: torch.Tensor) -> tuple[int, int, dict[str, int]]:
     width = states.shape[-1]
-    count, columns = states.numel() // width, 1 << (width - 1).bit_length()
+    count, columns = states.numel() // width, triton.next_power_of_2(width)
     rows = max(1, _VALUES_A_TILE // columns)
-    return count, -(-count // rows), {"WIDTH": width, "ROWS": rows, "COLUMNS": columns, "num_warps": 8}
+    return count, triton.cdiv(count, rows), {"WIDTH": width, "ROWS": rows, "COLUMNS": columns, "num_warps": 8}
 
 
 @triton.jit

@@ -34,9 +34,10 @@ def _turned(states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, is_backw
     outputs = torch.empty_strided(
         states.shape, (tokens * heads * size, size, heads * size, 1), dtype=states.dtype, device=states.device
     )
-    count, columns = batch * tokens * heads, 1 << (size // 2 - 1).bit_length()
+    count, columns = batch * tokens * heads, triton.next_power_of_2(size // 2)
     rows, inputs = max(1, _VALUES_A_TILE // columns), states.transpose(1, 2).contiguous()
-    _turn[(-(-count // rows),)](inputs, cos, sin, outputs, count, heads, int(is_backward), size // 2, rows, columns)
+    sizes = size // 2, rows, columns
+    _turn[(triton.cdiv(count, rows),)](inputs, cos, sin, outputs, count, heads, int(is_backward), *sizes)
     return outputs
 
 

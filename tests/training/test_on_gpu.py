@@ -13,6 +13,7 @@ import transformers
 import llmft
 from llmft.batches.microbatch import Layout, packed
 from llmft.batches.sample import TokenSequence
+from llmft.hardware.host_tensors import pinned
 from llmft.model.forward.packed_attention import packed_attention
 from llmft.model.forward.packing import packing_arguments
 from llmft.runtime import compat
@@ -257,6 +258,15 @@ def test_a_step_waits_for_the_gpu_only_to_check_its_gradients(family, strategy, 
     job = train(config, *settings, ranks=ranks, recipe=NoWaiting, gpu=True)
 
     assert len(job.steps) == 6
+
+
+def _pinned():
+    batch = pinned({"ids": torch.arange(3).expand(2, 3), "sent": torch.ones(1, device="cuda"), "lengths": [3, 3]})
+    return batch["ids"].is_pinned(), batch["ids"].tolist(), batch["sent"].is_cuda, batch["lengths"]
+
+
+def test_any_tensor_of_a_microbatch_on_the_host_is_pinned():
+    assert run_ranks(1, _pinned, gpu=True) == [(True, [[0, 1, 2]] * 2, True, [3, 3])]
 
 
 def _peak_bytes_of_loading_and_export(config):

@@ -202,6 +202,7 @@ def test_only_training_needs_training_data(key, labels, tmp_path):
 
     assert result.returncode == 0, result.stderr
     assert_same_records(json.loads(result.stdout), [lines_of(job, each)[-1] | {"step": 0} for each in labels], 1e-4)
+    assert llmft.load_config(file, ["save_folder=null"], trains=False).evaluations().keys()
     assert "training data" not in result.stderr.lower()
     with pytest.raises(llmft.ConfigError, match=r"train_loader\.dataset\.path: missing"):
         llmft.load_config(file, ["save_folder=run"])

@@ -58,7 +58,7 @@ def check_blocks(
         # A rank whose compiler fails would leave the others of its context waiting within a block.
         probe.on(context=probe.paths.context and probe.paths.context.rehearsing()).run(batch)
     require(not problems, next(iter(problems), ""))
-    if probe.paths.fp8 and compiles:
+    if probe.paths.fp8:
         check_float8_casts(probe.device)
     if probe.paths.uses_loss_kernel and not probe.paths.layers:
         check_loss_kernel(probe, len(batch["target_positions"]))

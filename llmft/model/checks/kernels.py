@@ -73,13 +73,14 @@ def check_tiled_attention(probe: Probe, shapes: Iterable[AttentionShape], longes
 
 
 def check_float8_casts(device: torch.device) -> None:
-    values, scale = torch.randn(272, 144) * torch.randn(272, 144).exp(), torch.tensor(100.0)
+    # Of few bits, since Ada cards round by way of fp16.
+    values, scale = (torch.randn(272, 144) * torch.randn(272, 144).exp()).bfloat16(), torch.tensor(100.0)
     kinds = (torch.float32, VALUES), (torch.bfloat16, VALUES), (torch.bfloat16, GRADIENTS)
     for (source, dtype), outputs in itertools.product(kinds, [(True, True), (True, False), (False, True)]):
         actual = float8_casts.cast(values.to(device, source), scale.to(device), dtype, *outputs)
         expected = float8_casts.cast(values.to(source), scale, dtype, *outputs)
         _require_same_casts(actual, expected)
-    parts = values.bfloat16().split([112, 32], 1)
+    parts = values.split([112, 32], 1)
     by_row = (float8_casts.rounded_rows([part.to(place) for part in parts])[:2] for place in (device, "cpu"))
     _require_same_casts(*by_row)
 

@@ -5,7 +5,13 @@ from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
 CHART = DOCS / "speed.svg"
-_WORKS = {"1b-full": "1B, all weights", "8b-lora": "8B, LoRA"}
+_WORKS = {
+    "1b-full": "1B, all weights",
+    "8b-lora": "8B, LoRA",
+    "8b-qlora": "8B, QLoRA in 16 GiB",
+    "qwen3.5-2b-lora": "Qwen3.5-2B, LoRA",
+    "gpt-oss-20b-lora": "gpt-oss-20b, LoRA",
+}
 _COLOURS = {"llmft": "#0969da", "Unsloth": "#6e7781", "Tuned TRL": "#afb8c1"}
 _WIDTH, _LEFT, _LONGEST_BAR, _TOP, _ROW, _GAP = 680, 230, 390, 44, 24, 12
 

@@ -19,7 +19,8 @@ from llmft.hardware.precision import PRECISIONS
 from llmft.memory.footprint import Footprint
 from llmft.memory.forecast import Forecast, Machine, expected_footprint, forecast, longest_example, remedies
 from llmft.model.checks.layer_kinds import cover
-from llmft.model.loading.architecture import length_limit
+from llmft.model.checks.tiles import may_have_tiles
+from llmft.model.loading.architecture import balances_experts, length_limit
 from llmft.optim.groups import describe_groups
 from llmft.optim.optimizers import check_optimizer, state_bytes
 from llmft.optim.streamed import require_row_by_row
@@ -135,8 +136,12 @@ def _footprint(config: Config, blueprint: Blueprint, model: Any, gpus: int, mach
     teacher = other.footprint(dtype, footprint.device, config.max_seq_len, **where) if other else None
     answers = max(1, len(blueprint.keys.answers))
     footprint = dataclasses.replace(footprint, flops=machine.flops, teacher=teacher, answers=answers)
-    is_on_kernels = cover(layers_to_try(config, model, footprint), plan.blocks_of(model))
-    return dataclasses.replace(footprint, is_on_kernels=is_on_kernels).with_context(config.parallelism.context)
+    blocks = plan.blocks_of(model)
+    return dataclasses.replace(
+        footprint,
+        is_on_kernels=cover(layers_to_try(config, model, footprint), blocks),
+        has_tiles=may_have_tiles(blocks) and not balances_experts(model.config),
+    ).with_context(config.parallelism.context)
 
 
 def _as_it_runs(

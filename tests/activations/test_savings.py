@@ -14,6 +14,8 @@ from llmft.batches.sample import Sample, TokenSequence
 from llmft.kernels import plain_attention
 from llmft.memory.advice import is_short_of_memory
 from llmft.memory.forecast import expected_footprint
+from llmft.model.checks.last_mlp import largest_part
+from llmft.model.checks.tiles import may_have_tiles
 from llmft.runtime import compat
 from llmft.sharding.blocks import find_blocks
 from llmft.sharding.plan import build_fsdp_plan
@@ -70,6 +72,15 @@ def test_experts_take_tiles_of_several_rows_and_may_add_noise_in_place(noise):
     plain_loss(plain, [row])[0].backward()
 
     assert relative_distance(gradients_of(model.model), gradients_of(plain)) < 1e-5
+
+
+@pytest.mark.sweep(quick="bloom")
+@pytest.mark.parametrize("family", ["llama", "gemma2", "opt", "gpt2", "bloom", "mixtral", "gpt_oss", *HYBRID_FAMILIES])
+def test_the_guess_about_tiles_is_the_checks_verdict(family):
+    shortcuts = prepared(family, 45)[0].paths.shortcuts
+
+    verdict = any(largest_part(block) in own.tiled_parts for block, own in shortcuts.items())
+    assert may_have_tiles(list(shortcuts)) == verdict
 
 
 @pytest.mark.sweep

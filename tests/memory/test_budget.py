@@ -300,6 +300,20 @@ def test_plan_gives_the_longest_example_and_proposes_to_share_a_longer_one(gpus,
     assert plan_of(longest + 256, *sharing, "--gpus", max(2, gpus))["fits"]
 
 
+@needs_current
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("work", "balances", "has_tiles"), [("opt-1.3b", False, False), ("experts", True, False), ("experts", False, True)]
+)
+def test_plan_counts_on_tiles_only_where_a_run_would_have_them(work, balances, has_tiles, tmp_path):
+    architecture = WORKS[work].architecture()
+    architecture.update({"max_position_embeddings": 2**20, "output_router_logits": balances})
+
+    report = _plan_of(tmp_path, "lora.yaml", architecture, "--gpu-memory", "16GiB", f"max_seq_len={2**20}")
+
+    assert ("MLPs in tiles" in report["savings"]) == has_tiles
+
+
 @pytest.mark.sweep
 def test_plan_goes_by_the_datas_own_steps(saved_model, tmp_path):
     (tmp_path / "train.yaml").write_text(json.dumps(job_config(tmp_path, saved_model("llama"))))

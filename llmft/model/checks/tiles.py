@@ -1,6 +1,7 @@
 """Finds the parts of each block that can run on a tile of the sequence at a time."""
 
 import contextlib
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from llmft.activations.tiles import in_tiles, tiled
+from llmft.model.checks.last_mlp import largest_part
 from llmft.model.checks.probe import Probe, difference, require
 
 
@@ -30,6 +32,11 @@ def check_tiles(probe: Probe, blocks: Sequence[nn.Module], length: int) -> set[n
     with in_tiles(parts := {part for part in verdicts if verdicts[part]}):
         require(probe.agree(probe.steady.logits([example]), expected), "its logits differ from its own")
     return parts
+
+
+def may_have_tiles(blocks: Sequence[nn.Module]) -> bool:
+    """A guess that needs no weights: the bulk of some block takes states and nothing else."""
+    return any(len(inspect.signature(largest_part(block).forward).parameters) == 1 for block in blocks)
 
 
 def _first(output: Any) -> Any:

@@ -22,6 +22,7 @@ from llmft.model.forward.packing import mark_chunked_layers, packing_arguments
 from llmft.model.forward.per_layer_inputs import deal_per_layer_inputs_once
 from llmft.model.forward.predictions import Part, Predictions
 from llmft.model.forward.recurrent import keep_examples_apart
+from llmft.model.loading.architecture import balances_experts
 from llmft.model.lora.adapter import adapter_of
 from llmft.model.lora.fused_layer import fuse_adapters
 from llmft.model.lora.nf4 import NF4Linear, NF4Stack
@@ -46,7 +47,7 @@ class Network(ComposerModel):
         self.model: Any = model
         self.config: Any = model.config
         self.tokenizer: Any = tokenizer
-        self.balances_experts = bool(getattr(model.config.get_text_config(), "output_router_logits", False))
+        self.balances_experts = balances_experts(model.config)
         self._paths = FastPaths()
         self._attention = self.own_attention = compat.attention_of(model)
         self._inner_calls, self._is_running = InnerCalls(model, self._as_an_ordinary_model), False

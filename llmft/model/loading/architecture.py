@@ -49,6 +49,10 @@ def caps_attention_scores(architecture: PretrainedConfig) -> bool:
     return getattr(architecture.get_text_config(), "attn_logit_softcapping", None) is not None
 
 
+def balances_experts(architecture: PretrainedConfig) -> bool:
+    return bool(getattr(architecture.get_text_config(), "output_router_logits", False))
+
+
 def resolve_max_seq_len(architecture: PretrainedConfig, setting: int | None, kind: Kind = CAUSAL) -> int:
     limit, key = length_limit(architecture, kind)
     if setting is None:

@@ -19,7 +19,7 @@ def config(tmp_path):
 
 def warned_while_starting(*arguments):
     del os.environ["WORLD_SIZE"], os.environ["LOCAL_WORLD_SIZE"]
-    train.load_config = lambda *_: signal.raise_signal(signal.SIGUSR1)
+    train.load_config = lambda *_, trains: signal.raise_signal(signal.SIGUSR1)
     return jobs._command_here("train", *arguments).returncode
 
 

@@ -138,7 +138,8 @@ class Blueprint:
 
     def _settle_the_head(self, reads_data: bool) -> None:
         config, objective = self.config, self.objective
-        of_the_adapter = config.first_adapter and overrides_in(config.first_adapter).get("id2label")
+        stated = overrides_in(config.first_adapter) if config.first_adapter else {}
+        of_the_adapter = stated.get("id2label")
         own = names_in(of_the_adapter or self.architecture.id2label or {})
         has_head = any(name.endswith("ForSequenceClassification") for name in self.architecture.architectures or ())
         self.names_of_the_source = own if of_the_adapter or has_head else ()
@@ -146,7 +147,6 @@ class Blueprint:
             config.model.pretrained_lora_id_or_path if of_the_adapter else config.model.pretrained_model_name_or_path
         )
         if isinstance(objective, Classify) and not config.has_training_data:
-            stated = overrides_in(config.first_adapter) if config.first_adapter else {}
             problem = stated.get("problem_type") or self.architecture.problem_type
             objective.use(classes_of_a_head(objective.keys(), self.names_of_the_source, problem))
         elif isinstance(objective, Classify) and reads_data:

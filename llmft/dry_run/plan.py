@@ -147,7 +147,7 @@ def _footprint(config: Config, blueprint: Blueprint, model: Any, gpus: int, mach
 def _as_it_runs(
     length: RunLength | None, config: Config, footprint: Footprint, machine: Machine, *rest: Any
 ) -> Forecast:
-    """As `forecast`. The run is compiled, unless it is known to be too short for that."""
+    """As `forecast`. The run is compiled, unless that is known not to repay its time."""
     if length is not None and config.compile == "auto":
         limit = machine.gpu_memory - footprint.outside_the_allocator
         footprint = dataclasses.replace(footprint, is_compiled=repays_compiling(config, footprint, *length, limit))

@@ -6,14 +6,20 @@ from typing import Any
 import torch
 
 from llmft.kernels.adapted_products import input_gradient, thin_gradients
-from llmft.kernels.frozen_products import Frozen, add_forward_product, backward_product, dtype_of, forward_products
+from llmft.kernels.frozen_products import Frozen, backward_product, dtype_of, forward_product_into, forward_products
+from llmft.kernels.normed import Normed, down_gradient, keep
+from llmft.kernels.operators import operator
 
 # The kernel holds the gradients of three factors in registers.
 HIGHEST_RANK = 32
 
 
 def adapted_mlp(
-    rows: torch.Tensor, frozen: Sequence[Frozen], factors: Sequence[tuple[torch.Tensor, torch.Tensor]], is_gelu: bool
+    rows: torch.Tensor,
+    frozen: Sequence[Frozen],
+    factors: Sequence[tuple[torch.Tensor, torch.Tensor]],
+    is_gelu: bool,
+    normed: Normed | None = None,
 ) -> torch.Tensor:
     """As for `adapted_products`, the layers being the gate, up and the last, of one rank."""
     weights, scales = map(list, zip(*frozen, strict=True))
@@ -26,13 +32,18 @@ def adapted_mlp(
     saved = rows, down, inner, ups[2].to(dtype), low, gate, up, last_low, *weights, *scales
     if torch.compiler.is_compiling():
         return _output(*saved, gated, is_gelu)
-    output = _ThinOutput.apply(*saved, None, is_gelu)
+    output = _UnfilledOutput.apply(*saved, normed, is_gelu)
     # A recomputed block stops before this, as backward has all that it needs.
-    add_forward_product(output.detach(), gated, frozen[2])
+    with torch.no_grad():
+        forward_product_into(output.detach(), gated, frozen[2], (last_low, saved[3].T))
     return output
 
 
-@torch.library.custom_op("llmft::adapted_gate", mutates_args=())
+def _middle_shapes(rows: torch.Tensor, low: Any, inner: torch.Tensor, *unused: Any) -> tuple[torch.Tensor, ...]:
+    return tuple(rows.new_empty(rows.shape[0], inner.shape[side]) for side in (1, 1, 1, 2))
+
+
+@operator("adapted_gate", _middle_shapes)
 def _middle(
     rows: torch.Tensor,
     low: torch.Tensor,
@@ -45,11 +56,6 @@ def _middle(
 
     gate, up = forward_products(rows, list(zip(weights, scales, strict=True)), [None, None])
     return gate, up, *adapted(gate, up, low.contiguous(), inner.contiguous(), is_gelu)
-
-
-@_middle.register_fake
-def _middle_shapes(rows: torch.Tensor, low: Any, inner: torch.Tensor, *unused: Any) -> tuple[torch.Tensor, ...]:
-    return tuple(rows.new_empty(rows.shape[0], inner.shape[side]) for side in (1, 1, 1, 2))
 
 
 @torch.library.custom_op("llmft::adapted_mlp", mutates_args=())
@@ -80,8 +86,8 @@ def _output_shape(rows: torch.Tensor, down: Any, inner: Any, last_up: torch.Tens
     return rows.new_empty(rows.shape[0], last_up.shape[0])
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.save_for_backward(*inputs[:-2])
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any, normed: Normed | None = None) -> None:
+    keep(ctx, normed, *inputs[:-2])
     ctx.is_gelu = inputs[-1]
 
 
@@ -92,24 +98,28 @@ def _backward(ctx: Any, d_output: torch.Tensor) -> tuple[Any, ...]:
     lows = torch.cat([low, d_last_low], 1)
     *d_wide, d_low, d_inner = _middle_gradients(gate, up, d_output, lows, inner, weights[2], scales[2], ctx.is_gelu)
     d_rows = input_gradient(d_low, down, d_wide, weights[:2], scales[:2])
-    return d_rows, d_low.T @ rows, d_inner, d_last_up, *[None] * 12
+    return d_rows, down_gradient(ctx, d_low, rows), d_inner, d_last_up, *[None] * 12
 
 
 _output.register_autograd(_backward, setup_context=_remember)
 
 
-class _ThinOutput(torch.autograd.Function):
-    """As `_output`, but for the frozen weight's product."""
+class _UnfilledOutput(torch.autograd.Function):
+    """As `_output`, but for the values. In place of `gated` it takes what `rows` stand for."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
-        _remember(ctx, inputs, None)
-        return inputs[7] @ inputs[3].T
+        _remember(ctx, inputs, None, inputs[-2])
+        return _output_shape(*inputs)
 
     backward = staticmethod(_backward)  # type: ignore[assignment]
 
 
-@torch.library.custom_op("llmft::adapted_gate_backward", mutates_args=())
+def _gradient_shapes(gate: torch.Tensor, up: Any, d_output: Any, lows: Any, inner: Any, *unused: Any) -> Any:
+    return tuple(map(gate.new_empty, [gate.shape, gate.shape, (gate.shape[0], 2 * inner.shape[2]), inner.shape]))
+
+
+@operator("adapted_gate_backward", _gradient_shapes)
 def _middle_gradients(
     gate: torch.Tensor,
     up: torch.Tensor,
@@ -124,8 +134,3 @@ def _middle_gradients(
 
     d_gated = backward_product([d_output], [(weight, scales)], gate.shape[1], None)
     return adapted_gradients(gate, up, d_gated, lows.contiguous(), inner.contiguous(), is_gelu)
-
-
-@_middle_gradients.register_fake
-def _gradient_shapes(gate: torch.Tensor, up: Any, d_output: Any, lows: Any, inner: Any, *unused: Any) -> Any:
-    return tuple(map(gate.new_empty, [gate.shape, gate.shape, (gate.shape[0], 2 * inner.shape[2]), inner.shape]))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from llmft.kernels.cards import is_on_hopper
+from llmft.kernels.operators import operator
 from llmft.runtime import compat
 
 TILE, LONG = 128, 32768
@@ -20,7 +21,7 @@ _AMPERE = 8
 
 class Tiles(NamedTuple):
     table: torch.Tensor
-    """Those of the long examples come last."""
+    """The kernels take them from the end, where the longest examples' are."""
     long_examples: torch.Tensor
     """On the host: each one's first query, first key and length."""
 
@@ -48,6 +49,7 @@ def tiles_of(
         long_examples += [(query_end - length, start, length)] * (tiles is long_tiles)
         tiles += [(start, length, first, query_end - length, length - count) for first in range(0, length, TILE)]
         start += length
+    short_tiles.sort(key=lambda tile: tile[1])
     table = torch.tensor(short_tiles + [(0, 0, 0, 0, 0)] * (len(short_tiles) < 2) + long_tiles, dtype=torch.int32)
     return Tiles(table.to(device, non_blocking=True), torch.tensor(long_examples))
 
@@ -110,7 +112,11 @@ def _output_shapes(query: torch.Tensor, *unused: Any) -> Any:
     return query.new_empty(query.shape), query.new_empty(query.shape[1], query.shape[0], dtype=torch.float32)
 
 
-@torch.library.custom_op("llmft::tiled_attention_backward", mutates_args=())
+def _gradient_shapes(tensors: Sequence[torch.Tensor], *unused: Any) -> Any:
+    return *(states.new_empty(states.shape) for states in tensors[1:4]), tensors[5].new_empty(tensors[5].shape[0])
+
+
+@operator("tiled_attention_backward", _gradient_shapes)
 def _gradients(
     tensors: Sequence[torch.Tensor],
     sinks: torch.Tensor | None,
@@ -135,11 +141,6 @@ def _gradients(
         ):
             _by_head(whole, tokens).copy_(part)
     return gradients
-
-
-@_gradients.register_fake
-def _gradient_shapes(tensors: Sequence[torch.Tensor], *unused: Any) -> Any:
-    return *(states.new_empty(states.shape) for states in tensors[1:4]), tensors[5].new_empty(tensors[5].shape[0])
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:

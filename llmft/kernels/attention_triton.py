@@ -18,6 +18,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from llmft.kernels.cards import is_on_hopper
+from llmft.kernels.launching import ceil_div
 
 # By head size; 64 and 128 as tuned on an H200.
 # A program has ROWS of a tile, and takes STEP positions of the other side at a time.
@@ -135,7 +136,7 @@ def _launch(
     """With a soft cap, a score is `factor * tanh(squash * product)`, and else `factor * product`."""
     tokens, heads, size = query.shape
     scoring = {"factor": (cap or scale) * _LOG2_E, "squash": cap and scale / cap, "window": window, "tokens": tokens}
-    parts = triton.cdiv(size, _LARGEST_PART)
+    parts = ceil_div(size, _LARGEST_PART)
     sizes = {"HEADS": heads * parts, "KEY_HEADS": key.shape[1] * parts, "SIZE": size // parts, "PARTS": parts}
     tuned = _ON_HOPPER.get((size, kernel), {}) if is_on_hopper(query) else {}
     return {**sizes, "TILE": tile, **_LAUNCHES[size][kernel], **tuned, **scoring}
@@ -372,8 +373,11 @@ def _key_gradients(
     GROUP: tl.constexpr,
 ) -> None:
     """It sums over `GROUP` heads of queries, and so writes the gradients of `HEADS // GROUP` heads of keys."""
-    start, length, first, own, skipped = _part(tiles, tl.program_id(0) // (HEADS // GROUP), TILE, ROWS)
-    if first >= length:
+    number = (tl.num_programs(0) - 1 - tl.program_id(0)) // (HEADS // GROUP)
+    start, length, first, own, skipped = _part(tiles, number, TILE, ROWS)
+    # Mirrored, since an example's first keys are seen by the most queries.
+    first = tl.cdiv(length, TILE) * TILE - ROWS - first
+    if first >= length or first < 0:
         return
     group = tl.program_id(0) % (HEADS // GROUP)
     key_head = group // PARTS * GROUP // (HEADS // KEY_HEADS) * PARTS + group % PARTS

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from llmft.kernels.cached_attention import Rows
+from llmft.kernels.launching import power_of_two
 
 # Of keys that a program takes at a time.
 _BYTES_A_STEP = 8192
@@ -24,7 +25,7 @@ def attend(
     query, key, value = (each.contiguous() for each in (query, key, value))
     output, (_, key_heads, capacity, size) = torch.empty_like(query), key.shape
     group = query.shape[1] // key_heads
-    sides = [max(_SMALLEST_SIDE, triton.next_power_of_2(side)) for side in (group, size)]
+    sides = [max(_SMALLEST_SIDE, power_of_two(side)) for side in (group, size)]
     step = max(_SMALLEST_SIDE, min(64, _BYTES_A_STEP // (sides[1] * key.itemsize)))
     inputs = query, key, value, sinks, *rows, output, capacity, scale, window, softcap
     _attend[len(query), key_heads](*inputs, key_heads, group, size, *sides, step, num_warps=2 if size <= 64 else 4)

@@ -6,6 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from llmft.kernels.launching import ceil_div
+
 _LAUNCH = {"ROWS": 8, "COLUMNS": 256, "num_warps": 4}
 # In backward a program sums the weights' gradient over so many times its rows.
 _TURNS = 16
@@ -30,7 +32,7 @@ def gradients(tensors: list[torch.Tensor], dilation: int, has_silu: bool) -> lis
 
 
 def _programs(rows: torch.Tensor, turns: int = 1) -> tuple[int, int]:
-    return triton.cdiv(len(rows), _LAUNCH["ROWS"] * turns), triton.cdiv(rows.shape[1], _LAUNCH["COLUMNS"])
+    return ceil_div(len(rows), _LAUNCH["ROWS"] * turns), ceil_div(rows.shape[1], _LAUNCH["COLUMNS"])
 
 
 @triton.jit

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from llmft.kernels.cross_entropy import LogitTransform
+from llmft.kernels.launching import power_of_two
 
 _LAUNCH = {"STEP": 8192, "num_warps": 8}
 
@@ -14,7 +15,7 @@ def cross_entropy_in_place(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """As `cross_entropy.cross_entropy_and_gradient`, but the gradient takes the place of the contiguous `raw`."""
     losses = raw.new_empty(len(raw), dtype=torch.float32)
-    launch = _LAUNCH | {"STEP": min(_LAUNCH["STEP"], triton.next_power_of_2(raw.shape[1]))}
+    launch = _LAUNCH | {"STEP": min(_LAUNCH["STEP"], power_of_two(raw.shape[1]))}
     settings = raw.shape[1], transform.scale, transform.cap, with_gradient
     _cross_entropy[(len(raw),)](raw, labels, losses, *settings, **launch)
     return losses, raw

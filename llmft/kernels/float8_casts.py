@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from llmft.kernels.operators import operator
+
 VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
 # A row's scale is the power of two that takes its largest value to between this and twice this.
 _TOP = 128.0
@@ -47,16 +49,6 @@ def cast_into(values: torch.Tensor, scale: torch.Tensor, plain: Any, transposed:
             result.copy_(source)
 
 
-@torch.library.custom_op("llmft::cast_to_float8", mutates_args=())
-def cast(
-    values: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype, plain: bool, transposed: bool
-) -> list[torch.Tensor]:
-    """The scaled matrix and then its transpose, each if it is asked for."""
-    results = _empty_results(values, scale, dtype, plain, transposed)
-    cast_into(values, scale, results[0] if plain else None, results[-1] if transposed else None)
-    return results
-
-
 def _empty_results(
     values: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype, plain: bool, transposed: bool
 ) -> list[torch.Tensor]:
@@ -64,4 +56,11 @@ def _empty_results(
     return [values.new_empty(shape, dtype=dtype) for shape in shapes]
 
 
-cast.register_fake(_empty_results)
+@operator("cast_to_float8", _empty_results)
+def cast(
+    values: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype, plain: bool, transposed: bool
+) -> list[torch.Tensor]:
+    """The scaled matrix and then its transpose, each if it is asked for."""
+    results = _empty_results(values, scale, dtype, plain, transposed)
+    cast_into(values, scale, results[0] if plain else None, results[-1] if transposed else None)
+    return results

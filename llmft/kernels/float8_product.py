@@ -27,7 +27,7 @@ class Float8Product(torch.autograd.Function):
         scale = _scale(d_output, GRADIENTS)
         left, *transposed = cast(d_output, scale, GRADIENTS, plain=True, transposed=rows is not None)
         [right] = cast(weight, weight_scale, VALUES, plain=False, transposed=True)
-        d_rows = compat.float8_product(left, right, 1 / scale, 1 / weight_scale, d_output.dtype)
+        d_rows = compat.float8_product(left, right, 1 / scale, 1 / weight_scale, d_output.dtype, sums_coarsely=True)
         if rows is None:
             return d_rows, None
         [right] = cast(rows, rows_scale, VALUES, plain=False, transposed=True)

@@ -6,6 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from llmft.kernels.launching import ceil_div, power_of_two
+
 _LAUNCH = {"ROWS": 128, "COLUMNS": 128, "num_warps": 8}
 _VALUES_A_WARP = 1024
 
@@ -15,7 +17,7 @@ def cast_into(
 ) -> None:
     """All are contiguous, but `transposed` may be some columns of a wider matrix."""
     rows, columns = values.shape
-    programs = triton.cdiv(rows, _LAUNCH["ROWS"]) * triton.cdiv(columns, _LAUNCH["COLUMNS"])
+    programs = ceil_div(rows, _LAUNCH["ROWS"]) * ceil_div(columns, _LAUNCH["COLUMNS"])
     outputs = (plain is not None) + (transposed is not None)
     sizes = rows, columns, 0 if transposed is None else transposed.stride(0)
     _cast[(programs * outputs,)](values, scale, plain, transposed, *sizes, limit, outputs, **_LAUNCH)
@@ -26,8 +28,8 @@ def round_rows_into(
 ) -> None:
     """A program holds a whole row in its registers."""
     widths = tuple(part.shape[1] for part in parts)
-    warps = min(32, triton.next_power_of_2(triton.cdiv(sum(widths), _VALUES_A_WARP)))
-    sizes = widths, triton.next_power_of_2(max(widths)), sum(widths)
+    warps = min(32, power_of_two(ceil_div(sum(widths), _VALUES_A_WARP)))
+    sizes = widths, power_of_two(max(widths)), sum(widths)
     _round_row[(len(values),)](parts, values, units, *sizes, top, smallest, num_warps=warps)
 
 

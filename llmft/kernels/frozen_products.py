@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -22,21 +23,20 @@ def dtype_of(frozen: Frozen) -> torch.dtype:
 
 def forward_products(rows: torch.Tensor, layers: Sequence[Frozen], thins: Sequence[Thin | None]) -> list[torch.Tensor]:
     """`rows @ weight.T` for each layer."""
-    outputs, rounded = [], rounded_rows([rows]) if any(map(_is_float8, layers)) else None
-    for layer, thin in zip(layers, thins, strict=True):
-        if rounded is not None and _is_float8(layer):
-            output = float8_frozen.forward_product(rounded, *layer)
-            outputs.append(output if thin is None else output.addmm_(*thin))
-        else:
-            weight = _decoded(layer, rows.shape[1]).T
-            outputs.append(rows @ weight if thin is None else torch.mm(*thin).addmm_(rows, weight))
-    return outputs
+    rounded = rounded_rows([rows]) if any(map(_is_float8, layers)) else None
+    return [_product(None, rows, rounded, layer, thin) for layer, thin in zip(layers, thins, strict=True)]
 
 
-def add_forward_product(total: torch.Tensor, rows: torch.Tensor, layer: Frozen) -> torch.Tensor:
+def forward_product_into(output: torch.Tensor, rows: torch.Tensor, layer: Frozen, thin: Thin) -> None:
+    _product(output, rows, rounded_rows([rows]) if _is_float8(layer) else None, layer, thin)
+
+
+def _product(output: Any, rows: torch.Tensor, rounded: Any, layer: Frozen, thin: Thin | None) -> torch.Tensor:
     if _is_float8(layer):
-        return total.add_(forward_products(rows, [layer], [None])[0])
-    return total.addmm_(rows, _decoded(layer, rows.shape[1]).T)
+        output = float8_frozen.forward_product(rounded, *layer, output)
+        return output if thin is None else output.addmm_(*thin)
+    weight = _decoded(layer, rows.shape[1]).T
+    return torch.mm(rows, weight, out=output) if thin is None else torch.mm(*thin, out=output).addmm_(rows, weight)
 
 
 def backward_product(

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from llmft.kernels.cards import is_on_hopper
+from llmft.kernels.launching import ceil_div, power_of_two
 
 # A program has ROWS x COLUMNS, and takes STEP columns at a time in forward, and STEP rows in backward.
 # Its loads run AHEAD by so many steps. As tuned on an H200.
@@ -49,7 +50,7 @@ def adapted(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The output, from the frozen weights' `gate` and `up`, and its product with the last factor."""
     (programs, sizes), ranks = _grid(gate, _FORWARD), _ranks(factors)
-    output, strips = torch.empty_like(gate), triton.cdiv(sizes[1], _FORWARD["COLUMNS"])
+    output, strips = torch.empty_like(gate), ceil_div(sizes[1], _FORWARD["COLUMNS"])
     sums = gate.new_empty(strips, len(gate), ranks[0], dtype=torch.float32)
     _forward[programs](gate, up, output, lows, factors, sums, *sizes, is_gelu, *ranks, **_FORWARD)
     return output, sums.sum(0).to(gate.dtype)
@@ -68,7 +69,7 @@ def adapted_gradients(
     The last of `lows` is the gradient of `adapted`'s second result. No sum depends on the programs' order.
     """
     (programs, (tokens, width)), ranks = _grid(gate, _BACKWARD), _ranks(factors)
-    strips, bands = triton.cdiv(width, _BACKWARD["COLUMNS"]), triton.cdiv(tokens, _BACKWARD["ROWS"])
+    strips, bands = ceil_div(width, _BACKWARD["COLUMNS"]), ceil_div(tokens, _BACKWARD["ROWS"])
     d_up, d_lows = torch.empty_like(up), gate.new_empty(strips, tokens, 2 * ranks[0])
     d_factors = gate.new_empty(bands, *factors.shape, dtype=torch.float32)
     tensors = gate, up, d_output, d_output, d_up, lows, factors, d_lows, d_factors
@@ -80,12 +81,12 @@ def adapted_gradients(
 
 def _grid(gate: torch.Tensor, launch: dict[str, int]) -> tuple[tuple[int], tuple[int, int]]:
     tokens, width = gate.numel() // gate.shape[-1], gate.shape[-1]
-    return (triton.cdiv(tokens, launch["ROWS"]) * triton.cdiv(width, launch["COLUMNS"]),), (tokens, width)
+    return (ceil_div(tokens, launch["ROWS"]) * ceil_div(width, launch["COLUMNS"]),), (tokens, width)
 
 
 def _ranks(factors: torch.Tensor) -> tuple[int, int]:
     """The rank, and what a product pads it to."""
-    return factors.shape[2], max(16, triton.next_power_of_2(factors.shape[2]))
+    return factors.shape[2], max(16, power_of_two(factors.shape[2]))
 
 
 @triton.jit

@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from llmft.kernels.cards import is_on_hopper
+from llmft.kernels.launching import ceil_div, power_of_two
 
 _RANKS, _SUMMED = 16, 1024
 # A program has ROWS x COLUMNS of the output, and takes STEP of the inputs at a time.
@@ -35,8 +36,8 @@ def multiply(
     block = [launch["COLUMNS"], launch["STEP"]] if transposes else [launch["STEP"], launch["COLUMNS"]]
     matrices, outputs = TensorDescriptor.from_tensor(stack, [1, *block]), rows.new_empty(count, width)
     # Each run may end with a tile that is not full.
-    programs = (count // launch["ROWS"] + len(ends)) * triton.cdiv(width, launch["COLUMNS"])
-    sizes = rows.shape[1], width, 0 if low is None else low.shape[1], len(ends), triton.next_power_of_2(len(ends))
+    programs = (count // launch["ROWS"] + len(ends)) * ceil_div(width, launch["COLUMNS"])
+    sizes = rows.shape[1], width, 0 if low is None else low.shape[1], len(ends), power_of_two(len(ends))
     _product[(programs,)](rows, index, ends, matrices, low, thin, outputs, *sizes, transposes, _RANKS, **launch)
     return outputs
 
@@ -46,7 +47,7 @@ def outer_product(
 ) -> torch.Tensor:
     rank, width, launch = low.shape[1], rows.shape[1], _LAUNCHES["outer"]
     outputs = low.new_empty(len(ends), rank, width)
-    programs = triton.cdiv(rank, _RANKS), triton.cdiv(width, launch["COLUMNS"]), len(ends)
+    programs = ceil_div(rank, _RANKS), ceil_div(width, launch["COLUMNS"]), len(ends)
     _outer_product[programs](low, rows, index, ends, outputs, width, rank, _RANKS, **launch)
     return outputs
 
@@ -54,7 +55,7 @@ def outer_product(
 def sum_rows(rows: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
     """`rows[places].sum(1)`."""
     outputs = rows.new_empty(len(places), width := rows.shape[1])
-    _sum_rows[len(places), triton.cdiv(width, _SUMMED)](rows, places, outputs, width, places.shape[1], _SUMMED)
+    _sum_rows[len(places), ceil_div(width, _SUMMED)](rows, places, outputs, width, places.shape[1], _SUMMED)
     return outputs
 
 

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from llmft.kernels.launching import ceil_div
 from llmft.kernels.moments_8bit import BLOCK, DITHER_PER_COLUMN, DITHER_PERIOD, Coefficients, Moments
 
 _BLOCKS_A_PROGRAM = 16
@@ -12,7 +13,7 @@ _BLOCKS_A_PROGRAM = 16
 def step_in_triton(weight: torch.Tensor, gradient: torch.Tensor, moments: Moments, by: Coefficients) -> None:
     """All tensors must be contiguous."""
     blocks = moments.root_scales.numel()
-    _step[(triton.cdiv(blocks, _BLOCKS_A_PROGRAM),)](
+    _step[(ceil_div(blocks, _BLOCKS_A_PROGRAM),)](
         weight,
         gradient,
         *moments,

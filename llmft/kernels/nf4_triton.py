@@ -4,13 +4,15 @@ import torch
 import triton
 import triton.language as tl
 
+from llmft.kernels.launching import ceil_div
+
 _BLOCKS_A_PROGRAM = 32
 
 
 def decode_in_triton(codes: torch.Tensor, scales: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
     """All tensors must be contiguous."""
     weight = scales.new_empty(len(codes), 2 * codes.shape[1])
-    _decode[(triton.cdiv(scales.numel(), _BLOCKS_A_PROGRAM),)](
+    _decode[(ceil_div(scales.numel(), _BLOCKS_A_PROGRAM),)](
         codes, scales, table, weight, scales.numel(), BYTES=codes.shape[1] // scales.shape[1], BLOCKS=_BLOCKS_A_PROGRAM
     )
     return weight

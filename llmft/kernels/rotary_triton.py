@@ -6,6 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from llmft.kernels.launching import ceil_div, power_of_two
+
 _VALUES_A_TILE = 1024
 
 
@@ -34,10 +36,10 @@ def _turned(states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, is_backw
     outputs = torch.empty_strided(
         states.shape, (tokens * heads * size, size, heads * size, 1), dtype=states.dtype, device=states.device
     )
-    count, columns = batch * tokens * heads, triton.next_power_of_2(size // 2)
+    count, columns = batch * tokens * heads, power_of_two(size // 2)
     rows, inputs = max(1, _VALUES_A_TILE // columns), states.transpose(1, 2).contiguous()
     sizes = size // 2, rows, columns
-    _turn[(triton.cdiv(count, rows),)](inputs, cos, sin, outputs, count, heads, int(is_backward), *sizes)
+    _turn[(ceil_div(count, rows),)](inputs, cos, sin, outputs, count, heads, int(is_backward), *sizes)
     return outputs
 
 

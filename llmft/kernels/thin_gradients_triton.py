@@ -4,6 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from llmft.kernels.launching import ceil_div, power_of_two
+
 # A program has ROWS x COLUMNS of the gradient, and takes STEP rows at a time. As tuned on an H100.
 _LAUNCH = {"ROWS": 1024, "COLUMNS": 512, "STEP": 64, "num_warps": 8, "num_stages": 3}
 
@@ -11,9 +13,9 @@ _LAUNCH = {"ROWS": 1024, "COLUMNS": 512, "STEP": 64, "num_warps": 8, "num_stages
 def thin_gradients(gradient: torch.Tensor, up: torch.Tensor, low: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """`gradient @ up` and `gradient.T @ low`, of contiguous tensors. No sum depends on the programs' order."""
     (tokens, width), rank = gradient.shape, up.shape[1]
-    programs = triton.cdiv(width, _LAUNCH["COLUMNS"]), triton.cdiv(tokens, _LAUNCH["ROWS"])
+    programs = ceil_div(width, _LAUNCH["COLUMNS"]), ceil_div(tokens, _LAUNCH["ROWS"])
     sums = [low.new_empty(*sizes, rank, dtype=torch.float32) for sizes in zip(programs, (tokens, width), strict=True)]
-    _both[programs](gradient, up, low, *sums, tokens, width, rank, max(16, triton.next_power_of_2(rank)), **_LAUNCH)
+    _both[programs](gradient, up, low, *sums, tokens, width, rank, max(16, power_of_two(rank)), **_LAUNCH)
     return sums[0].sum(0).to(low.dtype), sums[1].sum(0).to(up.dtype)
 
 

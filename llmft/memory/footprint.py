@@ -163,9 +163,9 @@ class Footprint:
 
     def _block_activations(self, budget: Budget) -> float:
         saved, redone = self.shapes.saved_values, self.shapes.redone_values
-        values = saved if self.is_compiled else (saved + redone) * (1 if self.is_on_kernels else _UNCOMPILED)
-        # An MLP with LoRA works its last product's input out again.
-        values -= self.shapes.widest_values * (self.is_on_kernels and not self.is_compiled and self._is_frozen)
+        # On our kernels, an adapter keeps neither a norm's output nor a gate's.
+        keeps_least = self.is_compiled or (self.is_on_kernels and self._is_frozen)
+        values = saved if keeps_least else (saved + redone) * (1 if self.is_on_kernels else _UNCOMPILED)
         return budget.tokens * self._size * values + self._block_input(budget) + self._scores(budget)
 
     def _tiled_block(self, budget: Budget) -> float:

@@ -16,6 +16,7 @@ from llmft.model.checks.last_mlp import largest_part
 from llmft.model.forward.recurrent import recurrent_layers
 from llmft.model.loading.quantized import quantization_of
 from llmft.model.lora.adapter import adapter_of
+from llmft.model.lora.fused_layer import joins_products
 from llmft.model.lora.nf4 import NF4Linear, NF4Stack
 from llmft.runtime import compat
 
@@ -70,6 +71,8 @@ class Shapes:
     """Those of the largest quantized weight."""
     quantized_values: int
     has_experts: bool
+    is_all_adapted: bool
+    """Whether each linear layer of the blocks has an adapter that can be fused with it."""
 
     @classmethod
     def of(cls, model: PreTrainedModel, block_names: Sequence[str]) -> Self:
@@ -103,6 +106,7 @@ class Shapes:
             redone_values=2 * width + inner,
             mlp_values=sum(outputs * share for _, outputs, share in _layers(largest_part(largest), config)),
             has_experts=any(share != 1 for *_, share in layers),
+            is_all_adapted=all(map(_is_all_adapted, blocks)),
             widest_values=max(inner, width),
             decoded_values=max((2 * layer.codes.nbytes for layer in quantized), default=0),
             quantized_values=sum(2 * layer.codes.nbytes for layer in quantized),
@@ -120,6 +124,11 @@ def _loaded_bytes(model: PreTrainedModel, quantized: Sequence[nn.Module]) -> flo
     # The largest that is stacked or decoded, beside its parts.
     converting = 2 * dtype.itemsize * max(made, default=0)
     return converting + sum(Weights.of(layer.parameters()).size() for layer in quantized)
+
+
+def _is_all_adapted(block: nn.Module) -> bool:
+    adapted = {part for layer in block.modules() if joins_products(layer) for part in layer.modules()}
+    return all(part in adapted for part in block.modules() if isinstance(part, nn.Linear))
 
 
 def _channels(block: nn.Module) -> list[int]:

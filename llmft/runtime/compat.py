@@ -138,10 +138,12 @@ def float8_product(
     right_units: torch.Tensor,
     dtype: torch.dtype,
     sums_coarsely: bool = False,
+    output: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`left @ right.T`, of factors in which 1 stands for their units."""
+    options: Any = {"out_dtype": dtype, "use_fast_accum": sums_coarsely} | ({} if output is None else {"out": output})
     # Not `.T`: the compiler would move that of a saved tensor to the forward pass, and hold it past backward.
-    return torch._scaled_mm(left, right.t(), left_units, right_units, out_dtype=dtype, use_fast_accum=sums_coarsely)
+    return torch._scaled_mm(left, right.t(), left_units, right_units, **options)
 
 
 def keep_settings_static(blocks: Iterable[torch.nn.Module]) -> None:

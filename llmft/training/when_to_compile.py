@@ -15,8 +15,10 @@ from llmft.model.forward.layer_kernels import Layers
 from llmft.runtime import compat
 
 _SECONDS_TO_COMPILE = 30
-# Of a compiled block's time: with the model's own layers, and with all of them on our kernels.
-_OWN_LAYERS, _ON_KERNELS = 1.33, 1.01
+# Of a compiled block's time, with the model's own layers. With all of them on our kernels it takes no longer.
+_OWN_LAYERS = 1.33
+# The estimate cannot tell a smaller one from none.
+_LEAST_GAIN = 0.02
 
 
 def layers_to_try(config: Config, model: nn.Module, footprint: Footprint) -> Layers:
@@ -27,8 +29,8 @@ def layers_to_try(config: Config, model: nn.Module, footprint: Footprint) -> Lay
 
 def repays_compiling(config: Config, footprint: Footprint, steps: int, share_tokens: int, limit: float) -> bool:
     """On a GPU whose tensors may take `limit`. Compiled blocks keep less for backward, so they may recompute less."""
-    # Without the compiler, its casts take more time than its products save.
-    if config.precision == "amp_fp8":
+    # Without the compiler, casts take more time than fp8's products save, but for those of fused adapters.
+    if config.precision == "amp_fp8" and not (footprint.is_on_kernels and footprint.shapes.is_all_adapted):
         return True
     share_tokens = math.ceil(share_tokens / footprint.plan.dims.context)
     compiled, uncompiled = (
@@ -36,7 +38,7 @@ def repays_compiling(config: Config, footprint: Footprint, steps: int, share_tok
         for each in (True, False)
     )
     seconds = steps * share_tokens * footprint.flops_a_token / footprint.flops
-    return uncompiled == math.inf or seconds * (uncompiled - compiled) >= _SECONDS_TO_COMPILE
+    return uncompiled == math.inf or uncompiled - compiled >= max(_LEAST_GAIN, _SECONDS_TO_COMPILE / max(seconds, 1))
 
 
 def _time_a_token(config: Config, footprint: Footprint, share_tokens: int, limit: float) -> float:
@@ -48,4 +50,4 @@ def _time_a_token(config: Config, footprint: Footprint, share_tokens: int, limit
     safe = choices.leanest if footprint.is_compiled or is_covered else choices.roomiest
     if budget is None or budget.depth[:3] > safe.depth[:3]:
         return math.inf
-    return choices.time_a_token(budget) * (1 if footprint.is_compiled else _ON_KERNELS if is_covered else _OWN_LAYERS)
+    return choices.time_a_token(budget) * (1 if footprint.is_compiled or is_covered else _OWN_LAYERS)

@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import itertools
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from llmft.model.checks.kernels import check_float8_casts
 from llmft.model.checks.layer_kinds import layers_for_kernels
 from llmft.model.checks.probe import CheckFailed
 from llmft.model.forward.layer_kernels import put_on_kernels
+from llmft.model.lora import fused_layer
 from llmft.model.lora.fused_layer import finding_siblings, fuse_adapters
 from llmft.runtime import ConfigError, compat
 from tests.model.forward.test_layer_kernels import with_adapter
@@ -23,6 +25,7 @@ from tests.support.jobs import LR, RecordingRecipe, batches_of, job_config, toke
 from tests.support.models import tiny_config
 from tests.support.ranks import run_ranks
 from tests.support.reference import load_plain, plain_steps, relative_distance
+from tests.support.saving import saving
 
 FP8 = "precision=amp_fp8"
 needs_torchao = pytest.mark.skipif(not importlib.util.find_spec("torchao"), reason="`make test-fp8` brings torchao")
@@ -203,6 +206,33 @@ def test_on_a_frozen_base_a_token_is_rounded_alike_in_any_microbatch():
     rows = torch.randn(32, 512, dtype=torch.bfloat16)
 
     assert torch.equal(model(rows)[:16], model(torch.cat([rows[:16], 77 * rows[16:]]))[:16])
+
+
+@needs_torchao
+@pytest.mark.parametrize("edit", [lambda weight: weight.mul_(50), lambda weight: weight.data.mul_(1.9)])
+def test_a_kept_scale_stays_right_when_the_base_is_edited(edit):
+    (exact, ours), rows = _adapted("readers", "cpu"), torch.randn(32, 512, dtype=torch.bfloat16)
+    with mock.patch.object(fused_layer, "shared_scale", wraps=fused_layer.shared_scale) as measured:
+        assert torch.equal(ours(rows), ours(rows))
+    assert measured.call_count == 1
+
+    with torch.no_grad():
+        for model in (exact, ours):
+            edit(model.wider.base_layer.weight)
+    assert relative_distance({0: ours(rows).float()}, {0: exact(rows.float())}) < 0.05
+
+
+@needs_torchao
+@pytest.mark.gpu
+@pytest.mark.parametrize(("recomputed", "ranks"), [(0, 1), (1, 2)])
+def test_an_adapter_on_every_layer_needs_no_compiler(recomputed, ranks, config, tmp_path):
+    config = with_lora(config, target_modules="all-linear", init_lora_weights=False)
+    job = train(config, FP8, recipe=saving(recomputed=recomputed), ranks=ranks, gpu=True)
+    exact = train(config, "precision=fp32", f"save_folder={tmp_path / 'exact'}")
+
+    assert job.fast_paths.description.endswith("layer kernels; not compiled (it would not repay its time)")
+    assert "cost more" not in job.output
+    assert 0.02 < relative_distance(job.gradients[0], exact.gradients[0]) < 0.15
 
 
 @pytest.mark.parametrize("name", ["cast", "rounded_rows"])

@@ -38,6 +38,22 @@ def _norms(random):
         )
 
 
+def _sums_and_norms(random):
+    from llmft.kernels.rms_norm_triton import summed_and_normed
+
+    def ours(stream, added, weight):
+        stream, first = summed_and_normed(stream, None, weight, 0.3, 0)
+        return torch.stack(summed_and_normed(stream, added * first, weight, 0.3, 1))
+
+    def exact(stream, added, weight):
+        stream = stream + added * functional.rms_norm(stream, weight.shape, weight, 0.3)
+        return torch.stack([stream, functional.rms_norm(stream, weight.shape, weight + 1, 0.3)])
+
+    for shape, frozen, widen in [((2, 9, 4100), (), False), ((1, 70, 96), (1, 2), False), ((3, 24), (0,), True)]:
+        stream = random(*shape).float() if widen else random(*shape)
+        yield from _errors_of(ours, exact, [stream, random(*shape), random(shape[-1])], frozen)
+
+
 def _rotary(random):
     from llmft.kernels.rotary_triton import rotary
 
@@ -78,7 +94,7 @@ def _errors(kind, device, dtype):
     return list(kind(lambda *shape: torch.randn(shape).to(device, dtype)))
 
 
-KINDS = pytest.mark.parametrize("kind", [_norms, _rotary, _gates, _adapted_mlps])
+KINDS = pytest.mark.parametrize("kind", [_norms, _sums_and_norms, _rotary, _gates, _adapted_mlps])
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from tests.support.saving import saving
 from tests.training.test_on_gpu import assert_close_to_plain_loop
 
 pytestmark = [pytest.mark.gpu, needs_current]
-ON_KERNELS = "layer kernels; not compiled (the run is too short to repay it)"
+ON_KERNELS = "layer kernels; not compiled (it would not repay its time)"
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def test_a_short_run_is_not_compiled(saved_model, tmp_path):
     job = train(job_config(tmp_path, saved_model("llama")), gpu=True)
 
     assert_close_to_plain_loop(job, saved_model("llama"))
-    assert job.fast_paths.description.endswith("not compiled (the run is too short to repay it)")
+    assert job.fast_paths.description.endswith("not compiled (it would not repay its time)")
 
 
 class ReportsKernels(RecordingRecipe):

@@ -83,7 +83,8 @@ def _try_block(
         return forward(*args, **kwargs)
     name = type(block).__name__.removeprefix("FSDP")
     rounding = _FP8_ROUNDING if paths.fp8 else ROUNDING[paths.compute_dtype]
-    faster = compiled(forward) if paths.compiled else forward
+    faster = paths.residuals[block].in_place_of(forward) if block in paths.residuals else forward
+    faster = compiled(faster) if paths.compiled else faster
     try:
         expected, again = (_results(block, forward, args, kwargs) for _ in range(2))
         fuse_adapters(block)

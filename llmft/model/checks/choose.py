@@ -39,6 +39,7 @@ from llmft.model.checks.precision import check_narrow_stream, explaining_dtype_e
 from llmft.model.checks.prefixes import check_shared_prefix
 from llmft.model.checks.probe import Probe, problem_of
 from llmft.model.checks.recurrent import check_recurrent_kernels, suits_recurrent_kernels
+from llmft.model.checks.residual import find_residuals
 from llmft.model.checks.tiles import check_tiles
 from llmft.model.forward.compiling import MOST_GRAPHS, fast_loss_kernel, kinds_to_compile
 from llmft.model.forward.fast_paths import FastPaths
@@ -113,10 +114,10 @@ def choose_fast_paths(
         probe = probe if context is None else _require_context(probe, blocks, context, max(short, 2), layout_words)
         builders.wait()
         probe, layer_words = _choose_layer_kernels(probe, blocks, layers, short) if layers else (probe, "")
-        compile_words = "not compiled" + " (the run is too short to repay it)" * goes_by_length
-        if compiles(probe.paths.layers):
+        compile_words = "not compiled" + " (it would not repay its time)" * goes_by_length
+        if wants_compiling := compiles(probe.paths.layers):
             probe, compile_words = _choose_compile(probe, compile, blocks, _usual(probe, usual_lengths, max_tokens))
-    if probe.paths.fp8 and is_gpu and not probe.paths.compiled:
+    if probe.paths.fp8 and is_gpu and not probe.paths.compiled and (wants_compiling or compile is False):
         say("precision: without the compiler, amp_fp8's casts cost more than its products save; use amp_bf16.")
     reshard(model)
     model.train(was_training)
@@ -250,7 +251,8 @@ def _usual(probe: Probe, lengths: Sequence[int], max_tokens: int) -> Microbatch:
 
 
 def _choose_layer_kernels(probe: Probe, blocks: Sequence[nn.Module], layers: Layers, length: int) -> tuple[Probe, str]:
-    trial, batch = probe.on(layers=layers), _usual(probe, [length] * 3, 3 * length)
+    trial = probe.on(layers=layers, residuals=find_residuals(blocks, layers))
+    batch = _usual(probe, [length] * 3, 3 * length)
     problem = problem_of(lambda: check_layer_kernels(probe, layers, length))
     if problem := problem or problem_of(lambda: check_blocks(trial.steady, blocks, batch, None)):
         return probe, f"no layer kernels ({problem})"
@@ -259,7 +261,7 @@ def _choose_layer_kernels(probe: Probe, blocks: Sequence[nn.Module], layers: Lay
 
 def _choose_compile(probe: Probe, switch: Switch, blocks: Sequence[nn.Module], batch: Microbatch) -> tuple[Probe, str]:
     idle: dict[nn.Module, IdleProducts] = {}
-    trial, seconds = probe.on(compiled=True), None if switch is True else _SECONDS_TO_COMPILE
+    trial, seconds = probe.on(compiled=True, residuals={}), None if switch is True else _SECONDS_TO_COMPILE
     with compile_cache(probe):
         problem = problem_of(lambda: idle.update(check_blocks(trial, blocks, batch, seconds)))
     if problem:

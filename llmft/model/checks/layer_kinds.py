@@ -25,10 +25,13 @@ _PRODUCTS = nn.Linear | NF4Linear | lora.Linear
 
 
 def layers_for_kernels(model: nn.Module) -> Layers:
-    """Other code than the libraries' stays as it is. It may do more than a trial shows, such as keep a value."""
-    layers = (layer for layer in model.modules() if getattr(layer.forward, "__module__", "").startswith(_LIBRARIES))
-    layers = (layer for layer in layers if "forward" not in vars(layer))
+    layers = (layer for layer in model.modules() if is_a_librarys(layer.forward) and "forward" not in vars(layer))
     return find_layers(layers, [as_norm, _as_rotary, _as_gated_mlp])
+
+
+def is_a_librarys(forward: Callable[..., Any]) -> bool:
+    """Other code stays as it is. It may do more than a trial shows, such as keep a value."""
+    return getattr(forward, "__module__", "").startswith(_LIBRARIES)
 
 
 def find_layers(layers: Iterable[nn.Module], finders: Sequence[Callable[[Any], Any]]) -> dict[nn.Module, Any]:

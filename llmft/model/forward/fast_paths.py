@@ -12,6 +12,7 @@ from llmft.kernels.cross_entropy import CrossEntropyKernel, LogitTransform, cros
 from llmft.model.forward.last_mlp import LastMlp
 from llmft.model.forward.layer_kernels import Layers
 from llmft.model.forward.packed_attention import PACKED_ATTENTION
+from llmft.model.forward.residual import Residual
 from llmft.parallel.context import ContextGroup
 
 
@@ -40,6 +41,8 @@ class FastPaths:
     """Of each block, where memory is short."""
     layers: Layers = field(default_factory=dict)
     """Those that run on our kernels."""
+    residuals: Mapping[nn.Module, Residual] = field(default_factory=dict)
+    """The uncompiled blocks whose norms do their sums."""
     compiled: bool = False
     loss_kernel: CrossEntropyKernel = cross_entropy_and_gradient
     description: str = ""

@@ -68,11 +68,21 @@ class _Norm(nn.Module):
     weight: torch.Tensor
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
-        if torch.compiler.is_compiling() or options or not _suit(inputs) or inputs[0].shape[-1:] != self.weight.shape:
+        if options or not self.takes(inputs):
             return super().forward(*inputs, **options)
         from llmft.kernels.rms_norm_triton import rms_norm
 
         return rms_norm(inputs[0], self.weight, self.layer_kind.eps, self.layer_kind.offset)
+
+    def takes(self, inputs: Any) -> bool:
+        return not torch.compiler.is_compiling() and _suit(inputs) and inputs[0].shape[-1:] == self.weight.shape
+
+
+def norm_settings(layer: nn.Module, inputs: Any) -> Any:
+    """Its weight, epsilon and offset, if a call with `inputs` would do no more than run our kernel with those."""
+    if not isinstance(layer, _Norm) or compat.must_be_called(layer) or not layer.takes(inputs):
+        return None
+    return layer.weight, layer.layer_kind.eps, layer.layer_kind.offset
 
 
 class _Rotary(nn.Module):

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from llmft.activations.checkpointing import allow_shortcuts
+from llmft.activations.checkpointing import allow_shortcuts, forward_owner
 from llmft.batches.microbatch import Microbatch
 from llmft.kinds import CAUSAL, Kind
 from llmft.model.forward.compiling import compile_blocks
@@ -76,6 +76,8 @@ class Network(ComposerModel):
         put_on_kernels(paths.layers)
         for block in blocks if paths.compiled or paths.layers else ():
             fuse_adapters(block)
+        for block, residual in paths.residuals.items():
+            forward_owner(block).forward = residual.in_place_of(forward_owner(block).forward)
         if paths.compiled:
             compile_blocks(self, blocks, paths.layers)
 

@@ -12,6 +12,7 @@ from llmft.kernels.adapted_mlp import HIGHEST_RANK, adapted_mlp
 from llmft.kernels.adapted_products import adapted_products
 from llmft.kernels.float8_frozen import shared_scale
 from llmft.kernels.frozen_products import Frozen
+from llmft.kernels.normed import as_normed
 from llmft.model.lora.adapter import NAME
 from llmft.model.lora.nf4 import NF4Linear
 from llmft.runtime import compat
@@ -82,7 +83,7 @@ def is_joined_mlp(layers: Sequence[Any]) -> bool:
 
 
 def joined_mlp(layers: Sequence[Any], x: torch.Tensor, is_gelu: bool) -> torch.Tensor:
-    output = adapted_mlp(x.reshape(-1, x.shape[-1]), *_parts(layers), is_gelu)
+    output = adapted_mlp(x.reshape(-1, x.shape[-1]), *_parts(layers), is_gelu, as_normed(x))
     return output.view(*x.shape[:-1], output.shape[1])
 
 
@@ -91,6 +92,8 @@ class FusedLoraLinear(lora.Linear):
 
     siblings: "_Siblings | None" = None
     place = 0
+    kept_scale: tuple[Any, Any] = None, None
+    """The state of the weights that share it in fp8, and the scale."""
 
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if args or kwargs or not _is_active(self):
@@ -147,16 +150,24 @@ def _factors(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _products(layers: Sequence[Any], x: torch.Tensor) -> Sequence[torch.Tensor]:
-    return adapted_products(x.reshape(-1, x.shape[-1]), *_parts(layers))
+    return adapted_products(x.reshape(-1, x.shape[-1]), *_parts(layers), as_normed(x))
 
 
 def _parts(layers: Sequence[Any]) -> tuple[Sequence[Frozen], list[tuple[torch.Tensor, torch.Tensor]]]:
     bases = [layer.base_layer for layer in layers]
     # As in the layer itself, evaluation and generation stay in 16 bits.
     in_float8 = [base.weight for base in bases if _is_float8(base) and torch.is_grad_enabled()]
-    scale = shared_scale(in_float8) if in_float8 else None
+    scale = _scale(layers[0], in_float8) if in_float8 else None
     frozen = [
         (base.codes, base.scales) if type(base) is NF4Linear else (base.weight, scale if _is_float8(base) else None)
         for base in bases
     ]
     return frozen, [_factors(layer) for layer in layers]
+
+
+def _scale(first: Any, weights: Sequence[torch.Tensor]) -> torch.Tensor:
+    if torch.compiler.is_compiling():
+        return shared_scale(weights)
+    if first.kept_scale[0] != (state := (compat.count_edits(weights), list(map(id, weights)))):
+        first.kept_scale = state, shared_scale(weights)
+    return first.kept_scale[1]

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import types
+import weakref
 from unittest import mock
 
 import peft
@@ -105,19 +106,19 @@ def test_a_users_own_code_stays_as_it_is():
     assert not layers_for_kernels(Mlp(lambda m, x: m.c(SILU(m.a(x)) * m.b(x))))
 
 
-def _gradients(model):
+def gradients_of(model):
     ids = torch.randint(3, 50, (2, 9), generator=torch.Generator().manual_seed(0))
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     return dict(zip(weights, torch.autograd.grad(model(ids, labels=ids).loss, list(weights.values())), strict=True))
 
 
-def _doubled(layer):
+def doubled(layer):
     layer.register_forward_hook(lambda layer, inputs, output: 2 * output)
 
 
 LATER_CHANGES = {
-    "hooked activation": lambda mlp: _doubled(mlp.act_fn),
-    "hooked base": lambda mlp: _doubled(mlp.up_proj.base_layer),
+    "hooked activation": lambda mlp: doubled(mlp.act_fn),
+    "hooked base": lambda mlp: doubled(mlp.up_proj.base_layer),
     "other activation": lambda mlp: setattr(mlp, "act_fn", nn.ReLU()),
     "other forward": lambda mlp: setattr(mlp.up_proj, "forward", lambda x, own=mlp.up_proj.forward: 2 * own(x)),
 }
@@ -136,10 +137,10 @@ def _on_a_cpu(family, has_adapter, variant):
         for block in model.model.layers:
             LATER_CHANGES[variant](block.mlp)
     with torch.profiler.profile() as profile:
-        actual = _gradients(ours)
+        actual = gradients_of(ours)
     assert inspect.getmodule(own).apply_rotary_pos_emb is function
     steps = {event.name for event in profile.events()} & {"_Norm", "_Rotary", "_Gated", "llmft::adapted_gate_backward"}
-    return relative_distance(actual, _gradients(own)), steps
+    return relative_distance(actual, gradients_of(own)), steps
 
 
 @pytest.mark.slow
@@ -162,6 +163,35 @@ def test_a_model_on_kernels_has_its_own_gradients(family, has_adapter, variant, 
     assert taken == steps
 
 
+def _norm_before_adapters(family, is_edited):
+    """The gradients' distance from the model's own, and whether the norm's output has outlived its readers."""
+    layer_kernels._suit = lambda inputs: True
+    own = with_adapter(tiny_model(family)).model.layers[0]
+    nn.init.normal_(own.input_layernorm.weight)
+    put_on_kernels(layers_for_kernels(ours := copy.deepcopy(own)))
+    fuse_adapters(ours)
+    states, gradients = 30 * torch.randn(2, 5, own.hidden_size, requires_grad=True), []
+    for block in (own, ours):
+        normed = block.input_layernorm(states)
+        normed = normed.mul_(3) if is_edited else normed
+        loss = block.self_attn.q_proj(normed).square().sum() + block.mlp(normed).square().sum()
+        storage = weakref.ref(normed.untyped_storage())
+        del normed
+        is_kept = storage() is not None
+        loss.backward(inputs=[weight for weight in block.parameters() if weight.requires_grad])
+        gradients.append({name: each.grad for name, each in block.named_parameters() if each.grad is not None})
+    return relative_distance(*gradients), is_kept
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "is_edited"), [("llama", False), ("gemma2", False), ("llama", True)])
+def test_adapters_keep_a_norms_output_only_if_it_has_been_edited(family, is_edited, monkeypatch):
+    distance, is_kept = interpreted(monkeypatch, _norm_before_adapters, family, is_edited)
+
+    assert distance < 1e-5
+    assert is_kept == is_edited
+
+
 def _last_products_of_a_recomputed_mlp():
     layer_kernels._suit = lambda inputs: True
     mlp = with_adapter(tiny_model("llama")).model.layers[0].mlp
@@ -169,7 +199,7 @@ def _last_products_of_a_recomputed_mlp():
     fuse_adapters(mlp)
     states = torch.randn(5, mlp.hidden_size, requires_grad=True)
     [expected] = torch.autograd.grad(mlp(states).square().sum(), states)
-    with mock.patch.object(adapted_mlp, "add_forward_product", wraps=adapted_mlp.add_forward_product) as finished:
+    with mock.patch.object(adapted_mlp, "forward_product_into", wraps=adapted_mlp.forward_product_into) as finished:
         [actual] = torch.autograd.grad(recomputed(mlp, None, states).square().sum(), states)
     assert torch.equal(actual, expected)
     return finished.call_count

@@ -1,0 +1,89 @@
+"""Which blocks leave their residual sums to the norms' kernels, and that a model then gives its own results."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from llmft.activations.checkpointing import Savings, allow_recomputing, save_memory
+from llmft.model.checks.layer_kinds import layers_for_kernels
+from llmft.model.checks.residual import find_residuals
+from llmft.model.forward import layer_kernels
+from llmft.model.forward.fast_paths import FastPaths
+from llmft.objectives.language_model import CausalLM
+from tests.model.forward.test_layer_kernels import doubled, gradients_of, with_adapter
+from tests.support.interpreter import interpreted
+from tests.support.models import needs_current, tiny_model
+from tests.support.reference import relative_distance
+
+pytestmark = needs_current
+PARTS = "input_layernorm", "self_attn", "post_attention_layernorm", "mlp"
+
+
+def _residuals(model):
+    return find_residuals(model.model.layers, layers_for_kernels(model))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "is_usual"),
+    [
+        ("llama", {}, True),
+        ("qwen3", {}, True),
+        ("gemma2", {}, False),
+        ("cohere", {}, False),
+        ("granite", {"residual_multiplier": 0.999}, False),
+    ],
+)
+def test_only_blocks_of_the_usual_plan_are_found(family, settings, is_usual):
+    model = tiny_model(family, **settings)
+
+    assert [each.names for each in _residuals(model).values()] == [PARTS] * len(model.model.layers) * is_usual
+
+
+@pytest.mark.parametrize(
+    ("change", "extra", "module", "is_usual"),
+    [
+        (lambda block, states: states, {}, "transformers.novel", True),
+        (lambda block, states: states, {}, "my_project", False),
+        (lambda block, states: states, {"window": 3}, "transformers.novel", False),
+        (lambda block, states: states.clamp(max=65504), {}, "transformers.novel", False),
+        (lambda block, states: nn.functional.dropout(states, 0.01, block.training), {}, "transformers.novel", False),
+    ],
+)
+def test_a_block_that_differs_slightly_or_is_the_users_own_stays_as_it_is(change, extra, module, is_usual, monkeypatch):
+    def forward(block, states, **options):
+        states = states + block.self_attn(block.input_layernorm(states), **options, **extra)[0]
+        return change(block, states + block.mlp(block.post_attention_layernorm(states)))
+
+    model, forward.__module__ = tiny_model("llama").eval(), module
+    monkeypatch.setattr(type(model.model.layers[0]), "forward", forward)
+
+    assert bool(_residuals(model)) == is_usual
+
+
+def _on_a_cpu(has_adapter, recomputed, hooked):
+    """The distance from the model's own gradients, and the sums that backward has left to torch."""
+    layer_kernels._suit = lambda inputs: len(inputs) == 1
+    own = with_adapter(tiny_model("llama")) if has_adapter else tiny_model("llama")
+    blocks = (ours := copy.deepcopy(own)).model.layers
+    allow_recomputing(blocks)
+    save_memory(blocks, Savings(recomputed))
+    CausalLM(ours).use(FastPaths(layers=layers_for_kernels(ours), residuals=_residuals(ours)), blocks)
+    for model in (own, ours) if hooked else ():
+        doubled(model.model.layers[1].get_submodule(hooked))
+    with torch.profiler.profile() as profile:
+        actual = gradients_of(ours)
+    return relative_distance(actual, gradients_of(own)), sum(each.name == "AddBackward0" for each in profile.events())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("has_adapter", "recomputed", "hooked", "sums"),
+    [(False, 0, None, 2), (True, 2, None, 2), (True, 0, "mlp", 2), (False, 1, "post_attention_layernorm", 3)],
+)
+def test_a_model_has_its_own_gradients_and_skips_no_hook(has_adapter, recomputed, hooked, sums, monkeypatch):
+    distance, taken = interpreted(monkeypatch, _on_a_cpu, has_adapter, recomputed, hooked)
+
+    assert distance < 1e-5
+    assert taken == sums

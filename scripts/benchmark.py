@@ -21,7 +21,7 @@ TUNED_TRL = ("trl-tuned", "trl-grouped-experts", "trl-recomputing", "trl-padded"
 # Name: the module that trains, and its arguments.
 CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
     "llmft": ("with_llmft", {}),
-    "llmft-short": ("with_llmft", {"job_steps": 100}),
+    "llmft-compiled": ("with_llmft", {"compile": True}),
     "llmft-fixed": ("with_llmft", {"measures_budget": False}),
     "llmft-fp8": ("with_llmft", {"precision": "amp_fp8"}),
     "llmft-full-shard": ("with_llmft", {"sharding_strategy": "FULL_SHARD"}),
@@ -117,7 +117,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", choices=WORKS, default="1b-full")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=BY_DEFAULT)
-    parser.add_argument("--steps", type=int, default=12, help=f"the first {WARM_UP_STEPS} are not timed")
+    parser.add_argument("--steps", type=int, default=24, help=f"the first {WARM_UP_STEPS} are not timed")
     parser.add_argument("--microbatch-tokens", type=int, nargs="+", help="in place of the work's own sizes")
     parser.add_argument("--json", type=Path, help="also write the results here")
     arguments = parser.parse_args()

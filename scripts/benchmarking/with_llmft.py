@@ -54,9 +54,9 @@ def train(
     saves: bool = False,
     measures_budget: bool = True,
     precision: str = "auto",
-    job_steps: int = 100_000,
+    compile: bool | str = "auto",
 ) -> None:
-    """The job is stopped early. With `saves`, a background save follows the timed steps, and as many steps again."""
+    """The job is a long one, stopped early. With `saves`, a background save follows the timed steps, and as many steps again."""
     total_steps = 2 * steps if saves else steps
 
     class TimedRecipe(llmft.Recipe):
@@ -78,8 +78,9 @@ def train(
         "model": {"pretrained_model_name_or_path": str(folder / "model"), "pretrained": False, **adapter},
         "max_seq_len": work.max_seq_len,
         "train_loader": {"dataset": {"path": str(folder / "train.jsonl"), "shuffle": False}},
-        "max_duration": f"{job_steps}ba",
+        "max_duration": "100000ba",
         "precision": precision,
+        "compile": compile,
         "global_train_batch_size": work.examples_per_step,
         "device_train_microbatch_tokens": "auto" if measures_budget else work.microbatch_tokens,
         "optimizer": {"name": optimizer, "lr": LEARNING_RATE, "weight_decay": 0},

@@ -38,7 +38,8 @@ def repays_compiling(config: Config, footprint: Footprint, steps: int, share_tok
         for each in (True, False)
     )
     seconds = steps * share_tokens * footprint.flops_a_token / footprint.flops
-    return uncompiled == math.inf or uncompiled - compiled >= max(_LEAST_GAIN, _SECONDS_TO_COMPILE / max(seconds, 1))
+    gain = uncompiled - compiled
+    return uncompiled == math.inf or (gain >= _LEAST_GAIN and seconds * gain >= _SECONDS_TO_COMPILE)
 
 
 def _time_a_token(config: Config, footprint: Footprint, share_tokens: int, limit: float) -> float:

@@ -56,7 +56,7 @@ def train(
     precision: str = "auto",
     compile: bool | str = "auto",
 ) -> None:
-    """The job is a long one, stopped early. With `saves`, a background save follows the timed steps, and as many steps again."""
+    """A long job, stopped early. With `saves`, a background save follows the timed steps, and as many steps again."""
     total_steps = 2 * steps if saves else steps
 
     class TimedRecipe(llmft.Recipe):

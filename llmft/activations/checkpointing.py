@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from llmft.activations.offload import HostStore
 from llmft.activations.second_pass import IdleProducts, Passes
 from llmft.activations.tiles import in_tiles
+from llmft.kernels.normed import forget_norms
 
 Forward = Callable[..., Any]
 
@@ -86,6 +87,7 @@ def recomputed(forward: Forward, passes: Passes | None, /, *args: Any, **kwargs:
     # Only what a checkpoint gets by position is saved through autograd, and so can be offloaded.
     if is_named := not args and "hidden_states" in kwargs:
         args = (kwargs.pop("hidden_states"),)
+    forget_norms(args)
     # Later blocks may add to a mapping that all share, and this one would be compiled again for that.
     again = {name: copy.copy(value) if isinstance(value, Mapping) else value for name, value in kwargs.items()}
     first = [kwargs]

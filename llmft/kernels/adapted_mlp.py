@@ -7,7 +7,7 @@ import torch
 
 from llmft.kernels.adapted_products import input_gradient, thin_gradients
 from llmft.kernels.frozen_products import Frozen, backward_product, dtype_of, forward_product_into, forward_products
-from llmft.kernels.normed import Normed, down_gradient, keep
+from llmft.kernels.normed import Normed, keep, kept
 from llmft.kernels.operators import operator
 
 # The kernel holds the gradients of three factors in registers.
@@ -29,13 +29,14 @@ def adapted_mlp(
     # Outside the last operator, which a recomputed block may leave out.
     low = rows.detach() @ down.detach().T
     gate, up, gated, last_low = _middle(rows.detach(), low, inner.detach(), weights[:2], scales[:2], is_gelu)
-    saved = rows, down, inner, ups[2].to(dtype), low, gate, up, last_low, *weights, *scales
+    last_up = ups[2].to(dtype)
+    saved = rows, down, inner, last_up, low, gate, up, last_low, *weights, *scales
     if torch.compiler.is_compiling():
         return _output(*saved, gated, is_gelu)
     output = _UnfilledOutput.apply(*saved, normed, is_gelu)
     # A recomputed block stops before this, as backward has all that it needs.
     with torch.no_grad():
-        forward_product_into(output.detach(), gated, frozen[2], (last_low, saved[3].T))
+        forward_product_into(output.detach(), gated, frozen[2], (last_low, last_up.T))
     return output
 
 
@@ -86,19 +87,19 @@ def _output_shape(rows: torch.Tensor, down: Any, inner: Any, last_up: torch.Tens
     return rows.new_empty(rows.shape[0], last_up.shape[0])
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any, normed: Normed | None = None) -> None:
-    keep(ctx, normed, *inputs[:-2])
-    ctx.is_gelu = inputs[-1]
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    *saved, _, ctx.is_gelu = inputs
+    keep(ctx, None, *saved)
 
 
 def _backward(ctx: Any, d_output: torch.Tensor) -> tuple[Any, ...]:
-    rows, down, inner, last_up, low, gate, up, last_low, *frozen = ctx.saved_tensors
+    rows, down, inner, last_up, low, gate, up, last_low, *frozen = kept(ctx)
     weights, scales = frozen[:3], frozen[3:]
     d_last_low, d_last_up = thin_gradients(d_output, last_up, last_low)
     lows = torch.cat([low, d_last_low], 1)
     *d_wide, d_low, d_inner = _middle_gradients(gate, up, d_output, lows, inner, weights[2], scales[2], ctx.is_gelu)
     d_rows = input_gradient(d_low, down, d_wide, weights[:2], scales[:2])
-    return d_rows, down_gradient(ctx, d_low, rows), d_inner, d_last_up, *[None] * 12
+    return d_rows, rows.summed_with(d_low), d_inner, d_last_up, *[None] * 12
 
 
 _output.register_autograd(_backward, setup_context=_remember)
@@ -109,8 +110,9 @@ class _UnfilledOutput(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
-        _remember(ctx, inputs, None, inputs[-2])
-        return _output_shape(*inputs)
+        *saved, normed, ctx.is_gelu = inputs
+        keep(ctx, normed, *saved)
+        return _output_shape(*saved)
 
     backward = staticmethod(_backward)  # type: ignore[assignment]
 

@@ -11,7 +11,7 @@ import torch
 
 from llmft.kernels.cards import is_on_hopper
 from llmft.kernels.frozen_products import Frozen, backward_product, dtype_of, forward_products
-from llmft.kernels.normed import Normed, down_gradient, keep
+from llmft.kernels.normed import Normed, keep, kept
 from llmft.kernels.operators import operator
 
 # Only for such an output and such a rank does one pass over the gradient beat two.
@@ -62,14 +62,14 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 
 def _backward(ctx: Any, d_outputs: list[torch.Tensor]) -> tuple[Any, ...]:
-    (rows, down, low, *lists), count = ctx.saved_tensors, len(d_outputs)
+    (rows, down, low, *lists), count = kept(ctx), len(d_outputs)
     ups, weights, scales = _thirds(lists)
     d_lows, d_ups = zip(*map(thin_gradients, d_outputs, ups, _by_layer(low, ups)), strict=True)
     d_low = torch.cat(d_lows, 1) if count > 1 else d_lows[0]
     d_rows = input_gradient(d_low, down, d_outputs, weights, scales)
     # torch takes a list that holds a None for one constant.
     d_scales = None if any(own is None for own in scales) else [None] * count
-    return d_rows, down_gradient(ctx, d_low, rows), None, list(d_ups), [None] * count, d_scales
+    return d_rows, rows.summed_with(d_low), None, list(d_ups), [None] * count, d_scales
 
 
 _outputs.register_autograd(_backward, setup_context=_remember)
@@ -86,8 +86,8 @@ class _Uncompiled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: torch.Tensor) -> tuple[Any, ...]:
-        d_rows, d_down, d_low, d_ups, d_weights, _ = _backward(ctx, list(d_outputs))
-        return d_rows, d_down, d_low, *d_ups, *d_weights * 2, None
+        d_rows, d_down, _, d_ups, *_ = _backward(ctx, list(d_outputs))
+        return d_rows, d_down, None, *d_ups, *[None] * (2 * len(d_ups) + 1)
 
 
 def _thirds(lists: Sequence[Any]) -> list[Any]:

@@ -8,7 +8,7 @@ import torch
 from llmft.kernels.float8_casts import SMALLEST, VALUES, Rounded, cast_into
 from llmft.runtime import compat
 
-# A scale is kept, and not every edit of a weight shows, such as merging an adapter through `.data`.
+# A scale is kept, and not every edit of a weight shows, such as one through `.data` or of a shard.
 _ROOM_TO_GROW = 2
 
 

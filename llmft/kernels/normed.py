@@ -1,47 +1,58 @@
 """Spares an adapter keeping a norm's output for backward, since the norm keeps its input anyway."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from llmft.runtime import compat
 
+# Each output has its `Normed`, and its count of edits at the time.
+_OUTPUTS = WeakTensorKeyDictionary()
+
 
 class Normed(NamedTuple):
-    """Stands for `states * scales * (weight + offset)`."""
+    """Stands for `states * scales * (weight + offset)`, or without scales for the states alone."""
 
     states: torch.Tensor
-    scales: torch.Tensor
+    scales: Any = None
     """As a column."""
-    weight: torch.Tensor
-    offset: float
+    weight: Any = None
+    offset: float = 0
 
-    def mark(self, output: torch.Tensor) -> None:
+    def stand_for(self, output: torch.Tensor) -> None:
         if torch.is_grad_enabled():
-            vars(output)["normed"] = self, compat.count_edits([output])
+            _OUTPUTS[output] = self, compat.count_edits([output])
+
+    def summed_with(self, factors: torch.Tensor) -> torch.Tensor:
+        """`factors.T @ rows`, for the rows that it stands for."""
+        if self.scales is None:
+            return factors.T @ self.states
+        scaled = torch.mul(factors, self.scales, out=torch.empty_like(factors))
+        weight = self.weight.float() + self.offset if self.offset else self.weight
+        return (scaled.T @ self.states.view(len(factors), -1)).mul_(weight)
 
 
 def as_normed(rows: torch.Tensor) -> Normed | None:
-    if torch.compiler.is_compiling() or "normed" not in vars(rows):
-        return None
-    normed, edits = vars(rows)["normed"]
-    return normed if edits == compat.count_edits([rows]) else None
+    normed, edits = (None, 0) if torch.compiler.is_compiling() else _OUTPUTS.get(rows, (None, 0))
+    return normed if normed is not None and edits == compat.count_edits([rows]) else None
+
+
+def forget_norms(inputs: Iterable[Any]) -> None:
+    """For a checkpoint, whose second pass may get copies of its inputs, and must keep what the first has."""
+    for tensor in filter(torch.is_tensor, inputs):
+        _OUTPUTS.pop(tensor, None)
 
 
 def keep(ctx: Any, normed: Normed | None, rows: torch.Tensor, *others: Any) -> None:
-    """Saves them for backward, with the norm's input in place of the rows."""
-    # In fp16 the scaled gradients would be too small.
-    if normed is not None and normed.states.dtype == rows.dtype != torch.float16:
-        rows, ctx.norm = normed.states, normed[1:]
-    else:
-        ctx.norm = None
-    ctx.save_for_backward(rows, *others)
+    """Saves them for backward, with `normed` in place of the rows."""
+    # In fp16 the scaled factors would be too small.
+    stands_in = normed is not None and normed.states.dtype == rows.dtype != torch.float16
+    *tensors, ctx.offset = normed if normed and stands_in else Normed(rows)
+    ctx.save_for_backward(*tensors, *others)
 
 
-def down_gradient(ctx: Any, d_low: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
-    """`d_low.T @ rows`, from the first of what `keep` has saved."""
-    if ctx.norm is None:
-        return d_low.T @ kept
-    scales, weight, offset = ctx.norm
-    scaled = torch.mul(d_low, scales, out=torch.empty_like(d_low))
-    return (scaled.T @ kept.view(len(scales), -1)).mul_(weight.float() + offset if offset else weight)
+def kept(ctx: Any) -> tuple[Any, ...]:
+    states, scales, weight, *others = ctx.saved_tensors
+    return Normed(states, scales, weight, ctx.offset), *others

@@ -26,11 +26,13 @@ def summed_and_normed(
     added = None if added is None else added.expand_as(stream).contiguous()
     scales = stream.new_empty(stream.numel() // len(weight), 1, dtype=torch.float32)
     states, outputs = _Norm.apply(stream.contiguous(), added, weight, scales, eps, float(offset))
-    Normed(states, scales, weight, offset).mark(outputs)
+    Normed(states, scales, weight, offset).stand_for(outputs)
     return states, outputs
 
 
 class _Norm(torch.autograd.Function):
+    """It also fills `scales`."""
+
     @staticmethod
     def forward(ctx: Any, stream: torch.Tensor, added: Any, weight: torch.Tensor, scales: Any, *settings: float) -> Any:
         count, tiles, launch = _launch(stream)

@@ -163,9 +163,10 @@ class Footprint:
 
     def _block_activations(self, budget: Budget) -> float:
         saved, redone = self.shapes.saved_values, self.shapes.redone_values
-        # On our kernels, an adapter keeps neither a norm's output nor a gate's.
-        keeps_least = self.is_compiled or (self.is_on_kernels and self._is_frozen)
-        values = saved if keeps_least else (saved + redone) * (1 if self.is_on_kernels else _UNCOMPILED)
+        values = saved if self.is_compiled else (saved + redone) * (1 if self.is_on_kernels else _UNCOMPILED)
+        if self.is_on_kernels and not self.is_compiled and self._is_frozen:
+            # An adapter does not keep a gate's output, nor in bf16 a norm's.
+            values -= redone if self.plan.compute_dtype == torch.bfloat16 else self.shapes.widest_values
         return budget.tokens * self._size * values + self._block_input(budget) + self._scores(budget)
 
     def _tiled_block(self, budget: Budget) -> float:

@@ -36,8 +36,8 @@ def check_layer_kernels(probe: Probe, layers: Layers, length: int) -> None:
 
 def _checks_of(layer: Any, kind: object) -> Iterator[tuple[Any, ...]]:
     if isinstance(kind, Norm):
-        for adds in (False, True):
-            yield _check_norm, len(layer.weight), layer.weight.dtype, layer.weight.requires_grad, adds
+        for check in (_check_norm, _check_summed_norm):
+            yield check, len(layer.weight), layer.weight.dtype, layer.weight.requires_grad
     elif isinstance(kind, GatedMlp):
         parts = [getattr(layer, name) for name in kind.names]
         yield _check_gated, parts[0].out_features, kind.is_gelu
@@ -48,20 +48,22 @@ def _checks_of(layer: Any, kind: object) -> Iterator[tuple[Any, ...]]:
         yield _check_rotary, layer.head_dim
 
 
-def _check_norm(
-    device: torch.device, dtype: torch.dtype, width: int, weight_dtype: torch.dtype, trains: bool, adds: bool
-) -> None:
-    from llmft.kernels.rms_norm_triton import rms_norm, summed_and_normed
+def _check_norm(device: torch.device, dtype: torch.dtype, width: int, own: torch.dtype, trains: bool) -> None:
+    from llmft.kernels.rms_norm_triton import rms_norm
 
-    def ours(states: torch.Tensor, added: torch.Tensor, *settings: Any) -> torch.Tensor:
-        return torch.stack(summed_and_normed(states, added, *settings))
+    states, weight = made_up(device, dtype, [_TOKENS, width], [width])
+    _compare("norms", rms_norm, plain_norm, [states.requires_grad_(), weight.to(own).requires_grad_(trains)], 0.1, 1)
+
+
+def _check_summed_norm(device: torch.device, dtype: torch.dtype, width: int, own: torch.dtype, trains: bool) -> None:
+    from llmft.kernels.rms_norm_triton import summed_and_normed
 
     def plain(states: torch.Tensor, added: torch.Tensor, *settings: Any) -> torch.Tensor:
         return torch.stack([states + added, plain_norm(states + added, *settings)])
 
-    *parts, weight = made_up(device, dtype, *[[_TOKENS, width]] * (1 + adds), [width])
-    inputs = [*(part.requires_grad_() for part in parts), weight.to(weight_dtype).requires_grad_(trains)]
-    _compare("norms", ours if adds else rms_norm, plain if adds else plain_norm, inputs, 0.1, 1)
+    states, added, weight = made_up(device, dtype, [_TOKENS, width], [_TOKENS, width], [width])
+    inputs = [states.requires_grad_(), added.requires_grad_(), weight.to(own).requires_grad_(trains)]
+    _compare("residual sums", lambda *inputs: torch.stack(summed_and_normed(*inputs)), plain, inputs, 0.1, 1)
 
 
 def _check_rotary(device: torch.device, dtype: torch.dtype, size: int) -> None:

@@ -20,8 +20,8 @@ def find_residuals(blocks: Sequence[nn.Module], layers: Layers) -> dict[nn.Modul
 
 def _as_residual(layers: Layers, block: nn.Module) -> Residual | None:
     """A copy runs as in training."""
-    forward, children = type(block).forward, dict(block.named_children())
-    if forward_owner(block).forward.__func__ is not forward or not is_a_librarys(forward):
+    forward, children = forward_owner(block).forward.__func__, dict(block.named_children())
+    if not is_a_librarys(forward):
         return None
     # So large that a clamp shows.
     rows, *results = (1e5 * each for each in made_up(torch.device("cpu"), torch.float32, *[[1, 3, 400]] * 5))

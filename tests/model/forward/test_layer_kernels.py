@@ -1,6 +1,7 @@
 """Which layers go on our kernels, and that a model then gives its own results."""
 
 import copy
+import functools
 import inspect
 import types
 import weakref
@@ -190,6 +191,24 @@ def test_adapters_keep_a_norms_output_only_if_it_has_been_edited(family, is_edit
 
     assert distance < 1e-5
     assert is_kept == is_edited
+
+
+def _norm_before_an_offloaded_checkpoint():
+    """As an encoder's last norm is for the decoder's blocks."""
+    layer_kernels._suit = lambda inputs: True
+    put_on_kernels(layers_for_kernels(block := with_adapter(tiny_model("llama")).model.layers[0]))
+    fuse_adapters(block)
+    states, layer, gradients = torch.randn(5, block.hidden_size, requires_grad=True), block.self_attn.q_proj, []
+    for run in (layer, functools.partial(recomputed, layer, None)):
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+            output = run(block.input_layernorm(states))
+        gradients.append(dict(enumerate(torch.autograd.grad(output.square().sum(), layer.lora_A["default"].weight))))
+    return relative_distance(*gradients)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_may_get_a_copy_of_a_norms_output(monkeypatch):
+    assert interpreted(monkeypatch, _norm_before_an_offloaded_checkpoint) < 1e-5
 
 
 def _last_products_of_a_recomputed_mlp():

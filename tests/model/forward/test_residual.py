@@ -12,9 +12,12 @@ from llmft.model.checks.residual import find_residuals
 from llmft.model.forward import layer_kernels
 from llmft.model.forward.fast_paths import FastPaths
 from llmft.objectives.language_model import CausalLM
+from llmft.sharding.apply import apply_fsdp_plan
+from llmft.sharding.plan import build_fsdp_plan
 from tests.model.forward.test_layer_kernels import doubled, gradients_of, with_adapter
 from tests.support.interpreter import interpreted
 from tests.support.models import needs_current, tiny_model
+from tests.support.ranks import run_ranks
 from tests.support.reference import relative_distance
 
 pytestmark = needs_current
@@ -62,14 +65,30 @@ def test_a_block_that_differs_slightly_or_is_the_users_own_stays_as_it_is(change
     assert bool(_residuals(model)) == is_usual
 
 
-def _on_a_cpu(has_adapter, recomputed, hooked):
-    """The distance from the model's own gradients, and the sums that backward has left to torch."""
+def _found_when_sharded():
+    torch.distributed.init_process_group("gloo")
+    model = CausalLM(tiny_model("llama"))
+    apply_fsdp_plan(model, build_fsdp_plan(model.model, world_size=2, ranks_per_node=2), torch.device("cpu"))
+    return len(_residuals(model.model))
+
+
+def test_sharded_blocks_are_found():
+    assert run_ranks(2, _found_when_sharded) == [2, 2]
+
+
+def _with_sums_in_norms(own, recomputed=0):
     layer_kernels._suit = lambda inputs: len(inputs) == 1
-    own = with_adapter(tiny_model("llama")) if has_adapter else tiny_model("llama")
     blocks = (ours := copy.deepcopy(own)).model.layers
     allow_recomputing(blocks)
     save_memory(blocks, Savings(recomputed))
     CausalLM(ours).use(FastPaths(layers=layers_for_kernels(ours), residuals=_residuals(ours)), blocks)
+    return ours
+
+
+def _on_a_cpu(has_adapter, recomputed, hooked):
+    """The distance from the model's own gradients, and the sums that backward has left to torch."""
+    own = with_adapter(tiny_model("llama")) if has_adapter else tiny_model("llama")
+    ours = _with_sums_in_norms(own, recomputed)
     for model in (own, ours) if hooked else ():
         doubled(model.model.layers[1].get_submodule(hooked))
     with torch.profiler.profile() as profile:
@@ -87,3 +106,23 @@ def test_a_model_has_its_own_gradients_and_skips_no_hook(has_adapter, recomputed
 
     assert distance < 1e-5
     assert taken == sums
+
+
+def _of_a_copy_with_transformers_checkpointing():
+    """The distance from the model's own gradients, and how often a block's MLP has run."""
+    ours, calls = _with_sums_in_norms(own := tiny_model("llama")), []
+    copied = copy.deepcopy(ours).train()
+    nn.init.normal_(ours.model.layers[0].mlp.up_proj.weight)
+    distance = relative_distance(gradients_of(copied), gradients_of(own))
+    copied.gradient_checkpointing_enable()
+    copied.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    gradients_of(copied)
+    return distance, len(calls)
+
+
+@pytest.mark.slow
+def test_a_copy_runs_its_own_blocks_and_transformers_may_recompute_them(monkeypatch):
+    distance, calls = interpreted(monkeypatch, _of_a_copy_with_transformers_checkpointing)
+
+    assert distance < 1e-5
+    assert calls == 2

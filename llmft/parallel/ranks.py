@@ -12,7 +12,7 @@ import torch.distributed as dist
 from composer.devices import Device, DeviceCPU, DeviceGPU
 from composer.utils import dist as composer_dist
 
-from llmft.runtime import ConfigError, RunError, compat
+from llmft.runtime import ConfigError, RunError, compat, signals
 
 Value = TypeVar("Value")
 
@@ -24,6 +24,8 @@ def start_rank(timeout: float) -> Device:
     """Pick this rank's device and join the job's process group."""
     patience = datetime.timedelta(seconds=timeout)
     ranks_here = composer_dist.get_local_world_size()
+    with signals.keeping_handlers():
+        compat.start_tritons_compiler()
     device: Device
     if torch.cuda.is_available():
         require_gpus(composer_dist.get_local_rank() + 1)

@@ -247,6 +247,17 @@ def must_be_called(layer: torch.nn.Module) -> bool:
     return any(hooks) or "forward" in layer.__dict__
 
 
+def start_tritons_compiler() -> None:
+    """At its first pass in a process, LLVM sets signal handlers of its own, and that for SIGUSR1 does nothing."""
+    # Triton may be missing, or of a release with other names.
+    with contextlib.suppress(ImportError, AttributeError, TypeError):
+        from triton._C.libtriton import ir, passes
+
+        ir.load_dialects(context := ir.context())
+        passes.common.add_cse(manager := ir.pass_manager(context))
+        manager.run(ir.builder(context).create_module(), "")
+
+
 def use_expandable_segments() -> None:
     """Microbatches of ever new lengths would else leave the GPU's memory in pieces."""
     if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:

@@ -65,12 +65,14 @@ def stop_between_steps() -> Iterator[None]:
 
 @contextlib.contextmanager
 def keeping_handlers() -> Iterator[None]:
-    before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    """Of the stop signals, and of those that are handled or ignored. Python does not see what C code does to them."""
+    may_handle = threading.current_thread() is threading.main_thread()
+    before = {number: signal.getsignal(number) for number in signal.valid_signals() if may_handle}
     try:
         yield
     finally:
         for number, handler in before.items():
-            if signal.getsignal(number) is not handler:
+            if handler is not None and (number in STOP_SIGNALS or handler != signal.SIG_DFL):
                 signal.signal(number, handler)
 
 

@@ -1,15 +1,19 @@
 """On any torch, a job is right or is refused by name. `make test-newest` runs this on the newest."""
 
 import re
+import signal
+import subprocess
 
+import composer
 import pytest
 import torch
 
 from llmft import ConfigError
+from llmft.parallel import ranks
 from llmft.runtime import compat
 from tests.support.jobs import RecordingRecipe, assert_equals_plain_loop, job_config, train
 from tests.support.ranks import run_ranks
-from tests.support.resuming import assert_same_records, resumable_config, train_until
+from tests.support.resuming import ProbedRecipe, assert_same_records, resumable_config, train_until
 
 
 def test_one_rank_equals_the_plain_loop_and_resumes(saved_model, tmp_path):
@@ -19,6 +23,40 @@ def test_one_rank_equals_the_plain_loop_and_resumes(saved_model, tmp_path):
     unbroken = train(config, f"save_folder={tmp_path / 'unbroken'}")
     train_until(2, config, f"save_folder={tmp_path / 'resumed'}")
     assert_same_records(train(config, f"save_folder={tmp_path / 'resumed'}").records, unbroken.records)
+
+
+def _nothing():
+    pass
+
+
+class BuildsAKernel(composer.Callback):
+    def fit_start(self, state, logger):
+        import triton
+
+        card = triton.backends.compiler.GPUTarget("cuda", 90, 32)
+        triton.compile(triton.compiler.ASTSource(triton.jit(_nothing), {}), card)
+
+
+class WithAKernel(ProbedRecipe):
+    def build_callbacks(self):
+        return [*super().build_callbacks(), BuildsAKernel()]
+
+
+def test_sigusr1_stops_a_run_that_has_built_its_first_kernel_while_training(saved_model, tmp_path):
+    pytest.importorskip("triton")
+    config, cold = job_config(tmp_path, saved_model("llama")), {"TRITON_CACHE_DIR": tmp_path / "triton"}
+
+    assert train_until(1, config, recipe=WithAKernel, variables=cold).checkpoints == ["ba1"]
+
+
+def _status_of_a_childs_hangup():
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    ranks.start_rank(60)
+    return subprocess.run(["sh", "-c", "kill -HUP $$"]).returncode
+
+
+def test_under_nohup_a_ranks_children_still_ignore_a_hangup():
+    assert run_ranks(1, _status_of_a_childs_hangup) == [0]
 
 
 def test_sharding_is_right_on_a_known_torch_and_else_refused(saved_model, tmp_path):

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import math
+import sys
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ def plan_memory(
     model, dims = _empty_model(config, blueprint), ParallelDims(1, gpus, config.parallelism.context)
     longest, share, length = example_sizes(config, blueprint, dims, reads_data)
     footprint = _footprint(config, blueprint, model, gpus, machine).with_examples_of(longest)
-    outlook_of = functools.partial(_as_it_runs, length)
+    outlook_of = functools.partial(_as_it_runs, length or RunLength(sys.maxsize, share * dims.context))
     given = outlook_of(config, footprint, machine, share)
     ways = [] if given.fits else remedies(config, footprint, machine, share, outlook_of)
     if not given.fits and not ways:
@@ -144,11 +145,9 @@ def _footprint(config: Config, blueprint: Blueprint, model: Any, gpus: int, mach
     ).with_context(config.parallelism.context)
 
 
-def _as_it_runs(
-    length: RunLength | None, config: Config, footprint: Footprint, machine: Machine, *rest: Any
-) -> Forecast:
-    """As `forecast`. The run is compiled, unless that is known not to repay its time."""
-    if length is not None and config.compile == "auto":
+def _as_it_runs(length: RunLength, config: Config, footprint: Footprint, machine: Machine, *rest: Any) -> Forecast:
+    """As `forecast`. The run is compiled if that repays its time."""
+    if config.compile == "auto":
         limit = machine.gpu_memory - footprint.outside_the_allocator
         footprint = dataclasses.replace(footprint, is_compiled=repays_compiling(config, footprint, *length, limit))
     return forecast(config, footprint, machine, *rest)

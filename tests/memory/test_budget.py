@@ -329,7 +329,7 @@ def test_plan_goes_by_the_datas_own_steps(saved_model, tmp_path):
 
 @needs_current
 @pytest.mark.sweep
-def test_plan_counts_a_short_run_as_uncompiled_and_so_do_its_overrides(tmp_path):
+def test_plan_counts_on_the_compiler_only_where_a_run_would_use_it_and_so_do_its_overrides(tmp_path):
     def plan_of(memory, *overrides):
         arguments = tmp_path / "train.yaml", "--gpu-memory", memory, "--json", *overrides
         return json.loads(run_ranks(1, _plan, *arguments)[0][1])
@@ -337,11 +337,11 @@ def test_plan_counts_a_short_run_as_uncompiled_and_so_do_its_overrides(tmp_path)
     WORKS["1b-full"].architecture().save_pretrained(tmp_path / "model")
     config = job_config(tmp_path, tmp_path / "model", WORKS["1b-full"].rows(1))
     (tmp_path / "train.yaml").write_text(json.dumps(config | {"global_train_batch_size": 64, "optimizer": {}}))
-    short, compiled, long = (plan_of("80GiB", *more) for more in ([], ["compile=true"], [f"max_duration={10**12}tok"]))
-    way = plan_of("16GiB")["ways_to_fit"][0]
+    long, way = f"max_duration={10**12}tok", plan_of("16GiB")["ways_to_fit"][0]
 
-    assert short["gpu"]["total"] > 1.2 * compiled["gpu"]["total"]
-    assert long["gpu"] == compiled["gpu"]
+    for more in ([], [long], ["--no-data", "max_seq_len=512"]):
+        assert plan_of("80GiB", *more)["gpu"]["total"] > 1.2 * plan_of("80GiB", *more, "compile=true")["gpu"]["total"]
+    assert plan_of("32GiB", long)["gpu"] == plan_of("32GiB", "compile=true")["gpu"] != plan_of("32GiB")["gpu"]
     assert plan_of("16GiB", *way["overrides"])["gpu"]["activations"] == way["gpu"]["activations"]
 
 

@@ -8,7 +8,7 @@ CHART = DOCS / "speed.svg"
 _WORKS = {
     "1b-full": "1B, all weights",
     "8b-lora": "8B, LoRA",
-    "8b-qlora": "8B, QLoRA in 16 GiB",
+    "8b-qlora": "8B, QLoRA",
     "qwen3.5-2b-lora": "Qwen3.5-2B, LoRA",
     "gpt-oss-20b-lora": "gpt-oss-20b, LoRA",
 }

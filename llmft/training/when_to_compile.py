@@ -1,4 +1,4 @@
-"""Which layers a run puts on our kernels, and whether it is long enough to repay compiling too."""
+"""Which layers a run puts on our kernels, and whether compiling too would repay its time."""
 
 import dataclasses
 import math
@@ -15,7 +15,7 @@ from llmft.model.forward.layer_kernels import Layers
 from llmft.runtime import compat
 
 _SECONDS_TO_COMPILE = 30
-# Of a compiled block's time, with the model's own layers. With all of them on our kernels it takes no longer.
+# Of a compiled block's time, with the model's own layers. With all of them on our kernels it takes about as long.
 _OWN_LAYERS = 1.33
 # The estimate cannot tell a smaller one from none.
 _LEAST_GAIN = 0.02

@@ -255,7 +255,8 @@ def start_tritons_compiler() -> None:
 
         ir.load_dialects(context := ir.context())
         passes.common.add_cse(manager := ir.pass_manager(context))
-        manager.run(ir.builder(context).create_module(), "")
+        # From torch 2.10 on, Triton wants a name for the run.
+        manager.run(ir.builder(context).create_module(), *[""] * (torch.__version__ >= "2.10"))
 
 
 def use_expandable_segments() -> None:

@@ -21,7 +21,7 @@ _AMPERE = 8
 
 class Tiles(NamedTuple):
     table: torch.Tensor
-    """The kernels take them from the end, where the longest examples' are."""
+    """Those of the `long_examples` come last, after the others by length. The kernels take them from the end."""
     long_examples: torch.Tensor
     """On the host: each one's first query, first key and length."""
 

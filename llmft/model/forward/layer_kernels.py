@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from llmft.model.forward.linear_chain import chaining_layers_of
 from llmft.model.lora.fused_layer import is_joined_mlp, joined_mlp
 from llmft.runtime import compat
 
@@ -95,7 +96,8 @@ class _Rotary(nn.Module):
         own = getattr(code := sys.modules[self.layer_kind.code], ROTARY_FUNCTION)
         setattr(code, ROTARY_FUNCTION, functools.partial(_rotated, own))
         try:
-            return super().forward(*inputs, **options)
+            with chaining_layers_of(self):
+                return super().forward(*inputs, **options)
         finally:
             setattr(code, ROTARY_FUNCTION, own)
 
@@ -127,7 +129,8 @@ class _GatedMlp(nn.Module):
             return super().forward(*inputs)
         from llmft.kernels.gating_triton import gated
 
-        return last(gated(gate(*inputs), up(*inputs), self.layer_kind.is_gelu))
+        with chaining_layers_of(self):
+            return last(gated(gate(*inputs), up(*inputs), self.layer_kind.is_gelu))
 
 
 def _suit(inputs: Any) -> bool:

@@ -17,7 +17,7 @@ PATHS = {
     "plain": ["precision=fp32", "packing=false", "fused_loss=false", "compile=false"],
     "bf16": ["precision=amp_bf16"],
     "bf16-compiled": ["precision=amp_bf16", "compile=true"],
-    "fp8": ["precision=amp_fp8", "compile=true"],
+    "fp8": ["precision=amp_fp8"],
 }
 FAST_PATHS = list(PATHS)[1:]
 EVAL_ROWS = 200

@@ -71,7 +71,8 @@ def _config(work: PairWork, folder: Path) -> dict[str, Any]:
         "model": {"pretrained_model_name_or_path": str(folder / "model"), "pretrained": False, **adapter},
         "objective": objective,
         "train_loader": {"dataset": {"path": str(folder / "train.jsonl"), "shuffle": False}},
-        "compile": torch.cuda.is_available(),
+        # Only with a teacher would a long job choose otherwise than this short one.
+        "compile": True if work.teacher and torch.cuda.is_available() else "auto",
         "global_train_batch_size": work.rows_per_step,
         "algorithms": {"gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 1.0}},
         "save_folder": str(folder / "run"),

@@ -242,9 +242,12 @@ def count_edits(tensors: Iterable[torch.Tensor]) -> int:
 
 
 def must_be_called(layer: torch.nn.Module) -> bool:
-    """Whether it has been given a hook, or a `forward` of its own."""
+    """Whether it or every module has been given a hook, or it has a `forward` of its own."""
     hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
-    return any(hooks) or "forward" in layer.__dict__
+    every = torch.nn.modules.module
+    forward_hooks = every._global_forward_hooks, every._global_forward_pre_hooks
+    backward_hooks = every._global_backward_hooks, every._global_backward_pre_hooks
+    return any(hooks + forward_hooks + backward_hooks) or "forward" in layer.__dict__
 
 
 def start_tritons_compiler() -> None:

@@ -20,8 +20,9 @@ def chaining_layers_of(part: nn.Module) -> Iterator[None]:
 
     def forward(layer: Any, input: torch.Tensor) -> torch.Tensor:
         nonlocal latest
-        if not torch.is_grad_enabled() or in_compute_dtype(input) is not input:
-            return nn.Linear.forward(layer, input)
+        states = in_compute_dtype(input)
+        if states is not input or not torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return nn.Linear.forward(layer, states)
         output, passed_on = trained_product(latest[1] if latest[0] is input else input, layer.weight, layer.bias)
         latest = input, passed_on
         return output
@@ -33,4 +34,6 @@ def chaining_layers_of(part: nn.Module) -> Iterator[None]:
 
 
 def _is_plain_and_trains(layer: nn.Module) -> bool:
-    return type(layer) is nn.Linear and layer.weight.requires_grad and "forward" not in vars(layer)
+    # A pruned layer's `weight` is an attribute that its hook is yet to renew.
+    is_changed = "forward" in vars(layer) or "weight" in vars(layer)
+    return type(layer) is nn.Linear and not is_changed and layer.weight.requires_grad

@@ -6,6 +6,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -47,6 +48,7 @@ CHANGES = {
     "another input": lambda part: part.b.register_forward_pre_hook(lambda layer, inputs: 2 * inputs[0]),
     "a backward hook": lambda part: part.b.register_full_backward_hook(lambda layer, own, _: (2 * own[0],)),
     "another forward": lambda part: setattr(part.b, "forward", torch.sin),
+    "compiled": lambda part: part.b.compile(backend="aot_eager"),
     "a frozen weight": lambda part: part.b.requires_grad_(False),
     "a frozen bias": lambda part: part.a.bias.requires_grad_(False),
 }
@@ -99,6 +101,16 @@ def test_a_recomputed_part_leaves_out_its_last_product():
         output.sum().backward()
 
     assert counter.get_total_flops() == (3 + 2 * 4) * 2 * TOKENS * WIDTH**2
+
+
+def test_a_pruned_layer_may_be_recomputed_after_an_evaluation():
+    *parts, states = _twins(usual)
+    for part in parts:
+        prune.l1_unstructured(part.b, "weight", 0.5)
+        torch.no_grad()(part)(states)
+        checkpoint(part, states.requires_grad_(), use_reentrant=False).sum().backward()
+
+    torch.testing.assert_close(*(part.b.weight_orig.grad for part in parts), rtol=1e-4, atol=1e-4)
 
 
 def _in_16_bits(device):

@@ -108,6 +108,19 @@ def test_a_model_has_its_own_gradients_and_skips_no_hook(has_adapter, recomputed
     assert taken == sums
 
 
+def _heard_by_a_global_hook():
+    ours, heard = _with_sums_in_norms(with_adapter(tiny_model("llama"))), set()
+    with nn.modules.module.register_module_forward_hook(lambda layer, *_: heard.add(layer) or None):
+        gradients_of(ours)
+    block = ours.model.layers[0]
+    return [part in heard for part in (block.input_layernorm, block.mlp.act_fn, block.mlp.up_proj.base_layer)]
+
+
+@pytest.mark.slow
+def test_a_hook_on_every_module_hears_those_that_kernels_would_stand_in_for(monkeypatch):
+    assert interpreted(monkeypatch, _heard_by_a_global_hook) == [True] * 3
+
+
 def _of_a_copy_with_transformers_checkpointing():
     """The distance from the model's own gradients, and how often a block's MLP has run."""
     ours, calls = _with_sums_in_norms(own := tiny_model("llama")), []

@@ -2,9 +2,11 @@
 
 import contextlib
 import datetime
+import functools
 import inspect
 import operator
 import os
+import threading
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -260,6 +262,21 @@ def start_tritons_compiler() -> None:
         passes.common.add_cse(manager := ir.pass_manager(context))
         # From torch 2.10 on, Triton wants a name for the run.
         manager.run(ir.builder(context).create_module(), *[""] * (torch.__version__ >= "2.10"))
+
+
+@functools.cache
+def keep_tritons_launchers_apart() -> None:
+    """All have one name, so Python may load two into one module, and a thread would get another kernel's launcher."""
+    lock = threading.Lock()
+
+    def load_a_copy(load: Callable[..., Any], *arguments: str) -> Any:
+        with lock:
+            return types.SimpleNamespace(**vars(load(*arguments)))
+
+    with contextlib.suppress(ImportError, AttributeError):
+        from triton.runtime import build
+
+        build._load_module_from_path = functools.partial(load_a_copy, build._load_module_from_path)
 
 
 def use_expandable_segments() -> None:

@@ -1,5 +1,6 @@
 """On any torch, a job is right or is refused by name. `make test-newest` runs this on the newest."""
 
+import os
 import re
 import signal
 import subprocess
@@ -9,9 +10,11 @@ import pytest
 import torch
 
 from llmft import ConfigError
+from llmft.model.checks.building import Builders
 from llmft.parallel import ranks
 from llmft.runtime import compat
 from tests.support.jobs import RecordingRecipe, assert_equals_plain_loop, job_config, train
+from tests.support.models import needs_current
 from tests.support.ranks import run_ranks
 from tests.support.resuming import ProbedRecipe, assert_same_records, resumable_config, train_until
 
@@ -47,6 +50,34 @@ def test_sigusr1_stops_a_run_that_has_built_its_first_kernel_while_training(save
     config, cold = job_config(tmp_path, saved_model("llama")), {"TRITON_CACHE_DIR": tmp_path / "triton"}
 
     assert train_until(1, config, recipe=WithAKernel, variables=cold).checkpoints == ["ba1"]
+
+
+LAUNCHER = """
+#include <Python.h>
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "launcher", NULL, -1};
+PyMODINIT_FUNC PyInit_launcher(void) {
+    PyObject *module = PyModule_Create(&definition);
+    PyModule_AddIntConstant(module, "number", %d);
+    return module;
+}
+"""
+
+
+def _numbers_of_launchers(cache):
+    """As when threads take turns between loading one and reading it."""
+    from triton.runtime.build import compile_module_from_src
+
+    os.environ["TRITON_CACHE_DIR"] = str(cache)
+    with Builders(torch.device("cpu")):
+        launchers = [compile_module_from_src(LAUNCHER % number, "launcher") for number in (1, 2, 1)]
+    return [launcher.number for launcher in launchers]
+
+
+@needs_current
+def test_kernels_that_are_built_side_by_side_keep_their_own_launchers(tmp_path):
+    pytest.importorskip("triton")
+
+    assert run_ranks(1, _numbers_of_launchers, tmp_path) == [[1, 2, 1]]
 
 
 def _status_of_a_childs_hangup():

@@ -5,12 +5,15 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import torch
 
+from llmft.runtime import compat
+
 
 class Builders(ThreadPoolExecutor):
     """What a trial raises is dropped: the check that follows runs the kernel again."""
 
     def __init__(self, device: torch.device):
         super().__init__()
+        compat.keep_tritons_launchers_apart()
         self._device, self._started = device, list[Future[None]]()
 
     def start(self, trials: Iterable[Callable[[], object]]) -> None:

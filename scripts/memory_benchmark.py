@@ -89,6 +89,7 @@ def write_job(case: Case, steps: int, folder: Path) -> llmft.Config:
         "max_seq_len": longest,
         "max_duration": f"{len(case.fixed_budgets) + 2 if case.fixed_budgets else 1}ep",
         "global_train_batch_size": case.examples_per_step,
+        "compile": torch.cuda.is_available(),
         "optimizer": {"lr": LEARNING_RATE},
         "algorithms": {"gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 1.0}},
         "fsdp_config": {"offload_path": str(folder) if "fsdp_config.offload=nvme" in case.overrides else None},

@@ -1,4 +1,4 @@
-"""llmft, with the default settings of a long job."""
+"""llmft, with compiled training and else its default settings."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any
 from unittest import mock
 
 import composer
+import torch
 
 import llmft
 from benchmarking.answers.work import AnswerWork
@@ -35,7 +36,7 @@ def evaluate(work: AnswerWork, folder: Path, stopwatch: Stopwatch) -> None:
         return record
 
     task = {"label": "task", "dataset": {"path": rows}, "scorers": ["valid_json"], "max_new_tokens": work.longest}
-    config = _config(work, folder, 1) | {"eval_tasks": [task], "global_train_batch_size": 1}
+    config = _config(work, folder, 1) | {"eval_tasks": [task], "compile": False, "global_train_batch_size": 1}
     with mock.patch.object(Task, "evaluate", timed):
         _recipe(work, config | {"max_duration": "1ba"}, []).run()
 
@@ -68,6 +69,7 @@ def _config(work: AnswerWork, folder: Path, steps: int) -> dict[str, Any]:
         "model": {"pretrained_model_name_or_path": str(folder / "model"), "pretrained": False},
         "objective": {"name": "grpo", "rewards": ["benchmarking.answers.work:reward"], **sizes},
         "train_loader": {"dataset": {"path": rows, "shuffle": False}},
+        "compile": torch.cuda.is_available(),
         "global_train_batch_size": work.prompts_per_step,
         "algorithms": {"gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 1.0}},
         "save_folder": str(folder / "run"),

@@ -1,4 +1,4 @@
-"""llmft, with the default settings of a long job."""
+"""llmft, compiled and else with its default settings."""
 
 import json
 import time
@@ -71,8 +71,7 @@ def _config(work: PairWork, folder: Path) -> dict[str, Any]:
         "model": {"pretrained_model_name_or_path": str(folder / "model"), "pretrained": False, **adapter},
         "objective": objective,
         "train_loader": {"dataset": {"path": str(folder / "train.jsonl"), "shuffle": False}},
-        # Only with a teacher would a long job choose otherwise than this short one.
-        "compile": True if work.teacher and torch.cuda.is_available() else "auto",
+        "compile": torch.cuda.is_available(),
         "global_train_batch_size": work.rows_per_step,
         "algorithms": {"gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 1.0}},
         "save_folder": str(folder / "run"),

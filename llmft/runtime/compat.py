@@ -1,4 +1,4 @@
-"""What differs between the two stacks, and the private names of torch, and of transformers' models, that we use."""
+"""What differs between the two stacks, and the private names of torch, Triton and transformers' models that we use."""
 
 import contextlib
 import datetime

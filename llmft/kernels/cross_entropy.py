@@ -74,7 +74,7 @@ class Chunks:
     own_ids: Any = None
     """Those of a frozen head's rows that others train in place of."""
     weigh: Callable[[slice, torch.Tensor], torch.Tensor] | None = None
-    """From a chunk's place and its losses, each one's factor in the gradients. It gets the chunks in order."""
+    """From a chunk's place and its losses, each one's factor in the gradients."""
 
     def sweep(self, inputs: Sequence[Any], wanted: Sequence[bool]) -> tuple[torch.Tensor, list[Any]]:
         """Each target's loss, and the `wanted` gradients of their sum."""
@@ -85,9 +85,7 @@ class Chunks:
         d_hidden = torch.empty_like(hidden) if wanted[0] else None
         d_weight = torch.zeros_like(weight) if wanted[1] else None
         d_bias = torch.zeros_like(bias, dtype=torch.float32) if wanted[2] else None
-        parts = [slice(start, end) for start, end in itertools.pairwise(self.edges) if start < end]
-        # For the last one's odd size cuBLAS may load a kernel, and wait for the GPU. The others then refill its queue.
-        for rows in parts if self.weigh else reversed(parts):
+        for rows in (slice(start, end) for start, end in itertools.pairwise(self.edges) if start < end):
             states = hidden[rows]
             raw = nn.functional.linear(states, weight, bias)
             if own_rows is not None:

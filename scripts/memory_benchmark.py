@@ -15,6 +15,7 @@ import composer
 import psutil
 import torch
 import transformers
+from benchmarking.long_job import LONG_JOB, StopEarly
 from benchmarking.memory_cases import ARCHITECTURES, CASES, Case
 from benchmarking.random_model import quick_random_model
 from benchmarking.stopwatch import Stopwatch
@@ -83,19 +84,14 @@ def write_job(case: Case, steps: int, folder: Path) -> llmft.Config:
         # The first step is only to make the optimizer's state, and at full length it would take minutes.
         rows[:1] = random_rows(1, architecture.vocab_size)
     (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    config = {
+    config = LONG_JOB | {
         "model": {"pretrained_model_name_or_path": str(folder / "model"), "pretrained": False},
         "train_loader": {"dataset": {"path": str(folder / "train.jsonl"), "shuffle": False}},
         "max_seq_len": longest,
-        "max_duration": f"{len(case.fixed_budgets) + 2 if case.fixed_budgets else 1}ep",
         "global_train_batch_size": case.examples_per_step,
-        "compile": torch.cuda.is_available(),
         "optimizer": {"lr": LEARNING_RATE},
-        "algorithms": {"gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 1.0}},
         "fsdp_config": {"offload_path": str(folder) if "fsdp_config.offload=nvme" in case.overrides else None},
         "save_folder": str(folder / "run"),
-        "save_interval": "never",
-        "export": None,
     }
     return llmft.load_config(config, case.overrides)
 
@@ -106,8 +102,8 @@ def measure(name: str, steps: int) -> dict[str, Any]:
             return quick_random_model(self)
 
         def build_callbacks(self) -> list[composer.Callback]:
-            self.rounds = Rounds(self, CASES[name].fixed_budgets, steps)
-            return [self.rounds]
+            self.rounds = Rounds(self, fixed := CASES[name].fixed_budgets, steps)
+            return [self.rounds, StopEarly(steps * (len(fixed) + 2 if fixed else 1))]
 
     host = [0]
     threading.Thread(target=watch_host, args=[host], daemon=True).start()

@@ -8,6 +8,7 @@ import composer
 import torch
 
 import llmft
+from benchmarking.long_job import LONG_JOB, StopEarly
 from benchmarking.random_model import quick_random_model
 from benchmarking.stopwatch import Stopwatch
 from benchmarking.with_composer import TimeSteps
@@ -35,15 +36,6 @@ class TimeLastSave(composer.Callback):
         self.stopwatch.blocking_save_seconds = time.perf_counter() - self.started
 
 
-class StopEarly(composer.Callback):
-    def __init__(self, steps: int):
-        self.steps = steps
-
-    def batch_end(self, state: composer.State, logger: composer.Logger) -> None:
-        if state.timestamp.batch == self.steps:
-            state.stop_training()
-
-
 def train(
     work: Work,
     steps: int,
@@ -56,7 +48,7 @@ def train(
     precision: str = "auto",
     compile: bool | str = "auto",
 ) -> None:
-    """A long job, stopped early. With `saves`, a background save follows the timed steps, and as many steps again."""
+    """With `saves`, a background save follows the timed steps, and as many steps again."""
     total_steps = 2 * steps if saves else steps
 
     class TimedRecipe(llmft.Recipe):
@@ -74,20 +66,17 @@ def train(
     work.architecture().save_pretrained(folder / "model")
     (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in work.rows(total_steps)))
     adapter = {"peft_config": {"peft_type": "LORA", **work.lora}} if work.trains_adapter else {}
-    config = {
+    config = LONG_JOB | {
         "model": {"pretrained_model_name_or_path": str(folder / "model"), "pretrained": False, **adapter},
         "max_seq_len": work.max_seq_len,
         "train_loader": {"dataset": {"path": str(folder / "train.jsonl"), "shuffle": False}},
-        "max_duration": "100000ba",
         "precision": precision,
         "compile": compile,
         "global_train_batch_size": work.examples_per_step,
         "device_train_microbatch_tokens": "auto" if measures_budget else work.microbatch_tokens,
         "optimizer": {"name": optimizer, "lr": LEARNING_RATE, "weight_decay": 0},
-        "algorithms": {"gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 1.0}},
         "fsdp_config": {"sharding_strategy": sharding_strategy},
         "save_folder": str(folder / "run"),
         "save_interval": f"{steps}ba" if saves else "never",
-        "export": None,
     }
     TimedRecipe(llmft.load_config(config)).run()

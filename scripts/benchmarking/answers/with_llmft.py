@@ -1,4 +1,4 @@
-"""llmft, with compiled training and else its default settings."""
+"""llmft, with its default settings."""
 
 import json
 from pathlib import Path
@@ -6,10 +6,10 @@ from typing import Any
 from unittest import mock
 
 import composer
-import torch
 
 import llmft
 from benchmarking.answers.work import AnswerWork
+from benchmarking.long_job import LONG_JOB, StopEarly
 from benchmarking.stopwatch import Stopwatch
 from llmft.training.tasks import Task
 
@@ -21,7 +21,7 @@ def grpo(work: AnswerWork, folder: Path, stopwatch: Stopwatch) -> None:
             tokens = state.timestamp.token.value - state.previous_timestamp.token.value
             stopwatch.step_ended(tokens - work.prompts_per_step * work.samples * work.prompt_length)
 
-    _recipe(work, _config(work, folder, stopwatch.timed_steps), [TimeSteps()]).run()
+    _recipe(work, _config(work, folder, stopwatch.timed_steps), [TimeSteps(), StopEarly(stopwatch.timed_steps)]).run()
 
 
 def evaluate(work: AnswerWork, folder: Path, stopwatch: Stopwatch) -> None:
@@ -36,7 +36,7 @@ def evaluate(work: AnswerWork, folder: Path, stopwatch: Stopwatch) -> None:
         return record
 
     task = {"label": "task", "dataset": {"path": rows}, "scorers": ["valid_json"], "max_new_tokens": work.longest}
-    config = _config(work, folder, 1) | {"eval_tasks": [task], "compile": False, "global_train_batch_size": 1}
+    config = _config(work, folder, 1) | {"eval_tasks": [task], "global_train_batch_size": 1}
     with mock.patch.object(Task, "evaluate", timed):
         _recipe(work, config | {"max_duration": "1ba"}, []).run()
 
@@ -65,14 +65,10 @@ def _config(work: AnswerWork, folder: Path, steps: int) -> dict[str, Any]:
     work.tokenizer().save_pretrained(folder / "model")
     rows = _write(folder / "train.jsonl", work.prompts(steps * work.prompts_per_step))
     sizes = {"samples": work.samples, "max_new_tokens": work.longest}
-    return {
+    return LONG_JOB | {
         "model": {"pretrained_model_name_or_path": str(folder / "model"), "pretrained": False},
         "objective": {"name": "grpo", "rewards": ["benchmarking.answers.work:reward"], **sizes},
         "train_loader": {"dataset": {"path": rows, "shuffle": False}},
-        "compile": torch.cuda.is_available(),
         "global_train_batch_size": work.prompts_per_step,
-        "algorithms": {"gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 1.0}},
         "save_folder": str(folder / "run"),
-        "save_interval": "never",
-        "export": None,
     }

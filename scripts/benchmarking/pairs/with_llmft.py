@@ -1,4 +1,4 @@
-"""llmft, compiled and else with its default settings."""
+"""llmft, with its default settings."""
 
 import json
 import time
@@ -71,7 +71,6 @@ def _config(work: PairWork, folder: Path) -> dict[str, Any]:
         "model": {"pretrained_model_name_or_path": str(folder / "model"), "pretrained": False, **adapter},
         "objective": objective,
         "train_loader": {"dataset": {"path": str(folder / "train.jsonl"), "shuffle": False}},
-        "compile": torch.cuda.is_available(),
         "global_train_batch_size": work.rows_per_step,
         "algorithms": {"gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 1.0}},
         "save_folder": str(folder / "run"),

@@ -26,10 +26,16 @@ def in_tiles(parts: Iterable[nn.Module]) -> Iterator[None]:
 
 def tiled(part: nn.Module, states: torch.Tensor) -> Any:
     """A router's scores, which some MLPs return too, are left out."""
-    outputs = [checkpoint(_on_a_copy, part, tile, use_reentrant=False) for tile in states.chunk(TILES, -2)]
-    if torch.is_tensor(outputs[0]):
-        return torch.cat(outputs, -2)
-    return torch.cat([output[0] for output in outputs], -2), *(None for _ in outputs[0][1:])
+    tiles = states.chunk(TILES, -2)
+    outputs = [checkpoint(_on_a_copy, part, tile, use_reentrant=False) for tile in tiles]
+    joined = torch.cat([states_of(output).view_as(tile) for output, tile in zip(outputs, tiles, strict=True)], -2)
+    # Llama 4's experts give all rows as one.
+    joined = joined.flatten(0, -states_of(outputs[0]).ndim)
+    return joined if torch.is_tensor(outputs[0]) else (joined, *(None for _ in outputs[0][1:]))
+
+
+def states_of(output: Any) -> Any:
+    return output if torch.is_tensor(output) else output[0]
 
 
 def _on_a_copy(part: nn.Module, tile: torch.Tensor) -> Any:

@@ -63,19 +63,21 @@ def test_all_savings_together_leave_the_plain_gradients(family):
     assert relative_distance(step(**ALL), gradients_of(plain)) < 1e-5
 
 
-@pytest.mark.parametrize("noise", [0.0, 1e-9])
-def test_experts_take_tiles_of_several_rows_and_may_add_noise_in_place(noise):
-    model, _, row = prepared("mixtral", 45, router_jitter_noise=noise)
-    ids, plain = torch.tensor([row["input_ids"]] * 2), tiny_model("mixtral")
+@pytest.mark.parametrize(("family", "noise"), [("mixtral", 0.0), ("mixtral", 1e-9), ("llama4_text", 0.0)])
+def test_experts_take_tiles_of_several_rows_and_may_add_noise_in_place(family, noise):
+    model, _, row = prepared(family, 45, router_jitter_noise=noise)
+    ids, plain = torch.tensor([row["input_ids"], row["input_ids"][::-1]]), tiny_model(family)
     save_memory(model.model.model.layers, Savings(**ALL))
-    model.model(ids, labels=ids, use_cache=False).loss.backward()
-    plain_loss(plain, [row])[0].backward()
+    for each in (model.model, plain):
+        each(ids, labels=ids, use_cache=False).loss.backward()
 
     assert relative_distance(gradients_of(model.model), gradients_of(plain)) < 1e-5
 
 
 @pytest.mark.sweep(quick="bloom")
-@pytest.mark.parametrize("family", ["llama", "gemma2", "opt", "gpt2", "bloom", "mixtral", "gpt_oss", *HYBRID_FAMILIES])
+@pytest.mark.parametrize(
+    "family", ["llama", "gemma2", "opt", "gpt2", "bloom", "mixtral", "gpt_oss", "llama4_text", *HYBRID_FAMILIES]
+)
 def test_the_guess_about_tiles_is_the_checks_verdict(family):
     shortcuts = prepared(family, 45)[0].paths.shortcuts
 

@@ -5,10 +5,9 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import nn
 
-from llmft.activations.tiles import in_tiles, tiled
+from llmft.activations.tiles import in_tiles, states_of, tiled
 from llmft.model.checks.last_mlp import largest_part
 from llmft.model.checks.probe import Probe, difference, require
 
@@ -19,10 +18,10 @@ def check_tiles(probe: Probe, blocks: Sequence[nn.Module], length: int) -> set[n
 
     def compare(part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         is_right = False
-        # A part that mixes positions may raise anything.
+        # A part that mixes positions or changes the width may raise anything.
         with contextlib.suppress(Exception):
-            if not kwargs and len(args) == 1 and args[0].shape[-2] == length and _first(output).shape == args[0].shape:
-                is_right = difference(_first(tiled(part, args[0])), _first(output)) <= probe.rounding / 5
+            if not kwargs and len(args) == 1 and args[0].shape[-2] == length:
+                is_right = difference(states_of(tiled(part, args[0])), states_of(output)) <= probe.rounding / 5
         verdicts[part] = verdicts.get(part, True) and is_right
 
     with contextlib.ExitStack() as hooks:
@@ -37,7 +36,3 @@ def check_tiles(probe: Probe, blocks: Sequence[nn.Module], length: int) -> set[n
 def may_have_tiles(blocks: Sequence[nn.Module]) -> bool:
     """A guess that needs no weights: the bulk of some block takes states and nothing else."""
     return any(len(inspect.signature(largest_part(block).forward).parameters) == 1 for block in blocks)
-
-
-def _first(output: Any) -> Any:
-    return output if torch.is_tensor(output) else output[0]

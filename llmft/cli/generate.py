@@ -83,5 +83,7 @@ def _check(arguments: argparse.Namespace) -> None:
     if arguments.out is not None and (arguments.out.exists() or not arguments.out.parent.is_dir()):
         problem = "exists already and would be overwritten" if arguments.out.exists() else "is in no existing folder"
         raise ConfigError(f"--out: {arguments.out} {problem}; name another file.")
+    if arguments.out is not None and arguments.out.suffix.lower() not in ("", ".jsonl"):
+        raise ConfigError(f"--out: the answers are written as JSONL, so {arguments.out} would mislead; use .jsonl.")
     if arguments.raw and arguments.system:
         raise ConfigError("--system: --raw adds nothing to the prompt; leave one of the two out.")

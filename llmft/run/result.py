@@ -5,6 +5,7 @@ from pathlib import Path
 
 from llmft.checkpoint.load import Checkpoint, find_checkpoint
 from llmft.checkpoint.manifest import saved_steps
+from llmft.config.run_files import CONFIG, STATUS
 from llmft.export.folder import ADAPTER_MARK, ADAPTER_WEIGHTS, MODEL_MARK, ExportFolder
 from llmft.export.from_checkpoint import export_checkpoint
 from llmft.run.folder import RunFolder
@@ -41,7 +42,7 @@ def existing_export(location: str, key: str, is_merged: bool | None) -> ExportFo
     """`location` itself, or the export of the run that has finished there, if it is of the wanted kind."""
     storage, run = open_storage(location), RunFolder(location)
     with storage_errors(ConfigError, f"{key}: cannot read {location}", _FIX):
-        if storage.names() & {MODEL_MARK, ADAPTER_MARK}:
+        if _is_a_model(storage):
             export = ExportFolder(storage)
         elif (status := run.status()) is not None and status.is_finished and run.export.is_whole():
             export = run.export
@@ -54,9 +55,15 @@ def scratch_export() -> ExportFolder:
     return ExportFolder(LocalStorage(_new_folder() / "hf"))
 
 
+def _is_a_model(storage: Storage) -> bool:
+    """A run may have been saved in the folder of the model that it started from."""
+    names = storage.names()
+    return bool(names & {MODEL_MARK, ADAPTER_MARK}) and not names >= {STATUS, CONFIG}
+
+
 def _usable_export(location: str) -> Storage | None:
     storage, run = open_storage(location), RunFolder(location)
-    if storage.names() & {MODEL_MARK, ADAPTER_MARK}:
+    if _is_a_model(storage):
         return storage
     if (status := run.status()) is None or not run.export.is_complete():
         return None

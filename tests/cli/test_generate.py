@@ -57,6 +57,16 @@ def test_an_unfinished_run_answers_from_its_newest_checkpoint_and_not_its_old_ex
 
 
 @pytest.mark.sweep
+def test_a_run_in_its_models_own_folder_answers_with_its_result(job, tmp_path):
+    config = talking_config(tmp_path)
+    folder = config["model"]["pretrained_model_name_or_path"]
+    untrained = generate(folder)
+    train(config, "max_duration=40ba", f"save_folder={folder}")
+
+    assert generate(folder) == generate(job.folder) != untrained
+
+
+@pytest.mark.sweep
 def test_an_adapter_answers_with_its_base_which_may_have_moved(tmp_path):
     job = train(talking_config(tmp_path), *ADAPTER)
     adapter = job.folder / "hf"
@@ -106,6 +116,7 @@ def test_a_masked_model_fills_in_its_masks(tmp_path):
         (["x " * 300], "the model takes 256"),
         (["hello", "--base", "other"], "--base: this is a whole model"),
         (["hello", "--raw", "--system", "x"], "--system: --raw adds nothing"),
+        (["--input", "rows.csv", "--out", "answers.xlsx"], "--out: the answers are written as JSONL"),
         (["hello", "--temperature", "nan"], "--temperature: NaN is not valid"),
     ],
 )

@@ -46,13 +46,15 @@ def parse_row(record: Mapping[str, Any], columns: Mapping[Any, str], ignored: Co
 
 
 def renamed(record: Mapping[str, Any], columns: Mapping[Any, str]) -> Fields:
-    columns = {ours: theirs if theirs in record else plain_key(theirs) for ours, theirs in columns.items()}
+    typed = columns
+    columns = {ours: theirs if theirs in record else plain_key(theirs) for ours, theirs in typed.items()}
     exact = set(map(plain_key, set(columns.values()) & record.keys()))
     record = with_plain_keys(record, {*_KNOWN, *columns.values()} - exact if columns else _KNOWN)
     for ours, theirs in columns.items():
         if theirs not in record:
             raise RowError(
-                f'columns.{ours} names "{theirs}", but the keys are {listed(record, "and")}; mend the name or the row.'
+                f'columns.{ours} names "{typed[ours]}", but the keys are {listed(record, "and")}; '
+                "mend the name or the row."
             )
     fields = {name: value for name, value in record.items() if name not in columns.values()}
     return fields | {ours: record[theirs] for ours, theirs in columns.items()}

@@ -116,6 +116,12 @@ def test_nor_do_decimal_commas():
         Classes().settled({"0,5", "1,25", "2"})
 
 
+def test_classes_that_differ_only_in_case_must_be_listed():
+    with pytest.raises(ConfigError, match='labels "Pos" and "pos" differ only in case'):
+        Classes().settled({"pos", "neg", "Pos"})
+    assert Classes(labels=("a", "A")).settled({"a", "A"}).labels == ("a", "A")
+
+
 def test_a_row_that_is_skipped_brings_no_class(tmp_path):
     rows = [{"text": "a", "label": "tea"}, {"text": "b", "label": "coffee"}, {"label": "and milk"}]
     dataset = DatasetConfig(path=write_rows(tmp_path / "rows.jsonl", rows), bad_rows="skip")
@@ -140,7 +146,7 @@ def test_classes_of_one_number_have_one_order():
         ({"messages": [Q, A], "chosen": "C", "rejected": "B"}, PAIRS, {}, "chosen has no prompt to answer; end the"),
         (PAIR, PAIRS, {"prompt": "q"}, 'columns.prompt names "q", but the keys are prompt, chosen and rejected'),
         (PAIR, PAIRS, {"response": "chosen"}, "columns.response has no use beside chosen and rejected"),
-        (PAIR | {"gap": 2}, MARGINS, {"margin": "gep"}, 'columns.margin names "gep"'),
+        (PAIR | {"gap": 2}, MARGINS, {"margin": "Gep"}, 'columns.margin names "Gep"'),
         ({"text": "T", "claim": "C", "label": "a"}, CLASSES, {"text_pair": "clam"}, 'columns.text_pair names "clam"'),
         (PAIR | {"margin": 10**400}, MARGINS, {}, "margin is 1000"),
         ({"messages": [Q, A], "prompt": "And then?"}, Prompts(), {}, ".* prompt would be left out"),

@@ -66,7 +66,8 @@ def require_same_weights(checkpoint: Checkpoint, saved: Mapping[str, str], weigh
         then, now = checkpoint.state["versions"]["transformers"], VERSIONS["transformers"]
         stack = "" if then == now else f", and transformers {then} as then, not {now}"
         raise ConfigError(
-            f"{checkpoint} {problem}: {listed(differing, 'and', limit=4)}; use the model that it was saved from{stack}."
+            f"{checkpoint} {problem}: {listed(differing, 'and', limit=4)}; "
+            f"use the model that it was saved from, with the same peft_config if it had one{stack}."
         )
 
 

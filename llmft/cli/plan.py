@@ -62,4 +62,4 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _size(text: str | None, option: str) -> float:
-    return parse_size(checked(text, Size | None, option) or "") or math.inf
+    return math.inf if text is None else parse_size(checked(text, Size, option)) or math.inf

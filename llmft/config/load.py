@@ -78,7 +78,8 @@ def read_yaml(path: Path) -> DictConfig:
             raise ConfigError(f"{path}: {TOO_DEEP if limit[0] == 'recursive' else TOO_LARGE}") from None
         # PyYAML's own message quotes the line, which may hold a secret.
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{path}{line}: {error.problem}; check the indentation (spaces only) and quotes.") from None
+        fix = "keep one" if "duplicate key" in str(error.problem) else "check the indentation (spaces only) and quotes"
+        raise ConfigError(f"{path}{line}: {error.problem}; {fix}.") from None
     except (ConfigError, OmegaConfBaseException):
         raise
     except (yaml.YAMLError, ValueError) as error:

@@ -15,9 +15,13 @@ from llmft.runtime import ConfigError, say
 from llmft.training.blueprint import Blueprint
 
 
-def has_its_files(config: Config) -> bool:
-    paths = (os.path.expanduser(loader.dataset.path or "") for loader in config.loaders().values())
-    return all(os.path.exists(path) or glob.glob(path, recursive=True) for path in paths)
+def finds_its_files(config: Config) -> bool:
+    for key, loader in config.loaders().items():
+        path = os.path.expanduser(loader.dataset.path or "")
+        if not os.path.exists(path) and not glob.glob(path, recursive=True):
+            say(f"The plan does without the data. {key}.dataset names no file on this machine.")
+            return False
+    return True
 
 
 class RunLength(NamedTuple):

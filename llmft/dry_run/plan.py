@@ -14,7 +14,7 @@ from llmft.config import Config
 from llmft.config.schema import ParallelismConfig
 from llmft.config.units import shown
 from llmft.data.tokenize.loading import load_tokenizer
-from llmft.dry_run.example_sizes import RunLength, example_sizes, has_its_files
+from llmft.dry_run.example_sizes import RunLength, example_sizes, finds_its_files
 from llmft.dry_run.step_time import Speeds, step_time
 from llmft.hardware.precision import PRECISIONS
 from llmft.memory.footprint import Footprint
@@ -45,7 +45,7 @@ def plan_memory(
     """It takes the GPUs to have bf16 and every fast kernel."""
     take_adapter_as_model(config := copy.copy(config))
     find_first_adapter(config)
-    reads_data = reads_data and has_its_files(config)
+    reads_data = reads_data and finds_its_files(config)
     blueprint = Blueprint(config, reads_data)
     machine = dataclasses.replace(machine, flops=speeds.usual_flops) if speeds else machine
     model, dims = _empty_model(config, blueprint), ParallelDims(1, gpus, config.parallelism.context)

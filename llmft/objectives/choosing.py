@@ -16,6 +16,7 @@ from llmft.objectives.orpo import ORPO
 from llmft.objectives.reward import Reward
 from llmft.objectives.simpo import SimPO
 from llmft.objectives.supervised import Supervised
+from llmft.runtime import ConfigError
 
 OBJECTIVES = {SUPERVISED: Supervised} | {
     each.__name__.lower(): each for each in (DPO, KTO, ORPO, SimPO, Reward, Classify, Distill, GRPO)
@@ -24,6 +25,10 @@ OBJECTIVES = {SUPERVISED: Supervised} | {
 
 def build_objective(config: Component) -> Objective:
     found, arguments = resolve(config.name, "objective.name", OBJECTIVES, Objective), config.arguments
+    if found is Supervised and arguments:
+        raise ConfigError(
+            f"objective.{next(iter(arguments))}: {SUPERVISED} takes no settings; remove it, or set objective.name."
+        )
     if config.name in OBJECTIVES and arguments:
         check_arguments(found, "objective", arguments)
         hints = get_type_hints(found.__init__, include_extras=True)

@@ -222,15 +222,15 @@ def _resume(
         _require_the_same_holdout(checkpoint, changed)
     if refused and not (is_data and config.resume_on_changed_data):
         raise _refusal(checkpoint, refused, is_data)
+    anew = "name another save_folder" if own_steps else "start anew from its weights with load_weights_only=true"
     if checkpoint.step > total_steps:
         raise ConfigError(
-            f"max_duration: it ends at step {total_steps}, but {checkpoint} has come further; "
-            "raise it, or name another save_folder."
+            f"max_duration: it ends at step {total_steps}, but {checkpoint} has come further; raise it, or {anew}."
         )
     if checkpoint.step == total_steps and (late := [change for change in changed if change.affects_the_weights]):
         raise ConfigError(
             f"{checkpoint} is the end of a run that differs in {listed(late, 'and', 4)}, and no step is left to apply "
-            "that to; raise max_duration to go on, or name another save_folder."
+            f"that to; raise max_duration to go on, or {anew}."
         )
     say(f"Resuming from {checkpoint}, after step {checkpoint.step} of {total_steps}")
     if changed:
@@ -270,12 +270,14 @@ def _refusal(checkpoint: Checkpoint, refused: list[Change], is_data: bool) -> Co
     ways = ["undo that"] + ["go on with resume_on_changed_data=true"] * is_data
     if any(change.key == "model" for change in refused) and (checkpoint.state.get("origin") or {}).get("is_on_hub"):
         ways.append("name the commit that it started from in model.revision")
-    anew = f"load_path={shlex.quote(str(checkpoint))} load_weights_only=true and another save_folder"
+    weights = f"from its weights with load_path={shlex.quote(str(checkpoint))} load_weights_only=true and"
+    # They may not fit another adapter.
+    anew = "in" if any(change.is_under("model.peft_config") for change in refused) else weights
     is_from_before = is_data and _may_predate_corrections(checkpoint)
     return ConfigError(
         f"cannot resume from {checkpoint}, because this run differs in {listed(refused, 'and')}"
         f"{', perhaps because llmft has since corrected how it reads such data' * is_from_before}; "
-        f"{', '.join(ways)}, or start anew from its weights with {anew}."
+        f"{', '.join(ways)}, or start anew {anew} another save_folder."
     )
 
 

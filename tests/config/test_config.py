@@ -165,7 +165,7 @@ def test_a_wrong_setting_is_named_with_its_fix(load, override, message):
         (MINIMAL.replace("save_folder", "save_foldr"), "save_foldr: unknown key; did you mean save_folder?"),
         (MINIMAL.replace("save_folder: runs/first", ""), "save_folder: missing"),
         ("save_folder: x\n", "model.pretrained_model_name_or_path: missing"),
-        (MINIMAL + "save_folder: again\n", "line 7: found duplicate key save_folder"),
+        (MINIMAL + "save_folder: again\n", "line 7: found duplicate key save_folder; keep one"),
         (MINIMAL.replace("    path", "\tpath"), "train.yaml line 5: "),
         ("", "holds no `key: value` lines"),
         (MINIMAL + "seed: !!int abc\n", "with no tags"),

@@ -13,6 +13,7 @@ import transformers
 
 from llmft import cli, load_config
 from llmft.config.units import GIB
+from llmft.dry_run.example_sizes import finds_its_files
 from llmft.memory import fit
 from llmft.memory.budget import MOST_TOKENS, Budget, Choices, search
 from llmft.memory.trials import TRAINING
@@ -325,6 +326,14 @@ def test_plan_goes_by_the_datas_own_steps(saved_model, tmp_path):
 
     assert (read["longest_in_the_data"], read["microbatch_tokens"]) == (max(map(max, steps)), max(map(sum, steps)))
     assert (assumed["longest_in_the_data"], assumed["microbatch_tokens"]) == (None, 7 * 256)
+
+
+def test_plan_says_so_where_it_does_not_find_the_data(tmp_path, capsys):
+    config = job_config(tmp_path, "model")
+
+    assert finds_its_files(load_config(config))
+    assert not finds_its_files(load_config(config, ["train_loader.dataset.path=typo.jsonl"]))
+    assert capsys.readouterr().out.count("train_loader.dataset names no file") == 1
 
 
 @needs_current

@@ -86,6 +86,7 @@ def test_pairs_that_teach_nothing_are_counted(name, look):
         ({"name": "dpo", "beta": 0}, None, r"objective\.beta: 0 is not valid; use a number above 0"),
         ({"name": "dpo", "loss": "sigmod"}, None, "Did you mean sigmoid"),
         ({"name": "dpo", "label_smoothing": 0.1}, None, "the loss sigmoid has none"),
+        ({"name": "sft", "beta": 0.1}, None, r"objective\.beta: sft takes no settings; .* set objective\.name"),
         ({"name": "orpo", "reference": "m"}, None, r"objective\.reference: unknown key"),
         ({"name": "distill"}, None, r"objective\.teacher: missing"),
         ({"name": "distill", "teacher": "./nowhere"}, None, r"^objective\.teacher: .*nowhere"),

@@ -133,6 +133,8 @@ def test_a_load_path_that_does_not_fit_is_refused(config, saved_model, tmp_path)
 
     with pytest.raises(ConfigError, match="is a Hugging Face model and no checkpoint"):
         start(f"load_path={source / 'hf'}")
+    with pytest.raises(ConfigError, match=r"come further; raise it, or start anew .* with load_weights_only=true"):
+        start(f"load_path={source}", "load_weights_only=false", "max_duration=1ba")
     with pytest.raises(ConfigError, match="load_path: there is no checkpoint in"):
         start(f"load_path={tmp_path / 'absent'}")
     with pytest.raises(ConfigError, match=r"has other tensor names than the model: .*decoder"):

@@ -99,7 +99,9 @@ def test_lora_resumes_exactly_from_two_ranks_on_three(quantization, saved_model,
     unbroken = train_until(None, config, f"save_folder={tmp_path / 'unbroken'}")
     first = train_until(4, config, ranks=2)
     stored = read_index(first.folder / "checkpoints/ba4/.metadata").state_dict_metadata
-    with pytest.raises(ConfigError, match=r"differs in model\.peft_config\.lora_alpha \(was 8, is 16\)"):
+    with pytest.raises(
+        ConfigError, match=r"differs in model\.peft_config\.lora_alpha \(was 8, is 16\);.* anew in another"
+    ):
         train_until(None, config, "model.peft_config.lora_alpha=16")
     second = train_until(None, config, ranks=3)
 

@@ -45,10 +45,10 @@ class PairWork:
 
 _1B, _8B, _TINY = (WORKS[name] for name in ("1b-full", "8b-lora", "tiny"))
 PAIR_WORKS = {
-    "dpo-1b": PairWork("dpo", _1B, (4, 8)),
-    "dpo-8b-lora": PairWork("dpo", _8B, (2,), steps=3),
+    "dpo-1b": PairWork("dpo", _1B, (4, 8, 16)),
+    "dpo-8b-lora": PairWork("dpo", _8B, (2, 4), steps=3),
     "dpo-1b-long-prompts": PairWork("dpo", _1B, (4, 8), prompt_shares=(0.9, 0.9)),
-    "reward-1b": PairWork("reward", _1B, (4, 8)),
+    "reward-1b": PairWork("reward", _1B, (4, 8, 16)),
     "distill-8b-into-1b": PairWork("distill", _1B, (2, 4), steps=4, teacher=_8B),
     # To try the script on a CPU.
     "tiny-dpo": PairWork("dpo", WORKS["tiny-lora"], (2,), steps=1, rows_per_step=4),

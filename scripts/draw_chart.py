@@ -47,7 +47,7 @@ def chart() -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{top}" font-family="sans-serif" '
         'font-size="14" fill="#1f2328">',
         '<rect width="100%" height="100%" rx="6" fill="#fff"/>',
-        '<text x="12" y="26">Tokens a second on one NVIDIA H100, as a share of llmft\'s</text>',
+        '<text x="12" y="26">Tokens a second on one NVIDIA H100 or H200, as a share of llmft\'s</text>',
     ]
     return "\n".join([*frame, *parts, "</svg>"]) + "\n"
 

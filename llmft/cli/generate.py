@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import secrets
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from llmft.runtime import ConfigError
 from llmft.runtime.console import quieten_libraries
 
 _SOURCE = "RUN_OR_FOLDER"
+_JSONL = ("", ".jsonl", ".jsonlines", ".ndjson")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,6 +71,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _check(arguments: argparse.Namespace) -> None:
     check_location(arguments.source, _SOURCE)
+    if "://" not in arguments.source and not os.path.exists(os.path.expanduser(arguments.source)):
+        raise ConfigError(
+            f"{_SOURCE}: {arguments.source} does not exist; name a run, a checkpoint or an export. "
+            "For a model on the hub, name the folder that `hf download OWNER/NAME` prints."
+        )
     checked(arguments.max_new_tokens, Count, "--max-new-tokens")
     checked(arguments.temperature, Margin, "--temperature")
     checked(arguments.seed, Seed | None, "--seed")
@@ -83,7 +90,7 @@ def _check(arguments: argparse.Namespace) -> None:
     if arguments.out is not None and (arguments.out.exists() or not arguments.out.parent.is_dir()):
         problem = "exists already and would be overwritten" if arguments.out.exists() else "is in no existing folder"
         raise ConfigError(f"--out: {arguments.out} {problem}; name another file.")
-    if arguments.out is not None and arguments.out.suffix.lower() not in ("", ".jsonl"):
+    if arguments.out is not None and arguments.out.suffix.lower() not in _JSONL:
         raise ConfigError(f"--out: the answers are written as JSONL, so {arguments.out} would mislead; use .jsonl.")
     if arguments.raw and arguments.system:
         raise ConfigError("--system: --raw adds nothing to the prompt; leave one of the two out.")

@@ -132,4 +132,5 @@ def test_what_cannot_answer_is_named(tmp_path, saved_model):
 
     assert "llmft generate" not in job.output
     assert "has no tokenizer" in command("generate", job.folder, "hello").stderr
-    assert "there is no checkpoint in" in command("generate", tmp_path / "nothing", "hello").stderr
+    assert "there is no checkpoint in" in command("generate", tmp_path, "hello").stderr
+    assert "`hf download OWNER/NAME`" in command("generate", "an-owner/a-model", "hello").stderr

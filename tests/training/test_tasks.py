@@ -221,7 +221,7 @@ def test_the_eval_command_prints_its_lines_although_it_cannot_keep_the_answers(t
 
 
 def test_generate_answers_a_file_in_order_with_earlier_turns(tmp_path):
-    job, out = train(talking_config(tmp_path)), tmp_path / "out.jsonl"
+    job, out = train(talking_config(tmp_path)), tmp_path / "out.ndjson"
     turns = [
         {"role": role, "content": text} for role, text in [("user", "ab"), ("assistant", "the"), ("user", "say ab")]
     ]

@@ -46,18 +46,17 @@ def parse_row(record: Mapping[str, Any], columns: Mapping[Any, str], ignored: Co
 
 
 def renamed(record: Mapping[str, Any], columns: Mapping[Any, str]) -> Fields:
-    typed = columns
-    columns = {ours: theirs if theirs in record else plain_key(theirs) for ours, theirs in typed.items()}
-    exact = set(map(plain_key, set(columns.values()) & record.keys()))
-    record = with_plain_keys(record, {*_KNOWN, *columns.values()} - exact if columns else _KNOWN)
-    for ours, theirs in columns.items():
+    keys = {ours: theirs if theirs in record else plain_key(theirs) for ours, theirs in columns.items()}
+    exact = set(map(plain_key, set(keys.values()) & record.keys()))
+    record = with_plain_keys(record, {*_KNOWN, *keys.values()} - exact if keys else _KNOWN)
+    for ours, theirs in keys.items():
         if theirs not in record:
             raise RowError(
-                f'columns.{ours} names "{typed[ours]}", but the keys are {listed(record, "and")}; '
+                f'columns.{ours} names "{columns[ours]}", but the keys are {listed(record, "and")}; '
                 "mend the name or the row."
             )
-    fields = {name: value for name, value in record.items() if name not in columns.values()}
-    return fields | {ours: record[theirs] for ours, theirs in columns.items()}
+    fields = {name: value for name, value in record.items() if name not in keys.values()}
+    return fields | {ours: record[theirs] for ours, theirs in keys.items()}
 
 
 def _shape_of(fields: Fields, columns: Mapping[Any, str], keys: Collection[str]) -> Shape:

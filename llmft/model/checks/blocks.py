@@ -12,6 +12,7 @@ from torch import nn
 
 from llmft.activations.checkpointing import Forward, forward_owner, recomputed
 from llmft.activations.second_pass import IdleProducts, Passes
+from llmft.activations.tiles import states_of
 from llmft.batches.microbatch import Microbatch
 from llmft.model.checks.kernels import check_float8_casts, check_loss_kernel
 from llmft.model.checks.probe import ROUNDING, Probe, difference, require
@@ -133,7 +134,7 @@ def _results(block: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: 
     others, kwargs = [_as_in_training(value, hidden) for value in args[1:]], dict(kwargs)
     kwargs |= {name: _as_in_training(value, hidden) for name, value in kwargs.items() if isinstance(value, Mapping)}
     output = forward(hidden, *others, **kwargs) if args else forward(**kwargs | {"hidden_states": hidden})
-    output = output if torch.is_tensor(output) else output[0]
+    output = states_of(output)
     direction = torch.randn(output.shape, device=output.device, generator=torch.Generator(output.device).manual_seed(0))
     weights = [weight for weight in block.parameters() if weight.requires_grad]
     # Training's backward pass runs outside autocast too.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from llmft.activations.tiles import states_of
 from llmft.model.checks.probe import Probe, require
 from llmft.runtime import ConfigError, first_line
 
@@ -33,7 +34,7 @@ def check_narrow_stream(probe: Probe, blocks: Sequence[nn.Module], length: int) 
     expected = probe.logits([example])
 
     def record(block: nn.Module, args: Any, output: Any) -> None:
-        dtypes.add((output if torch.is_tensor(output) else output[0]).dtype)
+        dtypes.add(states_of(output).dtype)
 
     with contextlib.ExitStack() as stack:
         for block in blocks:

@@ -112,6 +112,7 @@ def rows_of_answers(answers: Record, rest: Record, columns: Columns, parse: Pars
         raise RowError(
             f"of {' and '.join(answers)} one is text and one a chat; write both in one way, or add a prompt."
         )
+    _require_no_prompt_elsewhere([row.text for row in rows if isinstance(row, TextRow)], fields)
     chats = [row.messages for row in rows if isinstance(row, ChatRow)]
     # A plain answer beside one of several messages has its part in what they share.
     chats += [row.as_chat().messages for row in rows if chats and isinstance(row, PromptRow)]
@@ -136,6 +137,21 @@ def as_number(value: Any, name: str) -> float:
     except (TypeError, ValueError, OverflowError):
         pass
     raise RowError(f"{name} is {shown(value)}; write a number, true or false.")
+
+
+def _require_no_prompt_elsewhere(texts: list[str], fields: Record) -> None:
+    """The prompt of bare texts is their common start. A key that says more than that may well be the real one."""
+    if len(texts) < 2:
+        return
+    start = commonprefix(texts)
+    for name, value in fields.items():
+        if name in _PROMPTS and value is None and not start:
+            raise RowError(f"{name} is null, and the answers start with no prompt; give it a value or remove the row.")
+        if isinstance(value, str | list) and len(str(value).strip()) > len(start) and value not in texts:
+            raise RowError(
+                f"the row has no prompt, and {name} would be left out; set columns: {{prompt: {name}}}, or if each "
+                "answer is the whole text, list it in dataset.ignore_columns."
+            )
 
 
 def _starts(prompt: Any, name: str, answers: Record) -> bool:

@@ -59,6 +59,36 @@ def test_a_pair_has_its_prompt_once_from_json_and_from_a_table(record, columns, 
     assert list(map(said, split(record, PAIRS, columns=columns).rows)) == ["Q ⟦A⟧", "Q ⟦B⟧"]
 
 
+@pytest.mark.parametrize(
+    ("answers", "keys"),
+    [({"response": "A"}, None), ({"chosen": "A", "rejected": "B"}, PAIRS), ({"response": "A", "label": 0}, Verdicts())],
+)
+def test_a_cell_with_a_chat_to_answer_is_that_chat_beside_plain_answers_too(answers, keys):
+    chat = [SYSTEM, Q, B, user("R")]
+    in_a_cell = split({"prompt": json.dumps(chat)} | answers, keys)
+
+    assert in_a_cell == split({"prompt": chat} | answers, keys)
+    assert said(in_a_cell.rows[0]) == "S Q B R ⟦A⟧"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "key"),
+    [(json.dumps([Q, B]), "prompt"), (f"{json.dumps([Q])} Is it rude?", "prompt"), (json.dumps([Q]), "instruction")],
+)
+def test_a_transcript_to_talk_about_stays_text(prompt, key):
+    assert split({"prompt": prompt, "response": "A"}, columns={key: "prompt"}).rows == [PromptRow(prompt, "A")]
+
+
+@pytest.mark.parametrize(
+    ("start", "others", "ignored"),
+    [("", {"score": 1}, []), ("", {"id": "x"}, ["id"]), ("Human: Q\nAssistant: ", {"id": "x", "prompt": None}, [])],
+)
+def test_a_pair_of_whole_texts_needs_no_prompt(start, others, ignored):
+    rows = split({"chosen": f"{start}A", "rejected": f"{start}B"} | others, PAIRS, ignore_columns=ignored).rows
+
+    assert rows == [TextRow(f"{start}A"), TextRow(f"{start}B")]
+
+
 def test_an_answer_may_be_the_whole_chat():
     [row] = split({"prompt": [Q, B, user("R")], "completion": [Q, B, user("R"), A]}).rows
 
@@ -140,6 +170,11 @@ def test_classes_of_one_number_have_one_order():
     [
         ({"prompt": [SYSTEM, Q]} | CHATS, PAIRS, {}, "the answer repeats a part of the prompt"),
         (PAIR | {"chosen": str([Q, A])}, PAIRS, {}, "chosen is .* not valid JSON"),
+        (PAIR | {"prompt": str([Q])}, PAIRS, {}, "prompt is .* not valid JSON"),
+        (PAIR | {"prompt": None}, PAIRS, {}, "prompt is null"),
+        ({"Query": "Q", "chosen": "A", "rejected": "B"}, PAIRS, {}, "the row has no prompt, .* {prompt: Query}"),
+        ({"ask": "Is it so?", "chosen": "It is", "rejected": "It isn't"}, Verdicts(), {}, ".* ask would be left out"),
+        ({"turns": [Q], "chosen": "A", "rejected": "B"}, PAIRS, {}, ".* turns would be left out"),
         ({"prompt": str([Q])}, Prompts(), {}, "prompt is .* not valid JSON"),
         (PAIR | {"rejected": False}, PAIRS, {}, "rejected is false, not text"),
         ({"chosen": "A", "rejected": "\ud800"}, PAIRS, {}, "rejected holds half"),

@@ -3,6 +3,9 @@
 import asyncio
 import types
 
+import pytest
+
+from llmft import ConfigError
 from llmft.scoring.scorers import Scorers
 
 TWO_AT_ONCE = asyncio.Semaphore(2)
@@ -25,3 +28,14 @@ def test_an_async_scorer_keeps_its_loop_also_within_a_notebooks():
         return scorers.score(QUESTIONS, [[1, 2]] * 5)
 
     assert scorers.score(QUESTIONS, [[1, 2]] * 5) == asyncio.run(in_a_loop()) == {"judge": [2] * 5}
+
+
+@pytest.mark.parametrize("scorer", ["exact_match", "contains", "final_number"])
+def test_a_list_of_answers_is_refused_and_never_compared_as_text(scorer):
+    responses = "7", [{"role": "assistant", "content": "7"}], ["7", "seven"]
+    rows = [
+        types.SimpleNamespace(columns={"response": each}, place=f"line {at}") for at, each in enumerate(responses, 1)
+    ]
+
+    with pytest.raises(ConfigError, match=f"line 3: response is a list, .* give {scorer} one text"):
+        Scorers([scorer], "scorers").check_rows(rows, "rows.jsonl")

@@ -51,7 +51,7 @@ class DryRun(Blueprint):
         if config.samples is not None:
             for dataset in self.datasets.values():
                 dataset.open()
-            Samples(config, self.kind, self.tokenizer, self.steps, RunFolder(config.save_folder))
+            Samples(config, self.kind, self.keys, self.tokenizer, self.steps, RunFolder(config.save_folder))
 
         picks_weights = config.optimizer.arguments.keys() & {FROZEN, GROUPS}
         if config.model.peft_config is not None or config.fsdp_config.wrap != "auto" or picks_weights:

@@ -95,6 +95,10 @@ def rows_in(folder: Path, layers: Iterable[str]) -> int:
     return max((len(weights.get(short_name(f"{layer}.{end}"), ())) for layer in layers for end in ends), default=0)
 
 
+def has_a_score_head(folder: Path | None) -> bool:
+    return folder is not None and _read_settings(folder).get("task_type") == "SEQ_CLS"
+
+
 def first_adapter_fingerprint(folder: Path) -> str:
     with _weights_file(folder).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

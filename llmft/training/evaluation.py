@@ -22,6 +22,7 @@ from llmft.data.store.dataset import Dataset
 from llmft.objectives.choosing import build_objective
 from llmft.objectives.language_model import LanguageModel
 from llmft.other_models.frozen import FrozenModel
+from llmft.run.first_adapter import has_a_score_head
 from llmft.runtime import ConfigError, say
 from llmft.training.callbacks.progress import Progress
 from llmft.training.freezing import freeze
@@ -41,6 +42,11 @@ class Evaluation(Recipe):
             _replace_model(config, model)
         super().__init__(config)
         own, wanted = self.blueprint.names_of_the_source, self.blueprint.objective.score_names
+        if model is not None and wanted and not own and not has_a_score_head(self.config.first_adapter):
+            raise ConfigError(
+                "--model: it has no head that gives scores, so a new head would be evaluated; "
+                "name a reward model or a classifier, or the config that trained this one."
+            )
         if model is not None and own and len(own) != len(wanted):
             raise ConfigError(
                 f"--model: its head has {len(own)} score(s) and the objective {len(wanted)}, so a new head would be "

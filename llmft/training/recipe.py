@@ -175,7 +175,7 @@ class Recipe:
             self._until_the_end.enter_context(contextlib.closing(steps.dataset)).open()
         require_same_examples(start, self.config, self.train_steps)
         with ranks.together():
-            inputs = self.config, self.kind, self.tokenizer, self.steps, self.folder
+            inputs = self.config, self.kind, self.blueprint.keys, self.tokenizer, self.steps, self.folder
             samples = Samples(*inputs) if self.config.samples else None
         look_up_the_cpu()
         model, plan, journal, setup = self._set_up_model(samples)

@@ -82,6 +82,27 @@ def test_a_classifier_is_never_evaluated_with_a_new_head(is_adapter, source, tmp
     assert line["eval_loss"] == pytest.approx(job.evaluations[-1]["eval_loss"], abs=1e-5)
 
 
+@pytest.mark.parametrize("is_adapter", [False, True])
+def test_a_language_model_is_never_evaluated_as_a_reward_model(is_adapter, source, tmp_path):
+    config = config_for(tmp_path, source, {"name": "orpo"})
+    config = with_lora(config) | {"export": {"merge_adapter": False}} if is_adapter else config
+    job = train(config, "max_duration=1ba")
+
+    with pytest.raises(llmft.ConfigError, match="--model: it has no head that gives scores"):
+        run_ranks(1, _evaluate, config | {"objective": {"name": "reward"}}, tmp_path / "refused", job.folder / "hf")
+
+
+@pytest.mark.parametrize("are_all_bad", [False, True])
+def test_a_bad_answer_is_never_shown_as_a_samples_reference(are_all_bad, source, tmp_path):
+    rows = (
+        [{"prompt": row["prompt"], "response": "ab", "label": False} for row in pairs(4)] if are_all_bad else pairs(4)
+    )
+    job = train(config_for(tmp_path, source, {"name": "kto"}, evaluation=rows), "max_duration=1ba", "samples.prompts=2")
+    samples = job.lines("samples.jsonl")[0]["samples"]
+
+    assert [sample.get("reference") for sample in samples] == [row.get("chosen") for row in rows[:2]]
+
+
 @pytest.mark.parametrize(("problem", "is_adapter"), [("single", False), ("multiple", True), ("regression", False)])
 def test_without_training_data_a_classifier_has_the_classes_of_its_head(problem, is_adapter, source, tmp_path):
     # The first row alone would suggest other classes, or another problem.

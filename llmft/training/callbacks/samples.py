@@ -7,8 +7,11 @@ from typing import Any
 from composer import Callback, Logger, State
 
 from llmft.batches.request import Request
+from llmft.batches.sample import TokenSequence
 from llmft.config import Config
 from llmft.data.read.values import RowError
+from llmft.data.shape.answers import ObjectiveKeys
+from llmft.data.shape.labels import Verdicts
 from llmft.data.steps.dealing import BaseSteps
 from llmft.data.tokenize.chat.reading_back import ReplyReader
 from llmft.data.tokenize.prompts import prompt_and_answer, prompt_ids
@@ -31,7 +34,15 @@ class Samples(Callback):
     generator: Generator
     """Set once the model is there. The prompts are checked before that."""
 
-    def __init__(self, config: Config, kind: Kind, tokenizer: Any, steps: Mapping[str, BaseSteps], folder: RunFolder):
+    def __init__(
+        self,
+        config: Config,
+        kind: Kind,
+        keys: ObjectiveKeys,
+        tokenizer: Any,
+        steps: Mapping[str, BaseSteps],
+        folder: RunFolder,
+    ):
         assert config.samples is not None
         assert config.max_seq_len is not None
         if kind.hides_tokens or kind.scores:
@@ -46,8 +57,12 @@ class Samples(Callback):
         self._max_seq_len, self._max_new_tokens = config.max_seq_len, config.samples.max_new_tokens
         self._sampled_step: int | None = None
         if isinstance(prompts := config.samples.prompts, int):
-            examples = [*steps.values()][:2][-1].first(prompts)
-            self._questions = [self._from_data(*prompt_and_answer(example.sequences[0])) for example in examples]
+            data, has_verdicts = [*steps.values()][:2][-1], isinstance(keys, Verdicts)
+            # A pair is a good and a bad example of one prompt.
+            examples = data.first(2 * prompts if has_verdicts else prompts)
+            judged = [(has_verdicts and not example.number, example.sequences[0]) for example in examples]
+            judged.sort(key=lambda pair: pair[0])
+            self._questions = [self._from_data(sequence, is_bad) for is_bad, sequence in judged[:prompts]]
         else:
             self._questions = list(map(self._from_text, prompts))
 
@@ -60,7 +75,9 @@ class Samples(Callback):
 
     eval_after_all = eval_standalone_end = fit_end
 
-    def _from_data(self, prompt: list[int], reference: list[int]) -> _Question:
+    def _from_data(self, sequence: TokenSequence, is_bad: bool) -> _Question:
+        prompt, answer = prompt_and_answer(sequence)
+        reference = [] if is_bad else answer
         shown = [token for token in reference if token not in self._stop_token_ids]
         decoded = ReplyReader(self._text, ()).decoded
         return _Question(prompt, {"prompt": decoded(prompt)} | ({"reference": decoded(shown)} if reference else {}))

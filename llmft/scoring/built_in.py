@@ -12,7 +12,7 @@ from llmft.data.shape.messages import THINK, answer_of, parse_messages
 # A comma only groups three digits.
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
 # A hyphen after a word or a number is no sign, except in the scripts that put no space after a word.
-_SIGN = r"(?<![^\W\u3040-\u9fff]|\))[-\u2013\u2212]\$?"
+_SIGN = r"(?<![^\W\u3040-\u9fff]|\))[-\u2212]\$?"
 _NUMBER = re.compile(
     rf"({_SIGN})?((?:{_DIGITS}|(?<![\w.])\.\d+)(?:[eE][-+]?\d{{1,3}}\b)?)(?:/((?=[0.]*[1-9]){_DIGITS}))?"
 )
@@ -28,14 +28,11 @@ Scores = list[float | None]
 
 
 def exact_match(completions: list[Any], response: list[Any]) -> Scores:
-    return _compared(completions, response, lambda ours, theirs: _text(ours) in _spellings(theirs))
+    return _compared(completions, response, lambda ours, theirs: _text(ours) in (_text(theirs), _whole(theirs)))
 
 
 def contains(completions: list[Any], response: list[Any]) -> Scores:
-    def stands_in(ours: Any, theirs: Any) -> bool | None:
-        return any(text in _text(ours) for text in _spellings(theirs)) if _text(theirs) else None
-
-    return _compared(completions, response, stands_in)
+    return _compared(completions, response, _stands_in)
 
 
 def final_number(completions: list[Any], response: list[Any]) -> Scores:
@@ -81,9 +78,15 @@ def _text(value: Any) -> str:
     return answer_of({"content": text}).partition(THINK)[0].strip()
 
 
-def _spellings(value: Any) -> set[str]:
+def _whole(value: Any) -> str | None:
     """pandas turns whole numbers into floats, in a column that has a gap."""
-    return {_text(value), str(int(value))} if isinstance(value, float) and value.is_integer() else {_text(value)}
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else None
+
+
+def _stands_in(ours: Any, theirs: Any) -> bool | None:
+    if (whole := _whole(theirs)) and whole in re.findall(r"-?\d+(?:\.\d+)?", _text(ours)):
+        return True
+    return _text(theirs) in _text(ours) if _text(theirs) else None
 
 
 def is_a_plain_list(value: Any) -> bool:

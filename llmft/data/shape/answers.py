@@ -144,14 +144,20 @@ def _require_no_prompt_elsewhere(texts: list[str], fields: Record) -> None:
     if len(texts) < 2:
         return
     start = commonprefix(texts)
-    for name, value in fields.items():
-        if name in _PROMPTS and value is None and not start:
-            raise RowError(f"{name} is null, and the answers start with no prompt; give it a value or remove the row.")
-        if isinstance(value, str | list) and len(str(value).strip()) > len(start) and value not in texts:
-            raise RowError(
-                f"the row has no prompt, and {name} would be left out; set columns: {{prompt: {name}}}, or if each "
-                "answer is the whole text, list it in dataset.ignore_columns."
-            )
+    sizes = {name: _prompt_size(value) for name, value in fields.items() if value not in texts}
+    if sizes and sizes[name := max(sizes, key=sizes.__getitem__)] > len(start):
+        raise RowError(
+            f"the row has no prompt, and {name} would be left out; if it is the prompt, set columns: "
+            f"{{prompt: {name}}}, and if each answer is the whole text, list it in dataset.ignore_columns."
+        )
+    for name in (name for name in _PROMPTS if name in fields and not start):
+        raise RowError(f"{name} is null, and the answers start with no prompt; give it a value or remove the row.")
+
+
+def _prompt_size(value: Any) -> int:
+    """An id or a path counts as one character."""
+    text = str(value).strip() if isinstance(value, str | list) and value else ""
+    return 1 if text.isascii() and len(text.split()) == 1 else len(text)
 
 
 def _starts(prompt: Any, name: str, answers: Record) -> bool:

@@ -25,6 +25,7 @@ _KEYS = {"role", "content", "from", "value", "weight", "tool_calls", "function_c
 _OPENS_A_MESSAGE = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value)["']""")
 _ROLE, _CONTENT = re.compile(r"""["']role["']\s*:"""), re.compile(r"""["'](content|tool_calls)["']\s*:""")
 _SPEAKER = re.compile(r"""["']from["']\s*:\s*["'](human|gpt|function_call)["']""")
+_ANY_ROLE = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)""")
 
 
 def spells_messages(value: Any) -> bool:
@@ -32,6 +33,14 @@ def spells_messages(value: Any) -> bool:
     if not isinstance(value, str) or not _OPENS_A_MESSAGE.match(value):
         return False
     return bool((_ROLE.search(value) and _CONTENT.search(value)) or _SPEAKER.search(value))
+
+
+def spells_an_open_chat(value: Any) -> bool:
+    """One that ends with a reply, or has words after it, is a transcript to talk about."""
+    if not spells_messages(value) or not re.search(r"\}\s*\]\s*$", value):
+        return False
+    last = plain_key("".join(_ANY_ROLE.findall(value)[-1:]))
+    return _OTHER_ROLES.get(last, last) in ("user", "tool")
 
 
 def out_of_cell(value: Any, name: str) -> Any:

@@ -43,7 +43,8 @@ class Prompts(ObjectiveKeys):
         answers = [name for name in ANSWERS if name in columns] or ANSWERS
         response = next((fields[name] for name in answers if fields.get(name, "") != ""), None)
         wanted = _AROUND_A_PROMPT | ({*(columns or present)} - {*ANSWERS, key})
-        own, prompt = {name: fields[name] for name in fields if name in wanted}, out_of_cell(fields[key], key)
+        own = {name: fields[name] for name in fields if name in wanted}
+        prompt = fields[key] if key == "instruction" else out_of_cell(fields[key], key)
         if key in _PROMPTS[:2] or isinstance(prompt, list):
             key, prompt = key if key in _PROMPTS[:2] else "messages", parse_messages(prompt, key)
             if prompt and prompt[-1]["role"] == "assistant":

@@ -7,7 +7,14 @@ from typing import Any
 
 from llmft.batches.sample import IGNORED
 from llmft.data.read.values import RowError, as_structure, as_text, shown
-from llmft.data.shape.messages import Message, out_of_cell, parse_messages, parse_tools, spells_messages
+from llmft.data.shape.messages import (
+    Message,
+    out_of_cell,
+    parse_messages,
+    parse_tools,
+    spells_an_open_chat,
+    spells_messages,
+)
 
 ANSWERS = ("response", "completion", "output")
 
@@ -130,16 +137,9 @@ def _instruction(fields: Fields, answer_key: str) -> PromptRow | ChatRow:
     return _prompt(fields, "\n\n".join(filter(None, parts)), answer_key)
 
 
-def _spells_an_open_chat(prompt: Any) -> bool:
-    """One that ends with a reply, or has words after it, is a transcript to talk about."""
-    if not spells_messages(prompt) or not prompt.rstrip().endswith("]"):
-        return False
-    return parse_messages(prompt, "prompt")[-1]["role"] != "assistant"
-
-
 def _pair(fields: Fields, answer_key: str) -> PromptRow | ChatRow:
     answer = fields[answer_key]
-    if isinstance(answer, list | dict) or spells_messages(answer) or _spells_an_open_chat(fields["prompt"]):
+    if isinstance(answer, list | dict) or spells_messages(answer) or spells_an_open_chat(fields["prompt"]):
         fields["prompt"] = out_of_cell(fields["prompt"], "prompt")
     if not isinstance(fields["prompt"], list):
         return _prompt(fields, _text(fields, "prompt"), answer_key)

@@ -72,16 +72,35 @@ def test_a_cell_with_a_chat_to_answer_is_that_chat_beside_plain_answers_too(answ
 
 
 @pytest.mark.parametrize(
-    ("prompt", "key"),
-    [(json.dumps([Q, B]), "prompt"), (f"{json.dumps([Q])} Is it rude?", "prompt"), (json.dumps([Q]), "instruction")],
+    "prompt",
+    [
+        json.dumps([Q, B]),
+        str([Q, B]),
+        f"{json.dumps([Q])} Is it rude? [yes/no]",
+        '[{"role": "button", "content": "OK"}]',
+    ],
 )
-def test_a_transcript_to_talk_about_stays_text(prompt, key):
-    assert split({"prompt": prompt, "response": "A"}, columns={key: "prompt"}).rows == [PromptRow(prompt, "A")]
+def test_a_transcript_to_talk_about_stays_text(prompt):
+    assert split({"prompt": prompt, "response": "A"}).rows == [PromptRow(prompt, "A")]
+
+
+@pytest.mark.parametrize("keys", [None, Prompts()])
+def test_an_instruction_is_always_text(keys):
+    record, columns = (
+        {"prompt": json.dumps([Q]), "completion": "A"},
+        {"instruction": "prompt", "response": "completion"},
+    )
+
+    assert split(record, keys, columns=columns).rows == [PromptRow(record["prompt"], "A")]
 
 
 @pytest.mark.parametrize(
     ("start", "others", "ignored"),
-    [("", {"score": 1}, []), ("", {"id": "x"}, ["id"]), ("Human: Q\nAssistant: ", {"id": "x", "prompt": None}, [])],
+    [
+        ("", {"score": 1, "tags": []}, []),
+        ("", {"id": "x"}, ["id"]),
+        ("Human: Q\nAssistant: ", {"id": "0f" * 20, "prompt": None}, []),
+    ],
 )
 def test_a_pair_of_whole_texts_needs_no_prompt(start, others, ignored):
     rows = split({"chosen": f"{start}A", "rejected": f"{start}B"} | others, PAIRS, ignore_columns=ignored).rows
@@ -173,7 +192,12 @@ def test_classes_of_one_number_have_one_order():
         (PAIR | {"prompt": str([Q])}, PAIRS, {}, "prompt is .* not valid JSON"),
         (PAIR | {"prompt": None}, PAIRS, {}, "prompt is null"),
         ({"Query": "Q", "chosen": "A", "rejected": "B"}, PAIRS, {}, "the row has no prompt, .* {prompt: Query}"),
-        ({"ask": "Is it so?", "chosen": "It is", "rejected": "It isn't"}, Verdicts(), {}, ".* ask would be left out"),
+        (
+            {"id": "a1", "ask": "Is it so?", "chosen": "It is", "rejected": "It isn't"},
+            Verdicts(),
+            {},
+            ".* ask would be left out",
+        ),
         ({"turns": [Q], "chosen": "A", "rejected": "B"}, PAIRS, {}, ".* turns would be left out"),
         ({"prompt": str([Q])}, Prompts(), {}, "prompt is .* not valid JSON"),
         (PAIR | {"rejected": False}, PAIRS, {}, "rejected is false, not text"),

@@ -6,15 +6,26 @@ from pathlib import Path
 from typing import Any
 
 from llmft.data.read.lines import Reading, Records
+from llmft.data.read.values import RowError, as_structure
+
+_JSON = "extension<arrow.json>"
 
 
 def read_parquet(path: Path, reading: Reading) -> Records:
     import pyarrow.parquet
 
     with pyarrow.parquet.ParquetFile(path) as file:
+        with_json = [field for field in file.schema_arrow if _JSON in str(field.type)]
         rows = (row for batch in file.iter_batches(256) for row in _rows(batch))
         for number, row in enumerate(rows, start=1):
-            yield f"{path} row {number}", {name: as_written(value) for name, value in row.items()}
+            place, record = f"{path} row {number}", {name: as_written(value) for name, value in row.items()}
+            try:
+                yield (
+                    place,
+                    record | {each.name: _decoded(record[each.name], each.type, each.name) for each in with_json},
+                )
+            except RowError as error:
+                yield place, error
 
 
 def _rows(batch: Any) -> list[dict[str, Any]]:
@@ -26,6 +37,16 @@ def _rows(batch: Any) -> list[dict[str, Any]]:
         for field in batch.schema
     ]
     return batch.cast(pyarrow.schema(fields)).to_pylist(maps_as_pydicts="strict")
+
+
+def _decoded(value: Any, kind: Any, column: str) -> Any:
+    """`datasets` stores values of mixed types as JSON, such as messages with differing keys."""
+    if isinstance(value, list):
+        return [_decoded(item, kind.value_type, column) for item in value]
+    if isinstance(value, dict):
+        is_map = hasattr(kind, "item_type")
+        return {key: _decoded(value[key], kind.item_type if is_map else kind[key].type, column) for key in value}
+    return as_structure(value, column) if _JSON in str(kind) else value
 
 
 def as_written(value: Any) -> Any:

@@ -122,6 +122,22 @@ def test_parquet_adds_no_arguments_and_keeps_dates(read, tmp_path):
     ]
 
 
+def test_parquets_json_values_are_decoded_at_any_depth(tmp_path):
+    import datasets
+
+    question = {"role": "user", "content": [{"type": "text", "text": "Two teas"}]}
+    answer = {"role": "assistant", "content": 'Café\n"ok"'}
+    row = {"messages": [question, answer], "calls": [{"at": None}, "7"], "note": "{}", "gap": None}
+    json_value, text = datasets.Json(), datasets.Value("string")
+    features = {"messages": datasets.List({"role": text, "content": json_value}), "calls": datasets.List(json_value)}
+    written = row | {"messages": [each | {"content": json.dumps(each["content"])} for each in row["messages"]]}
+    written |= {"calls": list(map(json.dumps, row["calls"]))}
+    features = datasets.Features(features | {"note": text, "gap": json_value})
+    datasets.Dataset.from_list([written], features).to_parquet(tmp_path / "a.parquet")
+
+    assert [record for _, record in read_records(tmp_path / "a.parquet", lines.Reading(KEYS))] == [row]
+
+
 def test_parquet_may_hold_floats_and_nanoseconds(read, tmp_path):
     columns = {"prompt": ["a"], "response": [1.5], "time": pyarrow.array([1], pyarrow.timestamp("ns"))}
     pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "table")

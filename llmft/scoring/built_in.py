@@ -1,5 +1,6 @@
 """The scorers that have short names. Each gives 1 or 0, or None for a row with nothing to compare with."""
 
+import contextlib
 import json
 import re
 from collections.abc import Callable
@@ -23,12 +24,13 @@ _PLAIN_SPELLINGS = {
     r"\\[dt]?frac\s*(?:\{\s*([-\d.,]+)\s*\}|(\d))\s*(?:\{\s*([\d.,]+)\s*\}|(\d))": r"\1\2/\3\4",
 }
 _LONGEST_NUMBER = 1000
+_CALL = re.compile(r"""["']name["']\s*:[^{}]{0,200}["'](arguments|parameters)["']\s*:""")
 
 Scores = list[float | None]
 
 
 def exact_match(completions: list[Any], response: list[Any]) -> Scores:
-    return _compared(completions, response, lambda ours, theirs: _text(ours) in (_text(theirs), _whole(theirs)))
+    return _compared(completions, response, _equals)
 
 
 def contains(completions: list[Any], response: list[Any]) -> Scores:
@@ -51,6 +53,15 @@ def valid_json(completions: list[Any]) -> Scores:
 BUILT_IN = {each.__name__: each for each in (exact_match, contains, final_number, valid_json, tool_call)}
 
 
+def problem_with(response: Any, scorer: Any) -> str | None:
+    """Why the scorer would misjudge the answers to such a row, and the fix."""
+    if scorer in (exact_match, contains, final_number) and isinstance(response, list) and _message(response) is None:
+        return f"response is a list, which may be several right answers or one in JSON; give {scorer.__name__} one text"
+    if scorer is tool_call and _CALL.search(str(response)) and not calls_in(response):
+        return 'response has a call that cannot be read; write it as JSON alone: {"name": "...", "arguments": {...}}'
+    return None
+
+
 def _compared(completions: list[Any], responses: list[Any], compare: Callable[[Any, Any], bool | None]) -> Scores:
     verdicts = (
         None if theirs is None else compare(ours, theirs) for ours, theirs in zip(completions, responses, strict=True)
@@ -64,7 +75,9 @@ def _same(ours: Any, theirs: Any) -> bool | None:
 
 def _message(value: Any) -> dict[str, Any] | None:
     last = value[-1] if isinstance(value, list) and value else value
-    return last if isinstance(last, dict) and "role" in last else None
+    with contextlib.suppress(RowError):
+        return parse_messages([last], "response")[0] if isinstance(last, dict) else None
+    return last if "role" in last else None
 
 
 def _text(value: Any) -> str:
@@ -83,14 +96,14 @@ def _whole(value: Any) -> str | None:
     return str(int(value)) if isinstance(value, float) and value.is_integer() else None
 
 
+def _equals(ours: Any, theirs: Any) -> bool | None:
+    return _text(ours) in (_text(theirs), _whole(theirs)) if _text(theirs) else None
+
+
 def _stands_in(ours: Any, theirs: Any) -> bool | None:
     if (whole := _whole(theirs)) and whole in re.findall(r"-?\d+(?:\.\d+)?", _text(ours)):
         return True
     return _text(theirs) in _text(ours) if _text(theirs) else None
-
-
-def is_a_plain_list(value: Any) -> bool:
-    return isinstance(value, list) and _message(value) is None
 
 
 def _last_number(value: Any) -> Fraction | None:

@@ -24,7 +24,7 @@ from llmft.scoring.built_in import (
     contains,
     exact_match,
     final_number,
-    is_a_plain_list,
+    problem_with,
     tool_call,
 )
 
@@ -43,14 +43,11 @@ class Scorers:
     def check_rows(self, questions: Sequence[Question], place: str) -> None:
         self._require_columns(questions[0].columns, place)
         responses = [question.columns.get("response") for question in questions]
-        with_a_list = next((each for each in questions if is_a_plain_list(each.columns.get("response"))), None)
         for name, function in self._functions.items():
-            if function in (exact_match, contains, final_number) and with_a_list is not None:
-                raise ConfigError(
-                    f"{with_a_list.place}: response is a list, which may be several right answers or one in JSON; "
-                    f"give {name} one text, or name a scorer of your own in {self._key}."
-                )
-            if function in (contains, final_number) and not any(function(responses, responses)):
+            for question, response in zip(questions, responses, strict=True):
+                if problem := problem_with(response, function):
+                    raise ConfigError(f"{question.place}: {problem}, or name a scorer of your own in {self._key}.")
+            if function in (exact_match, contains, final_number) and not any(function(responses, responses)):
                 raise ConfigError(
                     f"{self._key}: no response in {place} has anything for {name} to compare with; check the column, "
                     "or name another scorer."

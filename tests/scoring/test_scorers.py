@@ -39,3 +39,19 @@ def test_a_list_of_answers_is_refused_and_never_compared_as_text(scorer):
 
     with pytest.raises(ConfigError, match=f"line 3: response is a list, .* give {scorer} one text"):
         Scorers([scorer], "scorers").check_rows(rows, "rows.jsonl")
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        "{'name': 'add', 'arguments': {'a': 1}}",
+        {"name": "add", "arguments": "{a: 1}"},
+        '<tool_call>{"name": "add", "arguments": {}}</tool_call>',
+    ],
+)
+def test_a_call_that_cannot_be_read_is_not_taken_for_none(response):
+    responses = {"name": "add", "arguments": {}}, "No tool is needed.", response
+    rows = [types.SimpleNamespace(columns={"response": each}, place=f"line {at}") for at, each in enumerate(responses)]
+
+    with pytest.raises(ConfigError, match="line 2: response has a call that cannot be read"):
+        Scorers(["tool_call"], "scorers").check_rows(rows, "rows.jsonl")

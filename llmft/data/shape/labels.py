@@ -9,6 +9,7 @@ from typing import Any, Self
 from llmft.data.read.values import RowError, as_structure, as_text, plain_key, shown
 from llmft.data.shape import answers
 from llmft.data.shape.answers import Answered, Columns, ObjectiveKeys, Parser, Record
+from llmft.data.shape.class_names import require_plain_classes
 from llmft.data.shape.rows import ChatRow, TextRow
 from llmft.runtime import ConfigError, listed
 
@@ -82,7 +83,7 @@ class Classes(ObjectiveKeys):
         if len({frozenset(label) for label in found}) == 1 and problem == MULTIPLE:
             raise ConfigError(f"train_loader.dataset: every label has the same classes; {_ONLY_NAMES}.")
         if not self.labels and problem != REGRESSION:
-            _require_one_spelling(names)
+            require_plain_classes(names, names.intersection(found) if problem == MULTIPLE else ())
         # By their text first, since 1.1 and 1.10 are one number, and a set's order is each process's own.
         labels = self.labels or tuple(sorted(sorted(names), key=float if are_numbers else str))
         if problem != REGRESSION and len(labels) < (2 if problem == SINGLE else 1):
@@ -147,13 +148,3 @@ def _number(name: str) -> float | None:
     with contextlib.suppress(RowError):
         return None if name.isalpha() else answers.as_number(name, "label")
     return None
-
-
-def _require_one_spelling(names: Collection[str]) -> None:
-    spellings: dict[str, str] = {}
-    for name in sorted(names):
-        if (other := spellings.setdefault(name.casefold(), name)) != name:
-            raise ConfigError(
-                f"train_loader.dataset: the labels {shown(other)} and {shown(name)} differ only in case; spell them "
-                "alike, or if they are two classes, list all classes in objective.labels."
-            )

@@ -1,5 +1,6 @@
 """Chats in OpenAI's and ShareGPT's spellings, to the one that chat templates expect."""
 
+import contextlib
 import json
 import re
 from collections.abc import Mapping
@@ -35,12 +36,26 @@ def spells_messages(value: Any) -> bool:
     return bool((_ROLE.search(value) and _CONTENT.search(value)) or _SPEAKER.search(value))
 
 
+def spelled_roles(value: Any) -> list[str]:
+    """Of text that holds messages, with no words after them."""
+    if not spells_messages(value) or not re.search(r"\}\s*\]?$", value.rstrip()):
+        return []
+    return [_OTHER_ROLES.get(role, role) for role in map(plain_key, _ANY_ROLE.findall(value))]
+
+
 def spells_an_open_chat(value: Any) -> bool:
-    """One that ends with a reply, or has words after it, is a transcript to talk about."""
-    if not spells_messages(value) or not re.search(r"\}\s*\]\s*$", value):
-        return False
-    last = plain_key("".join(_ANY_ROLE.findall(value)[-1:]))
-    return _OTHER_ROLES.get(last, last) in ("user", "tool")
+    """One that ends with a reply is a transcript to talk about."""
+    return spelled_roles(value)[-1:] in (["user"], ["tool"]) and value.rstrip().endswith("]")
+
+
+def reply_out_of_cell(value: Any, prompt: Any, name: str) -> Any:
+    """The messages that it spells, if they answer the prompt. Any other chat is text for the model to write."""
+    if (roles := spelled_roles(value))[:1] == ["assistant"]:
+        return out_of_cell(value, name)
+    with contextlib.suppress(RowError):
+        if roles and any(message["content"] == prompt for message in parse_messages(value, name)):
+            return out_of_cell(value, name)
+    return value
 
 
 def out_of_cell(value: Any, name: str) -> Any:

@@ -1,13 +1,14 @@
 """Rows that hold a prompt for the model to answer, with columns for whoever scores the answer."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, Self
 
 from llmft.data.read.values import RowError, with_plain_keys
 from llmft.data.shape.answers import Answered, Columns, ObjectiveKeys, Parser, Record
 from llmft.data.shape.keys import MEDIA, renamed
-from llmft.data.shape.messages import out_of_cell, parse_messages
+from llmft.data.shape.messages import out_of_cell, parse_messages, reply_out_of_cell
 from llmft.data.shape.rows import ANSWERS
 from llmft.runtime import listed
 
@@ -41,12 +42,14 @@ class Prompts(ObjectiveKeys):
                 "its key, as in columns: {prompt: KEY}."
             )
         answers = [name for name in ANSWERS if name in columns] or ANSWERS
-        response = next((fields[name] for name in answers if fields.get(name, "") != ""), None)
+        response = next((fields[name] for name in answers if _is_filled(fields.get(name, ""))), None)
+        response = response if key == "instruction" else reply_out_of_cell(response, fields[key], "response")
         wanted = _AROUND_A_PROMPT | ({*(columns or present)} - {*ANSWERS, key})
         own = {name: fields[name] for name in fields if name in wanted}
         prompt = fields[key] if key == "instruction" else out_of_cell(fields[key], key)
         if key in _PROMPTS[:2] or isinstance(prompt, list):
             key, prompt = key if key in _PROMPTS[:2] else "messages", parse_messages(prompt, key)
+            response = out_of_cell(response, "response")
             if prompt and prompt[-1]["role"] == "assistant":
                 last = prompt.pop()
                 response = (last if "tool_calls" in last else last["content"]) if response is None else response
@@ -58,6 +61,10 @@ class Prompts(ObjectiveKeys):
         if response is not None or "response" in others:
             others["response"] = response
         return Asked([parse(own | {key: prompt, "response": "A"}, {})], columns=others)
+
+
+def _is_filled(value: Any) -> bool:
+    return value != "" and not (isinstance(value, float) and math.isnan(value))
 
 
 def _for_scorers(record: Record) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from llmft.data.shape.messages import (
     out_of_cell,
     parse_messages,
     parse_tools,
+    reply_out_of_cell,
     spells_an_open_chat,
     spells_messages,
 )
@@ -142,6 +143,7 @@ def _pair(fields: Fields, answer_key: str) -> PromptRow | ChatRow:
     if isinstance(answer, list | dict) or spells_messages(answer) or spells_an_open_chat(fields["prompt"]):
         fields["prompt"] = out_of_cell(fields["prompt"], "prompt")
     if not isinstance(fields["prompt"], list):
+        fields[answer_key] = reply_out_of_cell(answer, fields["prompt"], answer_key)
         return _prompt(fields, _text(fields, "prompt"), answer_key)
     context = parse_messages(fields.pop("prompt"), "prompt")
     # Only the answer is trained.

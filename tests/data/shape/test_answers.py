@@ -10,7 +10,7 @@ from llmft.data.classes import settle_classes
 from llmft.data.pipeline import records_of
 from llmft.data.read.values import RowError
 from llmft.data.shape.answers import ObjectiveKeys
-from llmft.data.shape.labels import SINGLE, Classes, Verdicts
+from llmft.data.shape.labels import MULTIPLE, SINGLE, Classes, Verdicts
 from llmft.data.shape.prompts import Prompts
 from llmft.data.shape.rows import ChatRow, PromptRow, TextRow
 from llmft.data.tokenize.samples import SampleMaker
@@ -108,6 +108,20 @@ def test_a_pair_of_whole_texts_needs_no_prompt(start, others, ignored):
     assert rows == [TextRow(f"{start}A"), TextRow(f"{start}B")]
 
 
+@pytest.mark.parametrize("answer", [[A], [Q, A], [{"role": "assistant", "tool_calls": [{"name": "f"}]}]])
+@pytest.mark.parametrize("keys", [None, Prompts()])
+def test_a_cell_with_the_replys_messages_is_those_messages(answer, keys):
+    assert split({"prompt": "Q", "response": json.dumps(answer)}, keys) == split(
+        {"prompt": "Q", "response": answer}, keys
+    )
+
+
+def test_a_chat_that_the_model_is_to_write_stays_text():
+    record = {"prompt": "Write a chat.", "response": json.dumps([Q, A])}
+
+    assert split(record).rows == [PromptRow(*record.values())]
+
+
 def test_an_answer_may_be_the_whole_chat():
     [row] = split({"prompt": [Q, B, user("R")], "completion": [Q, B, user("R"), A]}).rows
 
@@ -143,9 +157,11 @@ def test_an_ignored_key_has_no_part_in_any_objectives_row():
     ("record", "columns", "response"),
     [
         ({"prompt": "Q", "response": ""}, {}, None),
+        ({"prompt": "Q", "response": float("nan")}, {}, None),
         ({"prompt": "Q", "response": "old", "new": "A"}, {"completion": "new"}, "A"),
         ({"prompt": "Q", "response": "old", "output": "other", "new": ""}, {"response": "new"}, None),
         ({"prompt": "Q", "messages": [Q, A]}, {}, "A"),
+        ({"prompt": json.dumps([Q]), "completion": json.dumps([Q, A])}, {}, [Q, A]),
     ],
 )
 def test_scorers_get_the_answer_that_is_named_or_none(record, columns, response):
@@ -153,11 +169,11 @@ def test_scorers_get_the_answer_that_is_named_or_none(record, columns, response)
 
 
 def test_a_stray_word_does_not_turn_numbers_to_predict_into_classes():
-    found = {"0.5", "1.25", "2", "n/a"}
+    found = {"0.5", "1.25", "2", "unsure"}
 
-    with pytest.raises(ConfigError, match=r'"n/a" is no number; set objective\.problem_type'):
+    with pytest.raises(ConfigError, match=r'"unsure" is no number; set objective\.problem_type'):
         Classes().settled(found)
-    assert Classes(problem_type=SINGLE).settled(found).labels == ("0.5", "1.25", "2", "n/a")
+    assert Classes(problem_type=SINGLE).settled(found).labels == ("0.5", "1.25", "2", "unsure")
 
 
 def test_nor_do_decimal_commas():
@@ -165,10 +181,28 @@ def test_nor_do_decimal_commas():
         Classes().settled({"0,5", "1,25", "2"})
 
 
-def test_classes_that_differ_only_in_case_must_be_listed():
-    with pytest.raises(ConfigError, match='labels "Pos" and "pos" differ only in case'):
-        Classes().settled({"pos", "neg", "Pos"})
-    assert Classes(labels=("a", "A")).settled({"a", "A"}).labels == ("a", "A")
+@pytest.mark.parametrize(
+    ("found", "problem", "message"),
+    [
+        (("pos", "neg", "Pos"), "auto", 'labels "Pos" and "pos" differ only in case'),
+        (("-1", "0", "1"), SINGLE, '"-1" may mean that a row has none'),
+        (("0", "1", "#N/A"), "auto", '"#N/A" may mean that a row has none'),
+        (("a", "b", "NA"), "auto", '"NA" may mean that a row has none'),
+        (("a, b", "a"), "auto", r'may be several classes; write \["a", "b"\]'),
+        (("a|b", "c"), MULTIPLE, r'may be several classes; write \["a", "b"\]'),
+        (("12%", "50%"), "auto", '"12%", may be numbers to predict'),
+        (("$3.50", "$1,200.00"), "auto", "may be numbers to predict"),
+    ],
+)
+def test_classes_that_may_mean_something_else_must_be_listed(found, problem, message):
+    with pytest.raises(ConfigError, match=f"{message}.* objective.labels"):
+        Classes(problem_type=problem).settled(set(found))
+    assert Classes(labels=found, problem_type=problem).settled(set(found)).labels == found
+
+
+@pytest.mark.parametrize("found", [("-1", "1"), ("-2", "-1", "0"), ("Home, Garden", "None", "Toys")])
+def test_other_classes_need_no_list(found):
+    assert Classes().settled(set(found)).labels == found
 
 
 def test_a_row_that_is_skipped_brings_no_class(tmp_path):

@@ -24,7 +24,7 @@ _PLAIN_SPELLINGS = {
     r"\\[dt]?frac\s*(?:\{\s*([-\d.,]+)\s*\}|(\d))\s*(?:\{\s*([\d.,]+)\s*\}|(\d))": r"\1\2/\3\4",
 }
 _LONGEST_NUMBER = 1000
-_CALL = re.compile(r"""["']name["']\s*:[^{}]{0,200}["'](arguments|parameters)["']\s*:""")
+_NAME, _ARGUMENTS = (re.compile(rf"""["']({keys})["']\s*:""") for keys in ("name", "arguments|parameters|args"))
 
 Scores = list[float | None]
 
@@ -57,7 +57,7 @@ def problem_with(response: Any, scorer: Any) -> str | None:
     """Why the scorer would misjudge the answers to such a row, and the fix."""
     if scorer in (exact_match, contains, final_number) and isinstance(response, list) and _message(response) is None:
         return f"response is a list, which may be several right answers or one in JSON; give {scorer.__name__} one text"
-    if scorer is tool_call and _CALL.search(str(response)) and not calls_in(response):
+    if scorer is tool_call and _seems_to_call(response) and not calls_in(response):
         return 'response has a call that cannot be read; write it as JSON alone: {"name": "...", "arguments": {...}}'
     return None
 
@@ -74,10 +74,12 @@ def _same(ours: Any, theirs: Any) -> bool | None:
 
 
 def _message(value: Any) -> dict[str, Any] | None:
-    last = value[-1] if isinstance(value, list) and value else value
+    """The reply that it is or ends with. Any other object is an answer in JSON."""
+    if not isinstance(last := value[-1] if isinstance(value, list) and value else value, dict):
+        return None
     with contextlib.suppress(RowError):
-        return parse_messages([last], "response")[0] if isinstance(last, dict) else None
-    return last if "role" in last else None
+        [last] = parse_messages([last], "response")
+    return last if last.get("role") == "assistant" else None
 
 
 def _text(value: Any) -> str:
@@ -136,6 +138,11 @@ def calls_in(value: Any) -> list[Any]:
     except RowError:
         return []
     return [call["function"] for call in parsed.get("tool_calls", ())]
+
+
+def _seems_to_call(value: Any) -> bool:
+    text = _text(value)
+    return bool((_message(value) or {}).get("tool_calls") or (_NAME.search(text) and _ARGUMENTS.search(text)))
 
 
 def _are_the_same(ours: list[Any], theirs: list[Any]) -> bool:

@@ -38,6 +38,8 @@ def calling(*functions, content=""):
         ("exact_match", "Hi", [{"role": "assistant", "content": [{"type": "text", "text": "Hi"}]}], 1),
         ("exact_match", '{"from": "EUR", "value": 5}', {"from": "EUR", "value": 5}, 1),
         ("exact_match", [calling({"name": "b", "arguments": {}})], calling(CALL), None),
+        ("exact_match", '{"from": "user", "value": 5}', {"from": "user", "value": 5}, 1),
+        ("exact_match", '{"role": "CEO"}', {"role": "CEO"}, 1),
         ("exact_match", "4", 4.0, 1),
         ("exact_match", "4.0", 4.0, 1),
         ("exact_match", "4", 4.5, 0),

@@ -46,11 +46,13 @@ def test_a_list_of_answers_is_refused_and_never_compared_as_text(scorer):
     [
         "{'name': 'add', 'arguments': {'a': 1}}",
         {"name": "add", "arguments": "{a: 1}"},
-        '<tool_call>{"name": "add", "arguments": {}}</tool_call>',
+        '<tool_call>{"args": {}, "name": "add"}</tool_call>',
+        {"role": "assistant", "tool_calls": [{"arguments": {}}]},
     ],
 )
 def test_a_call_that_cannot_be_read_is_not_taken_for_none(response):
-    responses = {"name": "add", "arguments": {}}, "No tool is needed.", response
+    call = {"name": "add", "arguments": {}}
+    responses = call, [{"role": "assistant", "tool_calls": [call]}, {"role": "assistant", "content": "Done."}], response
     rows = [types.SimpleNamespace(columns={"response": each}, place=f"line {at}") for at, each in enumerate(responses)]
 
     with pytest.raises(ConfigError, match="line 2: response has a call that cannot be read"):

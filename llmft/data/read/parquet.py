@@ -18,14 +18,14 @@ def read_parquet(path: Path, reading: Reading) -> Records:
         with_json = [field for field in file.schema_arrow if _JSON in str(field.type)]
         rows = (row for batch in file.iter_batches(256) for row in _rows(batch))
         for number, row in enumerate(rows, start=1):
-            place, record = f"{path} row {number}", {name: as_written(value) for name, value in row.items()}
-            try:
-                yield (
-                    place,
-                    record | {each.name: _decoded(record[each.name], each.type, each.name) for each in with_json},
-                )
-            except RowError as error:
-                yield place, error
+            record = {name: as_written(value) for name, value in row.items()}
+            for field in with_json:
+                try:
+                    record[field.name] = _decoded(record[field.name], field.type, field.name)
+                # As the value, it stops only a row that uses this column.
+                except RowError as error:
+                    record[field.name] = error
+            yield f"{path} row {number}", record
 
 
 def _rows(batch: Any) -> list[dict[str, Any]]:
@@ -41,12 +41,14 @@ def _rows(batch: Any) -> list[dict[str, Any]]:
 
 def _decoded(value: Any, kind: Any, column: str) -> Any:
     """`datasets` stores values of mixed types as JSON, such as messages with differing keys."""
+    if _JSON not in str(kind):
+        return value
     if isinstance(value, list):
         return [_decoded(item, kind.value_type, column) for item in value]
     if isinstance(value, dict):
         is_map = hasattr(kind, "item_type")
         return {key: _decoded(value[key], kind.item_type if is_map else kind[key].type, column) for key in value}
-    return as_structure(value, column) if _JSON in str(kind) else value
+    return as_structure(value, column)
 
 
 def as_written(value: Any) -> Any:

@@ -23,10 +23,10 @@ _TEXT_TYPES = ("text", "input_text", "output_text")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _KEYS = {"role", "content", "from", "value", "weight", "tool_calls", "function_call", *REASONING_KEYS}
 # With single quotes too, as pandas writes a list: that is to be refused, and not trained on as it stands.
-_OPENS_A_MESSAGE = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value)["']""")
+_OPENS_A_MESSAGE = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value|tool_calls|annotations)["']""")
 _ROLE, _CONTENT = re.compile(r"""["']role["']\s*:"""), re.compile(r"""["'](content|tool_calls)["']\s*:""")
 _SPEAKER = re.compile(r"""["']from["']\s*:\s*["'](human|gpt|function_call)["']""")
-_ANY_ROLE = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)""")
+_BY_ROLE, _BY_SPEAKER = (re.compile(rf"""["']{key}["']\s*:\s*["'](\w+)""") for key in ("role", "from"))
 
 
 def spells_messages(value: Any) -> bool:
@@ -40,7 +40,9 @@ def spelled_roles(value: Any) -> list[str]:
     """Of text that holds messages, with no words after them."""
     if not spells_messages(value) or not re.search(r"\}\s*\]?$", value.rstrip()):
         return []
-    return [_OTHER_ROLES.get(role, role) for role in map(plain_key, _ANY_ROLE.findall(value))]
+    return [
+        _OTHER_ROLES.get(role, role) for role in map(plain_key, _BY_ROLE.findall(value) or _BY_SPEAKER.findall(value))
+    ]
 
 
 def spells_an_open_chat(value: Any) -> bool:
@@ -50,10 +52,10 @@ def spells_an_open_chat(value: Any) -> bool:
 
 def reply_out_of_cell(value: Any, prompt: Any, name: str) -> Any:
     """The messages that it spells, if they answer the prompt. Any other chat is text for the model to write."""
-    if (roles := spelled_roles(value))[:1] == ["assistant"]:
+    if (roles := spelled_roles(value))[:1] == ["assistant"] and "user" not in roles:
         return out_of_cell(value, name)
     with contextlib.suppress(RowError):
-        if roles and any(message["content"] == prompt for message in parse_messages(value, name)):
+        if roles and any(each["content"].strip() == str(prompt).strip() for each in parse_messages(value, name)):
             return out_of_cell(value, name)
     return value
 

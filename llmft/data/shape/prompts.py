@@ -8,7 +8,7 @@ from typing import Any, Self
 from llmft.data.read.values import RowError, with_plain_keys
 from llmft.data.shape.answers import Answered, Columns, ObjectiveKeys, Parser, Record
 from llmft.data.shape.keys import MEDIA, renamed
-from llmft.data.shape.messages import out_of_cell, parse_messages, reply_out_of_cell
+from llmft.data.shape.messages import out_of_cell, parse_messages, reply_out_of_cell, spelled_roles
 from llmft.data.shape.rows import ANSWERS
 from llmft.runtime import listed
 
@@ -49,7 +49,7 @@ class Prompts(ObjectiveKeys):
         prompt = fields[key] if key == "instruction" else out_of_cell(fields[key], key)
         if key in _PROMPTS[:2] or isinstance(prompt, list):
             key, prompt = key if key in _PROMPTS[:2] else "messages", parse_messages(prompt, key)
-            response = out_of_cell(response, "response")
+            response = out_of_cell(response, "response") if "assistant" in spelled_roles(response) else response
             if prompt and prompt[-1]["role"] == "assistant":
                 last = prompt.pop()
                 response = (last if "tool_calls" in last else last["content"]) if response is None else response

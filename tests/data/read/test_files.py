@@ -138,6 +138,16 @@ def test_parquets_json_values_are_decoded_at_any_depth(tmp_path):
     assert [record for _, record in read_records(tmp_path / "a.parquet", lines.Reading(KEYS))] == [row]
 
 
+def test_a_wrong_json_value_in_parquet_matters_only_where_it_is_used(read, tmp_path):
+    columns = {"prompt": ["a"], "response": ["b"], "meta": pyarrow.array(["{"], pyarrow.json_())}
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "table")
+    content = (tmp_path / "table").read_bytes()
+
+    assert read("a.parquet", content) == [PromptRow("a", "b")]
+    with pytest.raises(RowError, match=r"meta is .* not valid JSON"):
+        read("b.parquet", content, response="meta")
+
+
 def test_parquet_may_hold_floats_and_nanoseconds(read, tmp_path):
     columns = {"prompt": ["a"], "response": [1.5], "time": pyarrow.array([1], pyarrow.timestamp("ns"))}
     pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "table")

@@ -108,7 +108,10 @@ def test_a_pair_of_whole_texts_needs_no_prompt(start, others, ignored):
     assert rows == [TextRow(f"{start}A"), TextRow(f"{start}B")]
 
 
-@pytest.mark.parametrize("answer", [[A], [Q, A], [{"role": "assistant", "tool_calls": [{"name": "f"}]}]])
+@pytest.mark.parametrize(
+    "answer",
+    [[A], [user("Q "), A], [{"tool_calls": [{"name": "f", "arguments": {"from": "NYC"}}], "role": "assistant"}]],
+)
 @pytest.mark.parametrize("keys", [None, Prompts()])
 def test_a_cell_with_the_replys_messages_is_those_messages(answer, keys):
     assert split({"prompt": "Q", "response": json.dumps(answer)}, keys) == split(
@@ -116,8 +119,9 @@ def test_a_cell_with_the_replys_messages_is_those_messages(answer, keys):
     )
 
 
-def test_a_chat_that_the_model_is_to_write_stays_text():
-    record = {"prompt": "Write a chat.", "response": json.dumps([Q, A])}
+@pytest.mark.parametrize("chat", [[Q, A], [B, Q, A]])
+def test_a_chat_that_the_model_is_to_write_stays_text(chat):
+    record = {"prompt": "Write a chat.", "response": json.dumps(chat)}
 
     assert split(record).rows == [PromptRow(*record.values())]
 
@@ -161,6 +165,7 @@ def test_an_ignored_key_has_no_part_in_any_objectives_row():
         ({"prompt": "Q", "response": "old", "new": "A"}, {"completion": "new"}, "A"),
         ({"prompt": "Q", "response": "old", "output": "other", "new": ""}, {"response": "new"}, None),
         ({"prompt": "Q", "messages": [Q, A]}, {}, "A"),
+        ({"prompt": [Q], "response": '{"role": "cook", "content": "x"}'}, {}, '{"role": "cook", "content": "x"}'),
         ({"prompt": json.dumps([Q]), "completion": json.dumps([Q, A])}, {}, [Q, A]),
     ],
 )
@@ -188,8 +193,8 @@ def test_nor_do_decimal_commas():
         (("-1", "0", "1"), SINGLE, '"-1" may mean that a row has none'),
         (("0", "1", "#N/A"), "auto", '"#N/A" may mean that a row has none'),
         (("a", "b", "NA"), "auto", '"NA" may mean that a row has none'),
-        (("a, b", "a"), "auto", r'may be several classes; write \["a", "b"\]'),
-        (("a|b", "c"), MULTIPLE, r'may be several classes; write \["a", "b"\]'),
+        (("a, b", "a", "b"), "auto", '"a, b" may be several classes'),
+        (("a|b", "c"), MULTIPLE, "may be several classes"),
         (("12%", "50%"), "auto", '"12%", may be numbers to predict'),
         (("$3.50", "$1,200.00"), "auto", "may be numbers to predict"),
     ],
@@ -200,7 +205,7 @@ def test_classes_that_may_mean_something_else_must_be_listed(found, problem, mes
     assert Classes(labels=found, problem_type=problem).settled(set(found)).labels == found
 
 
-@pytest.mark.parametrize("found", [("-1", "1"), ("-2", "-1", "0"), ("Home, Garden", "None", "Toys")])
+@pytest.mark.parametrize("found", [("-1", "1"), ("-2", "-1", "0"), ("Home", "Home, Garden", "Na", "None")])
 def test_other_classes_need_no_list(found):
     assert Classes().settled(set(found)).labels == found
 

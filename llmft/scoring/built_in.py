@@ -50,12 +50,13 @@ def valid_json(completions: list[Any]) -> Scores:
     return [float(_is_json(_text(completion))) for completion in completions]
 
 
-BUILT_IN = {each.__name__: each for each in (exact_match, contains, final_number, valid_json, tool_call)}
+COMPARING_TEXT = (exact_match, contains, final_number)
+BUILT_IN = {each.__name__: each for each in (*COMPARING_TEXT, valid_json, tool_call)}
 
 
 def problem_with(response: Any, scorer: Any) -> str | None:
     """Why the scorer would misjudge the answers to such a row, and the fix."""
-    if scorer in (exact_match, contains, final_number) and isinstance(response, list) and _message(response) is None:
+    if scorer in COMPARING_TEXT and isinstance(response, list) and _message(response) is None:
         return f"response is a list, which may be several right answers or one in JSON; give {scorer.__name__} one text"
     if scorer is tool_call and _seems_to_call(response) and not calls_in(response):
         return 'response has a call that cannot be read; write it as JSON alone: {"name": "...", "arguments": {...}}'
@@ -99,13 +100,13 @@ def _whole(value: Any) -> str | None:
 
 
 def _equals(ours: Any, theirs: Any) -> bool | None:
-    return _text(ours) in (_text(theirs), _whole(theirs)) if _text(theirs) else None
+    return _text(ours) in (text, _whole(theirs)) if (text := _text(theirs)) else None
 
 
 def _stands_in(ours: Any, theirs: Any) -> bool | None:
     if (whole := _whole(theirs)) and whole in re.findall(r"-?\d+(?:\.\d+)?", _text(ours)):
         return True
-    return _text(theirs) in _text(ours) if _text(theirs) else None
+    return text in _text(ours) if (text := _text(theirs)) else None
 
 
 def _last_number(value: Any) -> Fraction | None:

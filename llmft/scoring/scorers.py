@@ -17,16 +17,7 @@ from llmft.config.components import resolve
 from llmft.config.monitor import scorer_names
 from llmft.data.questions import Question
 from llmft.runtime import ConfigError, RunError, explained, first_line, listed
-from llmft.scoring.built_in import (
-    BUILT_IN,
-    Scores,
-    calls_in,
-    contains,
-    exact_match,
-    final_number,
-    problem_with,
-    tool_call,
-)
+from llmft.scoring.built_in import BUILT_IN, COMPARING_TEXT, Scores, calls_in, problem_with, tool_call
 
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
 
@@ -47,7 +38,7 @@ class Scorers:
             for question, response in zip(questions, responses, strict=True):
                 if problem := problem_with(response, function):
                     raise ConfigError(f"{question.place}: {problem}, or name a scorer of your own in {self._key}.")
-            if function in (exact_match, contains, final_number) and not any(function(responses, responses)):
+            if function in COMPARING_TEXT and not any(function(responses, responses)):
                 raise ConfigError(
                     f"{self._key}: no response in {place} has anything for {name} to compare with; check the column, "
                     "or name another scorer."
